@@ -1,0 +1,47 @@
+"""The back ends. Each is a module with the functions of `Backend`; the solvers use no others."""
+
+import importlib
+from functools import cache
+from typing import Protocol, cast
+
+from torch import Tensor
+
+from ..problem import Problem
+from ..solution import Solution
+from ..summaries import Elimination, Moments, Projector, Triangle
+from . import threads  # noqa: F401  (it must notice a fork that comes before the first fit)
+
+
+class Backend(Protocol):
+    """Non-finite data and bad weights give NaN, in their own problem or target only.
+
+    But for `fused_cholesky` and `project`, a call gets as much as fits into the work space.
+    """
+
+    def fused_cholesky(self, problem: Problem) -> tuple[Solution, bool] | None:
+        """All of `solvers.cholesky` in one go, or None if there is no kernel for this shape."""
+
+    def moments(self, problem: Problem) -> Moments:
+        """One pass over the rows."""
+
+    def residual_products(self, problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
+        """A^T W (y - shift - A coef) for A = [1, X - shift]; it and `coef` are (b, K, 1 + D)."""
+
+    def triangle(self, problem: Problem) -> Triangle:
+        """The QR factor of a problem of at most `routing.SEGMENT_ROWS` rows or 8 a feature."""
+
+    def least_norm(self, small: Elimination) -> tuple[Tensor, Tensor]:
+        """The coefficients (b, K, D) of least norm, and the ranks (b,)."""
+
+    def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
+        """Apply solved designs to their targets. The flag promises that all are settled."""
+
+
+def backend_for(problem: Problem) -> Backend:
+    return load("cpu" if problem.X.is_cpu and problem.device.type == "cpu" else "portable")
+
+
+@cache
+def load(name: str) -> Backend:
+    """Import a back end on first use: Numba takes longer to load than all the rest."""
+    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))

@@ -1,0 +1,77 @@
+"""Describe a problem and its results to a kernel."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from ...problem import Problem
+from ...solution import Solution
+from ...tolerances import ACCURACY
+from .gather import gather_for
+from .job import JobRecord, LayoutRecord, OperandRecord
+
+
+def describe(problem: Problem, at: LayoutRecord) -> JobRecord:
+    """The job's fields that all kernels read. `problem` must outlive the job."""
+    job = JobRecord()
+    job.at, job.count, job.rows = at, problem.count, problem.rows
+    job.intercept, job.omit, job.cutoff = problem.intercept, problem.omit, problem.cutoff
+    job.x, job.y = _operand(problem.X), _operand(problem.y)
+    if problem.weights is not None:
+        job.weights = _operand(problem.weights)
+    if isinstance(problem.ridge, Tensor):
+        job.ridges = _operand(problem.ridge)
+    else:
+        job.ridge = problem.ridge
+    job.first_accuracy = job.accuracy = ACCURACY[problem.dtype]
+    if problem.dtype is torch.float32:
+        # Any usable row will do as the shift, with nine digits to spare.
+        job.single = job.shift_rows = 1
+    else:
+        job.shift_rows = min(max(4, problem.features), at.tile_rows)
+    if isinstance(problem.index, range):
+        job.start = problem.index.start
+    elif problem.index is not None:
+        job.kept_index = problem.index.contiguous()
+        job.index = job.kept_index.data_ptr()
+    if len(problem.batch) > 1:
+        _describe_axes(job, problem)
+    return job
+
+
+def direct_output(job: JobRecord, solution: Solution) -> None:
+    coef, intercept, centre, level, counts = solution
+    job.out_coef, job.out_intercept = coef.data_ptr(), intercept.data_ptr()
+    job.out_centre, job.out_level = centre.data_ptr(), level.data_ptr()
+    job.out_counts = counts.data_ptr()
+
+
+def _operand(tensor: Tensor) -> OperandRecord:
+    dtype, steps = tensor.dtype, tensor.stride()
+    item = dtype.itemsize
+    batch_step = steps[0] * item if len(steps) == 3 and tensor.shape[0] > 1 else 0
+    return OperandRecord(
+        tensor.data_ptr(), gather_for(dtype), item, batch_step, steps[-2] * item, steps[-1] * item
+    )
+
+
+def _describe_axes(job: JobRecord, problem: Problem) -> None:
+    """Several batch dimensions: join those that can be, as each costs a division a problem."""
+    tensors = problem.X, problem.y, problem.weights, problem.ridge
+    axes: list[list[int]] = []  # innermost first: the size, then each tensor's step
+    for axis, size in reversed(list(enumerate(problem.batch))):
+        steps = [
+            t.stride(axis) * t.itemsize if isinstance(t, Tensor) and t.shape[axis] > 1 else 0
+            for t in tensors
+        ]
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
+            axes[-1][0] *= size
+        elif size > 1:
+            axes.append([size, *steps])
+    outermost = axes.pop() if axes else [1, 0, 0, 0, 0]
+    job.x.batch_step, job.y.batch_step, job.weights.batch_step, job.ridges.batch_step = outermost[
+        1:
+    ]
+    job.kept_axes = (ctypes.c_int64 * (5 * len(axes)))(*(n for entry in axes for n in entry))
+    job.axes, job.axis_count = ctypes.addressof(job.kept_axes), len(axes)

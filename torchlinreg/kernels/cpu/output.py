@@ -1,0 +1,27 @@
+"""Write lanes out to the result tensors, one problem after another."""
+
+from .simd import LANES, Vectors, doubles, integers, singles
+from .stage import stage
+
+SINGLE, DOUBLE, INTEGER = 1, 0, 2  # so that `job.single` is one of the first two
+
+
+@stage
+def write(
+    address: int, kind: int, start: int, step: int, lanes: int, values: Vectors, count: int
+) -> None:
+    """out[start + lane * step + i] = values[i][lane], for lane < lanes and i < count."""
+    for i in range(count):
+        value = doubles(values + i)
+        if kind == SINGLE:
+            for lane in range(LANES):
+                if lane < lanes:
+                    singles(address)[start + lane * step + i] = value[lane]
+        elif kind == DOUBLE:
+            for lane in range(LANES):
+                if lane < lanes:
+                    doubles(address)[start + lane * step + i] = value[lane]
+        else:
+            for lane in range(LANES):
+                if lane < lanes:
+                    integers(address)[start + lane * step + i] = value[lane]

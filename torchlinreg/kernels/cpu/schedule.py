@@ -1,0 +1,79 @@
+"""Run a kernel's tasks on as many threads as they are worth.
+
+A kernel is a stage `(job, work, task, fresh)`. `work` is its thread's own work space, and `fresh`
+says that the thread has not used it yet. Tasks write to separate places, so the results do not
+depend on which thread takes which.
+"""
+
+import ctypes
+import importlib
+from functools import cache
+from typing import Annotated, Any
+
+import torch
+
+from ...problem import CHUNK
+from .. import routing, threads
+from .job import integer_fields, record_type
+from .simd import call_at, fetch_add, integers
+from .stage import stage
+
+_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+# The work spaces of all threads together, in doubles (96 MB), unless one alone needs more.
+MAX_WORK = 6 * CHUNK
+
+
+class ScheduleRecord(ctypes.Structure):
+    _fields_ = integer_fields("next_task next_thread stop_task kernel job work work_bytes")
+
+
+Schedule = Annotated[Any, record_type(ScheduleRecord)]
+
+
+@stage
+def work_through(schedule: Schedule) -> None:
+    """What each thread runs. The record's first two fields are claimed atomically."""
+    work, fresh = schedule.work + fetch_add(integers(schedule) + 1, 1) * schedule.work_bytes, 1
+    while True:
+        task = fetch_add(integers(schedule), 1)
+        if task >= schedule.stop_task:
+            return
+        call_at(schedule.kernel, (schedule.job, work, task, fresh))
+        fresh = 0
+
+
+def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_doubles: int) -> None:
+    """Run the kernel "module.stage", in slices so that Ctrl-C gets through. See `routing` for costs."""
+    address, kernel = _load(name)
+    if tasks == 1:
+        work = _work_space(work_doubles)
+        kernel(ctypes.addressof(job), work.data_ptr(), 0, 1)
+        return
+    affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
+    team = max(1, min(threads.available(), tasks, affordable))
+    work = _work_space(team * work_doubles)
+    step = team * max(4, int(routing.SLICE_COST / cost_each))
+    for start in range(0, tasks, step):
+        stop = min(start + step, tasks)
+        schedule = ScheduleRecord(
+            start, 0, stop, address, ctypes.addressof(job), work.data_ptr(), 8 * work_doubles
+        )
+        threads.run(work_through.address, ctypes.addressof(schedule), team)
+
+
+def task_size(count: int, cost_each: float, multiple: int = 1) -> int:
+    """How many consecutive items make a task: enough to be worth claiming, but some for each thread."""
+    worthwhile = int(routing.TASK_COST / cost_each / multiple)
+    return multiple * max(1, min(worthwhile, count // (4 * multiple * threads.available())))
+
+
+@cache
+def _load(name: str) -> tuple[int, Any]:
+    """Importing a kernel's module compiles it, or loads it from Numba's cache."""
+    module, _, function = name.partition(".")
+    address = getattr(importlib.import_module(f"{__package__}.{module}"), function).address
+    return address, _Kernel(address)
+
+
+def _work_space(doubles: int) -> torch.Tensor:
+    return torch.empty(doubles, dtype=torch.float64, device="cpu")  # torch aligns it to 64 bytes

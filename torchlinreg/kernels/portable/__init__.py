@@ -1,0 +1,13 @@
+"""The portable back end: plain torch, on any device that has float64.
+
+It is also the reference for the kernels. It multiplies in float64 only, which neither autocast nor
+a TF32 setting touches.
+"""
+
+from .elimination import least_norm
+from .passes import centred_rows, fused_cholesky, moments, project, residual_products, triangle
+
+__all__ = [
+    "centred_rows", "fused_cholesky", "least_norm", "moments", "project", "residual_products",
+    "triangle",
+]  # fmt: skip

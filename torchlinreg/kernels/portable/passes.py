@@ -1,0 +1,100 @@
+"""The primitives that read the data."""
+
+import torch
+from torch import Tensor
+
+from ...problem import Problem, spans
+from ...solution import UNSETTLED, Solution
+from ...summaries import Moments, Projector, Triangle, triangulate
+from ...tolerances import summation_noise
+
+
+def fused_cholesky(problem: Problem) -> None:
+    return None
+
+
+def moments(problem: Problem) -> Moments:
+    terms, columns = problem.features + 1, problem.features + problem.targets
+    shift = torch.zeros(problem.count, 1, columns, dtype=torch.float64, device=problem.device)
+    products, squares = (
+        shift.new_zeros(problem.count, 1 + columns, terms),
+        shift[:, 0, terms - 1 :] * 0,
+    )
+    rows = torch.zeros(problem.count, dtype=torch.int64, device=problem.device)
+    for part in problem.row_chunks():
+        data, weights = part.load()
+        if problem.intercept:  # from the first rows that have any weight
+            shift = shift.where(rows[:, None, None] > 0, weighted_mean(data, weights))
+        scaled = _with_constant(data, weights, shift)
+        products.baddbmm_(scaled.mT, scaled[..., :terms])
+        squares += scaled[..., terms:].square().sum(1)
+        rows += weights.count_nonzero((1, 2))
+    return Moments(products, squares, shift[:, 0], rows, summation_noise(problem.rows / 64))
+
+
+def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
+    products = torch.zeros_like(coef)
+    for part in problem.row_chunks():
+        scaled = _with_constant(*part.load(), shift[:, None])
+        design, targets = scaled.split([problem.features + 1, problem.targets], -1)
+        products.baddbmm_(targets.baddbmm(design, coef.mT, alpha=-1).mT, design)
+    return products
+
+
+def triangle(problem: Problem) -> Triangle:
+    rows, _ = centred_rows(problem)
+    return rows._replace(factor=triangulate(rows.factor, problem.features))
+
+
+def centred_rows(problem: Problem) -> tuple[Triangle, Tensor]:
+    """A `Triangle` whose factor is all the weighted, centred rows, and the weights (b, N)."""
+    data, weights = problem.load()
+    share = _shares(weights)
+    origin = drift = torch.zeros_like(data[:, :1])
+    if problem.intercept:
+        origin = weighted_mean(data, weights)
+        drift = share.mT @ data.sub_(origin)
+        data -= drift
+    data *= weights.sqrt()
+    weights, share = weights[..., 0], share[..., 0]
+    pairs = 2 * (weights[:, 1:] * share.cumsum(1)[:, :-1]).sum(1)
+    return Triangle(
+        data, origin[:, 0], drift[:, 0], weights.sum(1), pairs, weights.count_nonzero(1)
+    ), weights
+
+
+def project(problem: Problem, projector: Projector) -> tuple[Solution, bool]:
+    solution, features = Solution.empty(problem), problem.features
+    flat, centre = solution.flat(), projector.centre[:, 0].double()
+    flat.centre.copy_(projector.centre)
+    for targets in spans(problem.targets, problem.count * (problem.rows + features)):
+        y = problem.take(problem.y[..., targets]).expand(problem.count, -1, -1)
+        anchor = y.take_along_dim(projector.anchor[:, None, None], 1)
+        anchor = anchor if problem.intercept else torch.zeros_like(anchor)
+        results = (y - anchor).masked_fill_(
+            projector.weights[..., None] == 0, 0.0
+        ).mT @ projector.matrix.mT
+        rank = projector.rank[:, None].where(results.isfinite().all(-1), UNSETTLED)
+        offset = results[..., features]
+        level = anchor[:, 0] + offset
+        origin, rest = torch.cat([centre, level], 1), anchor[:, 0] - level + offset
+        part = Solution.through(
+            problem, results[..., :features], origin, rest, rank, projector.rows
+        )
+        flat.put_targets(targets, part)
+    return solution, False
+
+
+def weighted_mean(data: Tensor, weights: Tensor) -> Tensor:
+    """(b, 1, C). Taken about the heaviest row, it is exact for a constant column."""
+    heaviest = data.take_along_dim(weights.argmax(1, keepdim=True), 1)
+    return heaviest.baddbmm(_shares(weights).mT, data - heaviest)
+
+
+def _shares(weights: Tensor) -> Tensor:
+    return (weights / weights.sum(1, keepdim=True)).where(weights != 0, 0.0)
+
+
+def _with_constant(data: Tensor, weights: Tensor, shift: Tensor) -> Tensor:
+    root = weights.sqrt()
+    return torch.cat([root, data.sub_(shift).mul_(root)], -1)

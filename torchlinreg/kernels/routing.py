@@ -1,0 +1,42 @@
+"""Every size at which one way of computing takes over from another. Measured with `make bench`."""
+
+from ..problem import CHUNK, Problem
+
+# Up to this many features a wide problem is treated like any other: D² is small anyway.
+NARROW = 32
+
+# Lanes hold D² products for each of their problems. Past this they no longer fit into any cache.
+MAX_LANE_FEATURES = 320
+# With too few problems to fill the lanes, LAPACK factors faster from here on.
+MAX_LONE_FEATURES = 160
+# Householder QR in lanes is not blocked, and loses to LAPACK past this.
+MAX_HOUSEHOLDER_FEATURES = 128
+
+# Longer problems are summed in segments, which bounds the rounding of the sums.
+MAX_LANE_ROWS = 8192
+# The same for QR, whose rounding must stay well below the rank rule's cut-off.
+SEGMENT_ROWS = 2048
+
+# In vector multiply-adds, of which a core does some 5 a nanosecond:
+LAUNCH_COST = 60_000  # what the two more launches of the kernels for tall problems cost
+THREAD_COST = 60_000  # the least work that is worth a thread
+TASK_COST = 200_000  # what a thread claims at a time
+SLICE_COST = 500_000_000  # what a thread does before Python may see a Ctrl-C
+FREE_REFINEMENT = 20_000  # below this, float64 is always refined: the call itself costs more
+
+
+def is_wide(problem: Problem) -> bool:
+    """Whether to work on the N x N side."""
+    return problem.is_wide and problem.features > NARROW
+
+
+def targets_at_once(problem: Problem) -> int:
+    """How many targets share one factorisation. More would only make the work space larger."""
+    return min(max(256, 4 * problem.features), 1024)
+
+
+def is_projected(problem: Problem) -> bool:
+    """Whether to solve the design alone, by QR, and then apply it to all its targets."""
+    small_design = problem.rows * problem.features <= CHUNK
+    many_targets = problem.targets >= max(256, 8 * min(problem.features, problem.rows))
+    return small_design and many_targets and problem.count * 32 <= problem.targets

@@ -1,0 +1,166 @@
+"""A batch of least-squares problems, and views of its parts. Only `take` and `load` copy data."""
+
+import enum
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+# How many float64 numbers (16 MB) one piece of work may load. A few such arrays are alive at once.
+CHUNK = 2**21
+
+
+class Omit(enum.IntEnum):
+    """Where a NaN makes its row absent."""
+
+    NOWHERE = 0
+    IN_X = 1
+    IN_X_OR_Y = 2  # target by target; a back end only ever sees this with one target
+
+
+@dataclass(slots=True)
+class Problem:
+    """Every tensor has all the batch dimensions, each of full size or of size 1."""
+
+    X: Tensor  # (B, N, D)
+    y: Tensor  # (B, N, K)
+    weights: Tensor | None  # (B, N, 1)
+    ridge: Tensor | float  # (B, 1, 1), or (B, 1, K) until the ladder has separated the targets
+    batch: tuple[int, ...]
+    rows: int
+    features: int
+    targets: int
+    intercept: bool
+    omit: Omit
+    cutoff: float  # of the rank rule
+    dtype: torch.dtype  # of the results
+    device: torch.device  # that computes; the data may be elsewhere
+    index: range | Tensor | None = None  # the problems meant, as positions in the flattened batch
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The batch dimensions of the results."""
+        return self.batch if self.index is None else (len(self.index),)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.batch) if self.index is None else len(self.index)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the rows are too few to determine the coefficients."""
+        return self.rows - self.intercept < self.features
+
+    def select(self, positions: range | Tensor) -> "Problem":
+        """Some of the problems meant, by their position among those."""
+        if self.index is None:
+            return replace(self, index=positions)
+        if isinstance(positions, range):
+            return replace(self, index=self.index[positions.start : positions.stop])
+        if isinstance(self.index, range):
+            return replace(self, index=positions + self.index.start)
+        return replace(self, index=self.index[positions.to(self.index.device)])
+
+    def chunks(self, numbers_each: int) -> Iterator[tuple[slice, "Problem"]]:
+        """Runs of problems that fit into the work space, with their place in the results."""
+        for part in spans(self.count, numbers_each):
+            yield part, self.select(range(part.start, part.stop))
+
+    def row_range(self, rows: slice) -> "Problem":
+        return self._map_rows(lambda t: t[..., rows, :])
+
+    def row_chunks(self) -> Iterator["Problem"]:
+        """Runs of rows, of all the problems meant, that fit into the work space."""
+        return map(self.row_range, spans(self.rows, self.count * (self.features + self.targets)))
+
+    def segments(self, length: int) -> "Problem":
+        """Each run of `length` rows as a problem of its own, on a new last batch dimension."""
+        count = self.rows // length
+        split = self._map_rows(lambda t: t[..., : count * length, :].unflatten(-2, (count, length)))
+        split.ridge, split.batch = 0.0, (*self.batch, count)
+        if isinstance(self.index, range):
+            split.index = range(self.index.start * count, self.index.stop * count)
+        elif self.index is not None:
+            offsets = torch.arange(count, device=self.index.device)
+            split.index = (self.index[:, None] * count + offsets).flatten()
+        return split
+
+    def with_targets(self, y: Tensor) -> "Problem":
+        return replace(self, y=y, targets=y.shape[-1])
+
+    def target_by_target(self) -> "Problem":
+        """Each target as a problem of its own, on a new last batch dimension."""
+        return replace(
+            self,
+            X=self.X.unsqueeze(-3),
+            y=self.y.mT.unsqueeze(-1),
+            weights=None if self.weights is None else self.weights.unsqueeze(-3),
+            ridge=self.ridge.mT.unsqueeze(-1) if isinstance(self.ridge, Tensor) else self.ridge,
+            batch=(*self.batch, self.targets),
+            targets=1,
+        )
+
+    def take(self, tensor: Tensor) -> Tensor:
+        """The entries of a (B, m, n) tensor for the problems meant, as float64 on `device`.
+
+        The result is (count, m, n), or (1, m, n) if all problems share it. It may be a view.
+        """
+        matrix = tensor.shape[-2:]
+        index = range(self.count) if self.index is None else self.index
+        if math.prod(tensor.shape[:-2]) == 1:
+            taken = tensor.reshape(1, *matrix)
+        elif isinstance(index, range) and len(self.batch) == 1:
+            taken = tensor[index.start : index.stop]
+        else:
+            if isinstance(index, range):
+                index = torch.arange(index.start, index.stop, device=tensor.device)
+            coordinates = unravel(index.to(tensor.device), self.batch)
+            taken = tensor.expand(*self.batch, *matrix)[coordinates]
+        return taken.to(self.device).double()
+
+    def load(self) -> tuple[Tensor, Tensor]:
+        """A new array [X y] (count, N, D + K) with absent rows zeroed, and weights (count, N, 1).
+
+        A weight that is negative or not finite becomes NaN, which spoils its problem.
+        """
+        data = torch.cat([self.take(t).expand(self.count, -1, -1) for t in (self.X, self.y)], -1)
+        if self.weights is None:
+            weights = data.new_ones(()).expand(self.count, self.rows, 1)
+        else:
+            weights = self.take(self.weights).expand(self.count, -1, -1)
+            weights = weights.where((weights >= 0) & (weights < math.inf), math.nan)
+        if self.omit:
+            looked_at = data if self.omit is Omit.IN_X_OR_Y else data[..., : self.features]
+            weights = weights * ~looked_at.isnan().any(-1, keepdim=True)
+        if self.omit or self.weights is not None:
+            data.masked_fill_(weights == 0, 0.0)
+        return data, weights
+
+    def ridges(self) -> Tensor:
+        """The ridge of each problem meant, (count,)."""
+        if isinstance(self.ridge, Tensor):
+            return self.take(self.ridge)[:, 0, 0].expand(self.count)
+        return torch.full((self.count,), self.ridge, dtype=torch.float64, device=self.device)
+
+    @property
+    def has_ridge(self) -> bool:
+        """Whether any problem may have a ridge."""
+        return isinstance(self.ridge, Tensor) or self.ridge > 0
+
+    def _map_rows(self, view: Callable[[Tensor], Tensor]) -> "Problem":
+        X = view(self.X)
+        weights = None if self.weights is None else view(self.weights)
+        return replace(self, X=X, y=view(self.y), weights=weights, rows=X.shape[-2])
+
+
+def spans(length: int, numbers_each: int) -> Iterator[slice]:
+    """Cut `length` items into runs that fit into the work space, with at least one item each."""
+    step = max(1, CHUNK // max(1, numbers_each))
+    return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
+
+def unravel(index: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, ...]:
+    # torch.unravel_index does the same, but imports SymPy on its first call.
+    return tuple(index // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(len(shape)))

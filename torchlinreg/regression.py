@@ -1,0 +1,116 @@
+"""`fit`: from the caller's arrays to a model."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .arguments import check_choice, to_problem, warn_if_feature_axis_is_missing
+from .faults import name_problem
+from .inputs import ArrayLike, Names, column_names
+from .model import ConvergenceError, DescentModel, LinearModel
+from .problem import Problem
+from .solvers import descent, ladder
+from .solvers.descent import GradientDescent
+
+SOLVERS = (*ladder.SOLVERS, "gd")
+
+
+def fit(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    intercept: bool = True,
+    weights: ArrayLike = None,
+    ridge: ArrayLike = 0.0,
+    solver: str | GradientDescent = "auto",
+    nan_policy: str = "raise",
+    rcond: float | None = None,
+    device: torch.device | str | None = None,
+) -> LinearModel:
+    """Fit one linear regression, or a batch of them.
+
+    Each problem minimises `sum(weights * (X @ coef + intercept - y)²) + ridge * sum(coef²)`. Where
+    that leaves `coef` open, it is the one of least norm. B stands for any batch dimensions: an
+    argument has none or all of them, and sizes of 1 broadcast, so a shared design is `X[None]`.
+
+    Args:
+        X: (B, N, D): a tensor, a NumPy array, a DataFrame or nested lists.
+        y: (B, N) if it has fewer dimensions than `X`, and otherwise (B, N, K) for K targets.
+        intercept: whether to fit one. It is never penalised.
+        weights: (B, N), finite and at least 0, or a bool mask. A row of weight 0 is absent,
+            whatever it holds.
+        ridge: a number, (B,) or (B, K); scikit-learn's `alpha`.
+        solver: "auto" runs fused kernels, and passes each problem that they cannot certify on to
+            QR. "lstsq" and "pinv" give the same answers through `torch.linalg`. "cholesky" is the
+            fused kernels alone: what they cannot certify is NaN with rank -1. "gd" or a
+            `GradientDescent` descends with autograd.
+        nan_policy: "raise" names the first NaN or infinity. "omit" drops the rows that hold NaN,
+            for each problem and target separately. "propagate" makes the result NaN.
+        rcond: the relative size below which a combination of columns counts as zero. The default
+            is the rounding of `X`'s dtype; raise it for data that earlier steps have rounded.
+        device: where to compute, if not where the data is. Data moves there in chunks, and the
+            results come back.
+
+    Returns:
+        The model: float32 for float32 and half-precision `X` unless `y` is float64, else float64.
+
+    Raises:
+        ValueError, TypeError: for bad input.
+        ConvergenceError: if gradient descent without `max_steps` does not reach its tolerance.
+
+    Example:
+        >>> import torch, torchlinreg as tlr
+        >>> X = torch.tensor([[0.0], [1.0], [2.0]])
+        >>> model = tlr.fit(X, 2 * X[:, 0] + 1)
+        >>> model.coef, model.intercept
+        (tensor([2.]), tensor(1.))
+    """
+    if not isinstance(solver, GradientDescent):
+        check_choice("solver", solver, SOLVERS)
+    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device)
+    if many_targets:
+        warn_if_feature_axis_is_missing(problem)
+    names = None if isinstance(X, Tensor) else column_names(X)
+    _refuse_derivatives(problem)
+    if isinstance(solver, str) and solver != "gd":
+        return LinearModel(ladder.solve(problem, solver, nan_policy), many_targets, names)
+    settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
+    return _fit_by_descent(problem, settings, nan_policy, many_targets, names)
+
+
+def _fit_by_descent(
+    problem: Problem,
+    settings: GradientDescent,
+    nan_policy: str,
+    many_targets: bool,
+    names: Names | None,
+) -> DescentModel:
+    solution, losses, converged = descent.solve(problem, settings, nan_policy)
+    model = DescentModel(solution, many_targets, names, losses, converged)
+    if settings.max_steps is None and not converged.all():
+        missed = (~converged).flatten().nonzero()[:, 0]
+        which = f" for {len(missed)} of {problem.count} problems, first {name_problem(missed[0], problem.batch)}"
+        raise ConvergenceError(
+            f"gradient descent did not reach its tolerance in {len(losses) - 1} steps"
+            f"{which if problem.batch else ''}, because the columns are nearly collinear; "
+            'use solver="auto", add a ridge, or raise tol',
+            model,
+        )
+    return model
+
+
+def _refuse_derivatives(problem: Problem) -> None:
+    for name, value in (
+        ("X", problem.X),
+        ("y", problem.y),
+        ("weights", problem.weights),
+        ("ridge", problem.ridge),
+    ):
+        if isinstance(value, Tensor) and (
+            (value.requires_grad and torch.is_grad_enabled())
+            or forward_ad.unpack_dual(value).tangent is not None
+        ):
+            raise ValueError(
+                f"{name} requires grad, but this fit cannot be differentiated; "
+                f"pass {name}.detach(), or fit inside torch.no_grad()"
+            )

@@ -1,0 +1,109 @@
+"""What every solver returns."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .problem import CHUNK, Problem
+
+# The rank of a target that has no answer yet. After the last rung it marks non-finite data.
+UNSETTLED = -1
+
+
+class Solution(NamedTuple):
+    """A prediction is `level[0] + (level[1] + (x - centre) @ coef)`.
+
+    `centre` and `level[0]` are the means of X and y, rounded; `level[1]` makes up for the rounding.
+    Unlike `x @ coef + intercept`, this loses no digits where the data lies far from zero.
+    """
+
+    coef: Tensor  # (B, K, D)
+    intercept: Tensor  # (B, K)
+    centre: Tensor  # (B, 1, D), or (B, K, D) where the targets were fitted apart
+    level: Tensor  # (B, K, 2)
+    counts: Tensor  # (B, K, 2): the rank, and the number of rows used
+
+    @staticmethod
+    def empty(problem: Problem, centres: int = 1) -> "Solution":
+        shape, targets, features = problem.shape, problem.targets, problem.features
+        dtype, device = problem.dtype, problem.X.device
+        return Solution(
+            torch.empty(*shape, targets, features, dtype=dtype, device=device),
+            torch.empty(*shape, targets, dtype=dtype, device=device),
+            torch.empty(*shape, centres, features, dtype=dtype, device=device),
+            torch.empty(*shape, targets, 2, dtype=dtype, device=device),
+            torch.empty(*shape, targets, 2, dtype=torch.int64, device=device),
+        )
+
+    @staticmethod
+    def through(
+        problem: Problem, coef: Tensor, origin: Tensor, offset: Tensor, rank: Tensor, rows: Tensor
+    ) -> "Solution":
+        """The planes with slopes `coef` that pass `offset` (b, K) above `origin` (b, D + K).
+
+        A target of rank UNSETTLED becomes NaN, and so does a problem with no rows, with rank 0.
+        """
+        features, dtype = problem.features, problem.dtype
+        rank = rank.expand_as(offset).where(rows[:, None] > 0, 0)
+        missing = (rank == UNSETTLED) | (rows[:, None] == 0)
+        coef = coef.masked_fill(missing[..., None], math.nan)
+        offset = offset.masked_fill(missing, math.nan)
+        x_origin, y_origin = origin[:, None, :features], origin[:, features:]
+        intercept = y_origin - (x_origin * coef).sum(-1) + offset
+        centre, y_centre = x_origin.to(dtype), y_origin.to(dtype)
+        offset = offset + (y_origin - y_centre) + ((centre - x_origin) * coef).sum(-1)
+        level = torch.stack([y_centre, offset.to(dtype)], -1)
+        counts = torch.stack([rank, rows[:, None].expand_as(rank)], -1)
+        parts = coef.to(dtype).contiguous(), intercept.to(dtype), centre, level, counts
+        return Solution(*(part.to(problem.X.device) for part in parts))
+
+    @property
+    def rank(self) -> Tensor:
+        return self.counts[..., 0]
+
+    def reshaped(self, *batch: int) -> "Solution":
+        """With other batch dimensions: a view, where the parts are contiguous."""
+        dims = self.intercept.ndim - 1
+        return Solution(*(part.reshape(*batch, *part.shape[dims:]) for part in self))
+
+    def flat(self) -> "Solution":
+        return self.reshaped(math.prod(self.intercept.shape[:-1]))
+
+    def put(self, where: slice | Tensor | tuple[slice, ...], other: "Solution") -> None:
+        for mine, theirs in zip(self, other, strict=True):
+            mine[where] = theirs
+
+    def put_targets(self, where: slice | Tensor, other: "Solution") -> None:
+        """Fill in some targets from a solution whose centre differs from ours by rounding."""
+        self.coef[..., where, :] = other.coef
+        self.intercept[..., where] = other.intercept
+        self.counts[..., where, :] = other.counts
+        other.level[..., 1] += ((self.centre - other.centre) * other.coef).sum(-1)
+        self.level[..., where, :] = other.level
+
+    def targets_apart(self) -> "Solution":
+        """As a solution of `Problem.target_by_target`."""
+        axis = self.intercept.ndim
+        each = self._replace(centre=self.centre.expand_as(self.coef))
+        return Solution(*(part.unsqueeze(axis) for part in each))
+
+    def targets_rejoined(self) -> "Solution":
+        """Undo `targets_apart`."""
+        axis = self.intercept.ndim - 1
+        return Solution(*(part.squeeze(axis) for part in self))
+
+
+def solve_in_chunks(
+    problem: Problem, numbers_each: int, solve: Callable[[Problem], Solution]
+) -> Solution:
+    """Give `solve` as many problems at a time as fit into the work space."""
+    if problem.count == 1 or problem.count * numbers_each <= CHUNK:
+        return solve(problem).reshaped(*problem.shape)
+    solution = Solution.empty(problem)
+    flat = solution.flat()
+    for place, part in problem.chunks(numbers_each):
+        flat.put(place, solve(part))
+    return solution

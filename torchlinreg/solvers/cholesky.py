@@ -1,0 +1,68 @@
+"""The first rung: Cholesky on float64 moments, with a certificate and, where needed, refinement."""
+
+import torch
+from torch import Tensor
+
+from ..kernels import Backend
+from ..problem import Problem
+from ..solution import UNSETTLED, Solution, solve_in_chunks
+from ..tolerances import ACCURACY, MAX_REFINEMENTS, RANGE, judge_design, judge_step
+
+
+def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
+    """The solution, UNSETTLED where it cannot be certified, and a promise that it nowhere is."""
+    if fused := backend.fused_cholesky(problem):
+        return fused
+    columns = problem.features + problem.targets + 1
+    numbers_each = columns * max(problem.rows, 2 * problem.features)
+    return solve_in_chunks(problem, numbers_each, lambda part: _solve(part, backend)), False
+
+
+def inverse_factor(gram: Tensor) -> Tensor:
+    """inv(L) for the lower triangle of `gram` = L L^T, or NaN if it is not positive definite."""
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return inverse.masked_fill_(failed[:, None, None] != 0, torch.nan)
+
+
+def _solve(problem: Problem, backend: Backend) -> Solution:
+    products, squares, shift, rows, noise = backend.moments(problem)
+    features, ridge = problem.features, problem.ridges()[:, None]
+    weight, sums = products[:, :1, 0], products[:, 1:, 0]
+    mean = sums / weight if problem.intercept else torch.zeros_like(sums)
+    raw = torch.cat([products[:, 1:, 1:].diagonal(0, 1, 2) + ridge, squares], 1)
+    x_raw, y_raw = raw.tensor_split([features], 1)
+    x_centred, y_centred = (raw - mean * sums).tensor_split([features], 1)
+    centred = products[:, 1:, 1:].baddbmm(sums[..., None], mean[:, None, :features], alpha=-1)
+    gram, right = centred.tensor_split([features], 1)
+    gram.diagonal(0, 1, 2).add_(ridge)
+    origin = shift + mean
+    x_drift, y_drift = (shift - origin + mean).tensor_split([features], 1)
+
+    inverse = inverse_factor(gram)
+    diagonal = inverse.square().sum(1)
+    scales = x_centred + weight * origin[:, :features].square()
+    contraction, usable = judge_design(
+        (diagonal * x_raw).sum(1, keepdim=True),
+        (diagonal * scales).sqrt().sum(1, keepdim=True),
+        diagonal.sum(1, keepdim=True) + 1 / weight,
+        features, noise, problem.cutoff,
+    )  # fmt: skip
+
+    blank = (y_raw == 0) & (sums[:, features:] == 0)
+    coef, offset, moved = torch.zeros_like(right), torch.zeros_like(y_raw), y_raw
+    for refinement in range(MAX_REFINEMENTS + 1):
+        step = right @ inverse.mT @ inverse
+        coef, offset = coef + step, offset + y_drift - (step * x_drift[:, None]).sum(-1)
+        moved = moved + (step.square() * x_raw[:, None]).sum(-1)
+        size = (coef.square() * x_centred[:, None]).sum(-1).maximum(y_centred)
+        accepted = usable & judge_step(contraction, moved, size, blank, ACCURACY[problem.dtype])
+        if refinement == MAX_REFINEMENTS or not (usable & ~accepted & (size < RANGE)).any():
+            break
+        found = backend.residual_products(problem, origin, torch.cat([offset[..., None], coef], -1))
+        right = found[..., 1:] - found[..., :1] * x_drift[:, None] - ridge[..., None] * coef
+        y_drift, moved = found[..., 0] / weight * problem.intercept, torch.zeros_like(moved)
+    return Solution.through(
+        problem, coef, origin, offset, torch.where(accepted, features, UNSETTLED), rows
+    )

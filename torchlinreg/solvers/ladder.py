@@ -1,0 +1,82 @@
+"""The closed form. Each problem climbs only as far as it must:
+
+1. `cholesky`, or `dual` for a wide problem: normal equations that certify themselves;
+2. `orthogonal`: QR, the rank rule, then `torch.linalg.lstsq` or the answer of least norm.
+
+The solver picks the first rung. Before that, `regrouping` arranges the batch so that whatever can
+share a factorisation does.
+"""
+
+import math
+from functools import partial
+
+from torch import Tensor
+
+from .. import kernels
+from ..faults import raise_first_fault
+from ..kernels import routing
+from ..problem import Omit, Problem, spans
+from ..solution import UNSETTLED, Solution, solve_in_chunks
+from . import cholesky, dual, orthogonal, projection, regrouping
+
+SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
+
+
+def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
+    solution, settled = _arrange(problem, solver)
+    if not settled and (unsettled := solution.rank == UNSETTLED).any():
+        raise_first_fault(problem, unsettled, nan_policy, certain=solver != "cholesky")
+        if solver != "cholesky":
+            solution.rank.masked_fill_(unsettled, 0)
+    return solution
+
+
+def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
+    """The solution, and a promise that nothing in it is UNSETTLED."""
+    if not (problem.rows and problem.targets and all(problem.batch)):
+        return _without_rows(problem), True
+    shared = regrouping.shared_axes(problem) if problem.batch else None
+    if problem.targets == 1 and not shared:
+        return _climb(problem, solver)
+    together, alone = partial(_arrange, solver=solver), partial(_climb, solver=solver)
+    if problem.omit is Omit.IN_X_OR_Y:
+        return regrouping.by_gaps(problem, together, alone), False
+    if isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1:
+        return regrouping.by_ridge(problem, problem.ridge, together, alone), False
+    if shared:
+        return regrouping.as_targets(problem, shared, together), False
+    if solver != "cholesky" and routing.is_projected(problem):
+        project = partial(projection.solve, solver=solver, backend=kernels.backend_for(problem))
+        return solve_in_chunks(problem, problem.rows * (problem.features + 2), project), False
+    step = routing.targets_at_once(problem)
+    if problem.targets <= step:
+        return _climb(problem, solver)
+    runs = [slice(start, start + step) for start in range(0, problem.targets, step)]
+    return regrouping.by_targets(problem, runs, alone), False
+
+
+def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
+    backend = kernels.backend_for(problem)
+    if solver in ("lstsq", "pinv"):
+        return orthogonal.solve(problem, solver, backend), False
+    if routing.is_wide(problem):
+        solution, settled = dual.solve(problem), False
+    else:
+        solution, settled = cholesky.solve(problem, backend)
+    if settled or solver == "cholesky":
+        return solution, settled
+    flat = solution.flat()
+    for run in spans(problem.count, problem.targets):
+        pending = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
+        for some in spans(len(pending), problem.targets * (2 * problem.features + 5)):
+            flat.put(
+                pending[some], orthogonal.solve(problem.select(pending[some]), solver, backend)
+            )
+    return solution, False
+
+
+def _without_rows(problem: Problem) -> Solution:
+    solution = Solution.empty(problem)
+    for part in solution:
+        part.fill_(math.nan if part.is_floating_point() else 0)
+    return solution

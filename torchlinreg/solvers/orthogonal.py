@@ -1,0 +1,164 @@
+"""The careful rungs: reduce the rows to a triangle, decide the rank, then `lstsq` or `pinv`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..kernels import Backend, portable, routing
+from ..problem import CHUNK, Problem
+from ..solution import UNSETTLED, Solution, solve_in_chunks
+from ..summaries import Elimination, Triangle, column_norms, merge, triangulate
+from ..tolerances import DOUBLE_CUTOFF, RANK_MARGIN, fit_slack
+
+
+def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
+    """The solution, UNSETTLED only where the data is not finite."""
+
+    def solve_chunk(part: Problem) -> Solution:
+        rows = portable.centred_rows(part)[0] if routing.is_wide(part) else reduce(part, backend)
+        coef, rank = solve_triangle(rows, part, solver, backend)
+        x_drift, y_drift = rows.drift.tensor_split([part.features], 1)
+        offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+        return Solution.through(
+            part, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows
+        )
+
+    side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
+    numbers_each = (problem.features + problem.targets) * max(problem.rows, 4 * side + 8)
+    return solve_in_chunks(problem, numbers_each, solve_chunk)
+
+
+def reduce(problem: Problem, backend: Backend) -> Triangle:
+    """The triangle of any number of rows, from a tree of merges."""
+    segment = max(routing.SEGMENT_ROWS, 8 * problem.features)
+    if problem.rows <= segment:
+        return backend.triangle(problem)
+    segments = problem.rows // segment
+    if segments > 1 and problem.rows * (problem.features + problem.targets) > CHUNK:
+        middle = segments // 2 * segment
+        parts = [
+            reduce(problem.row_range(half), backend)
+            for half in (slice(middle), slice(middle, None))
+        ]
+    else:
+        parts = [backend.triangle(problem.segments(segment))]
+        if problem.rows % segment:
+            parts.append(backend.triangle(problem.row_range(slice(segments * segment, None))))
+    return merge(parts, problem.count, problem.features)
+
+
+def solve_triangle(
+    rows: Triangle, problem: Problem, solver: str, backend: Backend
+) -> tuple[Tensor, Tensor]:
+    """coef (b, K, D) and rank (b, K) for the factor's own targets, UNSETTLED where not finite."""
+    features, factor = problem.features, rows.factor
+    floors = rows.origin[:, :features].abs() * rows.pair_weight.sqrt()[:, None]
+    finite = (factor.sum(1) * 0 + rows.weight[:, None]).isfinite()
+    finite = finite[:, features:] & finite[:, :features].all(1, keepdim=True)
+    if not finite.all():  # LAPACK would fail for the whole batch
+        factor, floors = factor.nan_to_num(0.0, 0.0, 0.0), floors.nan_to_num(0.0, 0.0, 0.0)
+    small = Elimination(
+        factor,
+        floors,
+        torch.full_like(rows.weight, problem.cutoff),
+        torch.full_like(rows.weight, fit_slack(problem.cutoff)),
+        rows.rows - int(problem.intercept),
+    )
+    # The default may take the back end's short cut; `lstsq` and `pinv` stay on torch.linalg.
+    backend = backend if solver == "auto" else portable
+    if features == 0:
+        coef, rank = factor.new_empty(*finite.shape, 0), torch.zeros_like(rows.rows)
+    elif factor.shape[1] < features:
+        coef, rank = (
+            _solve_wide(small, problem.ridges(), backend)
+            if problem.has_ridge
+            else backend.least_norm(small)
+        )
+    else:
+        coef, rank = _solve_square(
+            _stack_ridge(small, problem.ridges()) if problem.has_ridge else small, solver, backend
+        )
+    return coef, rank[:, None].where(finite, UNSETTLED)
+
+
+def _stack_ridge(small: Elimination, ridges: Tensor) -> Elimination:
+    features, factor = small.floors.shape[1], small.factor
+    penalty = torch.zeros_like(factor)
+    penalty.diagonal(0, 1, 2).copy_(ridges.sqrt()[:, None])
+    # With the penalty on top, a ridge that dwarfs the data still leaves coef all its digits.
+    factor = triangulate(torch.cat([penalty, factor], 1), features)
+    return small._replace(
+        factor=factor, max_ranks=small.max_ranks.masked_fill(ridges > 0, features)
+    )
+
+
+def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+    """Ridge regression is the least-norm solution of [Z, sqrt(ridge) I] x = y, which has N rows."""
+    (_, rows, _), features = small.factor.shape, small.floors.shape[1]
+    design, targets = small.factor.tensor_split([features], 2)
+    # A ridge that is lost in the rounding of every column holds nothing up, and counts as none.
+    scales = column_norms(design).hypot(small.floors)
+    held = ridges.sqrt() > small.cutoffs * scales.where(scales > 0, math.inf).amin(1).nan_to_num(
+        posinf=0.0
+    )
+    penalty = torch.diag_embed((ridges.sqrt() * held)[:, None].expand(-1, rows))
+    coef, rank = backend.least_norm(
+        Elimination(
+            torch.cat([design, penalty, targets], 2),
+            torch.nn.functional.pad(small.floors * ~held[:, None], (0, rows)),
+            small.cutoffs.masked_fill(held, DOUBLE_CUTOFF),
+            small.slacks.masked_fill(held, math.inf),
+            small.max_ranks.masked_fill(held, rows),
+        )
+    )
+    return coef[..., :features], rank.masked_fill(held, features)
+
+
+def _solve_square(small: Elimination, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
+    (count, features, columns), factor = small.factor.shape, small.factor
+    coef, rank = (
+        factor.new_empty(count, columns - features, features),
+        torch.full_like(small.max_ranks, features),
+    )
+    # Most low-rank problems show it on the diagonal; the others are told by the inverse.
+    lost = small.floors.maximum(factor[..., :features].abs().amax(1)) * small.cutoffs[:, None]
+    clear = (factor.diagonal(0, 1, 2).abs() > lost).all(1) & (small.max_ranks >= features)
+    if clear.any():
+        clear[clear.clone()] = _is_full_rank(_some(small, clear))
+    if not clear.all():
+        coef[~clear], rank[~clear] = backend.least_norm(_some(small, ~clear))
+    full = rank == features
+    if full.any():
+        coef[full] = _solve_full_rank(_some(small, full).factor, solver)
+    return coef, rank
+
+
+def _some(small: Elimination, chosen: Tensor) -> Elimination:
+    return small if chosen.all() else Elimination(*(part[chosen] for part in small))
+
+
+def _is_full_rank(small: Elimination) -> Tensor:
+    """A sufficient test: the rank rule compares the 1-norms of inv(R)'s columns with 1 / cutoff."""
+    features = small.floors.shape[1]
+    R = small.factor[..., :features]
+    identity = torch.eye(features, dtype=R.dtype, device=R.device)
+    inverse = torch.linalg.solve_triangular(
+        R / column_norms(R).hypot(small.floors)[:, None], identity, upper=True
+    )
+    return inverse.norm(dim=2).sum(1) * small.cutoffs < RANK_MARGIN
+
+
+def _solve_full_rank(factor: Tensor, solver: str) -> Tensor:
+    features = factor.shape[1]
+    # Powers of two even out the columns without rounding them.
+    largest = factor.abs().amax(1, keepdim=True)
+    scales = (largest / (2 * largest.frexp().mantissa)).where(largest > 0, 1.0)
+    R, z = (factor / scales).tensor_split([features], 2)
+    if solver == "pinv":
+        inverse = torch.linalg.pinv(R, rtol=0.0)
+        x = inverse @ z
+        x += inverse @ (z - R @ x)  # an explicit inverse leaves a residual of eps times kappa
+    else:
+        x = torch.linalg.lstsq(R, z, driver="gels").solution
+    return x.mT * (scales[..., features:].mT / scales[..., :features])

@@ -1,0 +1,32 @@
+"""Very many targets: solve the design once, for a basis of all targets, and apply that to them."""
+
+import torch
+
+from ..kernels import Backend, portable
+from ..problem import Problem
+from ..solution import UNSETTLED, Solution
+from ..summaries import Projector
+from .orthogonal import solve_triangle
+
+
+def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
+    """The solution, UNSETTLED only where the data is not finite."""
+    rows, weights = portable.centred_rows(problem.with_targets(problem.y[..., :0]))
+    poison = rows.factor.sum((1, 2)) * 0
+    Q, R = torch.linalg.qr(rows.factor.nan_to_num(0.0, 0.0, 0.0))
+    identity = torch.eye(R.shape[1], dtype=R.dtype, device=R.device).expand(len(R), -1, -1)
+    rows = rows._replace(factor=torch.cat([R, identity], 2), weight=rows.weight + poison)
+    coef, rank = solve_triangle(rows, problem, solver, backend)
+
+    slopes = coef.mT @ (Q * weights.sqrt()[..., None]).mT
+    centre = rows.origin.to(problem.dtype)[:, None]
+    mean = (weights / rows.weight[:, None])[:, None] * problem.intercept
+    # The slopes must ignore a constant. Where rounding or low rank has left one in Q, remove it.
+    slopes -= slopes.sum(2, keepdim=True) * mean
+    level = mean + (centre - rows.origin[:, None] - rows.drift[:, None]) @ slopes
+    matrix = torch.cat([slopes, level, level - centre.double() @ slopes], 1)
+    matrix.masked_fill_((rank == UNSETTLED).any(1)[:, None, None], torch.nan)
+    ranks = rank.amax(1) if problem.features else torch.zeros_like(rows.rows)
+    return backend.project(
+        problem, Projector(matrix, weights, weights.argmax(1), centre, ranks, rows.rows)
+    )[0]

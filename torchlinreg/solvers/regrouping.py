@@ -1,0 +1,112 @@
+"""Problems that share a design become its targets; targets that cannot share one become problems.
+
+`together` solves a batch in which all targets use the same rows, and may regroup it further.
+`alone` solves a batch as it is.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..problem import CHUNK, Omit, Problem, spans
+from ..solution import Solution
+
+Solve = Callable[[Problem], tuple[Solution, bool]]
+
+
+def shared_axes(problem: Problem) -> list[int]:
+    """The batch dimensions along which only y varies."""
+    design = [t for t in (problem.X, problem.weights, problem.ridge) if isinstance(t, Tensor)]
+    return [
+        axis
+        for axis, size in enumerate(problem.batch)
+        if size > 1 and all(t.shape[axis] == 1 or t.stride(axis) == 0 for t in design)
+    ]
+
+
+def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution:
+    batch = problem.batch
+    own = [axis for axis in range(len(batch)) if axis not in shared]
+    y = problem.y.expand(*batch, -1, -1)
+
+    def design(tensor: Tensor) -> Tensor:
+        return tensor[tuple(0 if axis in shared else slice(None) for axis in range(len(batch)))]
+
+    def solve(y: Tensor) -> Solution:
+        sizes = [y.shape[axis] for axis in shared]
+        joined = replace(
+            problem.with_targets(y.permute(*own, -2, *shared, -1).flatten(len(own) + 1)),
+            X=design(problem.X),
+            weights=None if problem.weights is None else design(problem.weights),
+            ridge=design(problem.ridge) if isinstance(problem.ridge, Tensor) else problem.ridge,
+            batch=tuple(batch[axis] for axis in own),
+        )
+        solution = together(joined)[0]
+        solution = solution._replace(
+            centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1)
+        )
+        places = list(range(len(own), len(batch)))
+        return Solution(*(
+            part.unflatten(len(own), (*sizes, part.shape[len(own)] // math.prod(sizes))).movedim(places, shared)
+            for part in solution
+        ))  # fmt: skip
+
+    dims = [(y.shape[axis], y.stride(axis)) for axis in (*shared, -1) if y.shape[axis] > 1]
+    if y.numel() <= 2 * CHUNK or all(
+        outer == size * step for (_, outer), (size, step) in pairwise(dims)
+    ):
+        return solve(y)
+    # The targets cannot be lined up without a copy, so copy a few at a time.
+    axis, solution = max(shared, key=batch.__getitem__), Solution.empty(problem)
+    for run in spans(batch[axis], y.numel() // batch[axis] // 2):
+        place = (*[slice(None)] * axis, run)
+        part = replace(problem, y=y[place], batch=tuple(y[place].shape[:-2]))
+        solution.put(place, together(part)[0])
+    return solution
+
+
+def by_targets(problem: Problem, groups: Iterable[slice | Tensor], solve: Solve) -> Solution:
+    """Solve for one group of targets at a time. The targets of a group have the same ridge."""
+    solution = Solution.empty(problem)
+    for number, group in enumerate(groups):
+        part = problem.with_targets(problem.y[..., group])
+        if isinstance(part.ridge, Tensor) and part.ridge.shape[-1] > 1:
+            part.ridge = part.ridge[..., group][..., :1]
+        fitted = solve(part)[0]
+        if number == 0:
+            solution.centre.copy_(fitted.centre)
+        solution.put_targets(group, fitted)
+    return solution
+
+
+def by_ridge(problem: Problem, ridge: Tensor, together: Solve, alone: Solve) -> Solution:
+    """Each target has a ridge of its own. Often there are few values, as after a grid search."""
+    values, labels = ridge.flatten(0, -2).unique(dim=1, return_inverse=True)
+    numbers_each = problem.y[..., 0].numel()
+    if 4 * values.shape[1] > problem.targets or 4 * numbers_each > CHUNK:
+        return alone(problem.target_by_target())[0].targets_rejoined()
+    members = [(labels == label).nonzero()[:, 0] for label in range(values.shape[1])]
+    groups = (same[run] for same in members for run in spans(len(same), numbers_each))
+    return by_targets(problem, groups, together)
+
+
+def by_gaps(problem: Problem, together: Solve, alone: Solve) -> Solution:
+    """Under nan_policy="omit", a target that holds a NaN has rows of its own."""
+    gaps = torch.zeros((), dtype=torch.bool)
+    if problem.y.is_floating_point():
+        gaps = problem.y.amax(-2).isnan().expand(*problem.batch, -1)
+    apart = problem.target_by_target()
+    if 2 * gaps.sum() > gaps.numel():
+        return alone(apart)[0].targets_rejoined()
+    solution = together(replace(problem, omit=Omit.IN_X))[0]
+    if not gaps.any():
+        return solution
+    single = Solution(*(part.contiguous() for part in solution.targets_apart())).flat()
+    pending = gaps.flatten().nonzero()[:, 0]
+    for some in spans(len(pending), 2 * problem.features + 5):
+        single.put(pending[some], alone(apart.select(pending[some]))[0])
+    return single.reshaped(*apart.batch).targets_rejoined()

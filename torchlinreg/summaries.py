@@ -1,0 +1,85 @@
+"""The summaries that stand in for the rows of a problem, between the solvers and the back ends."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Moments(NamedTuple):
+    """Weighted products of the columns [1, X - shift, y - shift], in float64."""
+
+    products: Tensor  # (b, 1 + D + K, 1 + D); the part above the diagonal is undefined
+    squares: Tensor  # (b, K), of the targets
+    shift: Tensor  # (b, D + K), zero without an intercept
+    rows: Tensor  # (b,)
+    noise: float  # the relative rounding of the sums
+
+
+class Triangle(NamedTuple):
+    """Rows that give the same least-squares problem as the weighted, centred [X y], in float64.
+
+    They are the top D rows of its QR factor, or for a wide problem the rows themselves.
+    """
+
+    factor: Tensor  # (b, at most D, D + K)
+    origin: Tensor  # (b, D + K), the mean, rounded; zero without an intercept
+    drift: Tensor  # (b, D + K), the mean less the origin
+    weight: Tensor  # (b,), W = sum(w)
+    pair_weight: Tensor  # (b,), W - sum(w²) / W, which one dominant weight does not swamp
+    rows: Tensor  # (b,)
+
+
+class Elimination(NamedTuple):
+    """Small problems of any rank, for a back end's `least_norm`."""
+
+    factor: Tensor  # (b, m, D + K)
+    floors: Tensor  # (b, D); a column was rounded against hypot(its norm, its floor)
+    cutoffs: Tensor  # (b,), of the rank rule
+    slacks: Tensor  # (b,), see `tolerances.fit_slack`
+    max_ranks: Tensor  # (b,)
+
+
+class Projector(NamedTuple):
+    """A solved design: the results for a target are `matrix @ (y - y[anchor])`."""
+
+    matrix: Tensor  # (b, D + 2, N): lines for the slopes, the value at `centre`, and the intercept
+    weights: Tensor  # (b, N); where they are 0, y is not looked at
+    anchor: Tensor  # (b,), a row; nothing is subtracted without an intercept
+    centre: Tensor  # (b, 1, D), in the results' dtype
+    rank: Tensor  # (b,)
+    rows: Tensor  # (b,)
+
+
+def triangulate(data: Tensor, features: int) -> Tensor:
+    """The top rows of the QR factor of (b, n, D + K). A non-finite column comes out as NaN."""
+    # LAPACK's blocked updates would carry a NaN from one target into the others.
+    poison = data.sum(1, keepdim=True) * 0
+    return torch.geqrf(data.nan_to_num(0.0, 0.0, 0.0))[0][:, :features].triu() + poison
+
+
+def merge(parts: Sequence[Triangle], count: int, features: int) -> Triangle:
+    """Join the triangles of runs of rows. Each part lists its runs problem by problem."""
+    factor = torch.cat([part.factor.reshape(count, -1, part.factor.shape[-1]) for part in parts], 1)
+    origin, drift, weight, pair_weight, rows = (
+        torch.cat([field.unflatten(0, (count, -1)) for field in fields], 1)
+        for fields in list(zip(*parts, strict=True))[1:]
+    )
+    total = weight.sum(1)
+    share = (weight / total[:, None]).where(weight != 0, 0.0)
+    base = origin.take_along_dim(weight.argmax(1)[:, None, None], 1)
+    means = (origin - base + drift).where(weight[..., None] != 0, 0.0)
+    mean = share[:, None] @ means
+    between = (means - mean) * weight.sqrt()[..., None]
+    pairs = (pair_weight * share).sum(1) + 2 * (weight[:, 1:] * share.cumsum(1)[:, :-1]).sum(1)
+    centre = base + mean
+    factor = triangulate(torch.cat([factor, between], 1), features)
+    return Triangle(factor, centre[:, 0], (base - centre + mean)[:, 0], total, pairs, rows.sum(1))
+
+
+def column_norms(matrix: Tensor) -> Tensor:
+    """The norms (b, n) of the columns of (b, m, n), also where their squares would overflow."""
+    largest = matrix.abs().amax(1).clamp(min=math.ulp(0.0))
+    return (matrix / largest[:, None]).square_().sum(1).sqrt_() * largest
