@@ -86,11 +86,7 @@ def check_choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
 
 def warn_if_feature_axis_is_missing(problem: Problem) -> None:
     """Signals of shape (B, N) in both X and y read as one wide problem with N targets."""
-    if (
-        problem.rows <= problem.features
-        and problem.X.shape == problem.y.shape
-        and not problem.has_ridge
-    ):
+    if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.has_ridge:
         warnings.warn(
             f"X and y have the same shape {tuple(problem.X.shape)}, which means "
             f"{problem.features} features and targets, but only {problem.rows} rows. "
@@ -130,10 +126,7 @@ def _home(X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> torch.device:
             if home is None:
                 home = value.device
             elif value.device != home:
-                raise ValueError(
-                    f"{name} is on {value.device}, but the other data on {home}; "
-                    f'pass {name}.to("{home}")'
-                )
+                raise ValueError(f'{name} is on {value.device}, but the other data on {home}; pass {name}.to("{home}")')
     return torch.device("cpu") if home is None else home
 
 
@@ -147,9 +140,7 @@ def _to_weights(value: ArrayLike, rows: int, device: torch.device) -> Tensor:
     return weights.unsqueeze(-1)
 
 
-def _to_ridge(
-    value: ArrayLike, batch: tuple[int, ...], targets: int | None, device: torch.device
-) -> Tensor | float:
+def _to_ridge(value: ArrayLike, batch: tuple[int, ...], targets: int | None, device: torch.device) -> Tensor | float:
     ridge = to_tensor("ridge", value).double()
     valid = (ridge >= 0) & (ridge < math.inf)
     if not valid.all():
@@ -181,6 +172,4 @@ def _to_device(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, dtype=torch.float64, device=device).device
     except (RuntimeError, TypeError, AssertionError) as error:
-        raise ValueError(
-            f"device {device!r} cannot compute in float64 here ({error}); pass None or 'cpu'"
-        ) from error
+        raise ValueError(f"device {device!r} cannot compute in float64 here ({error}); pass None or 'cpu'") from error

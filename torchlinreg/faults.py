@@ -13,17 +13,13 @@ def raise_first_fault(problem: Problem, suspects: Tensor, nan_policy: str, certa
 
     With `certain`, nothing else can explain the suspects but an overflow.
     """
-    if nan_policy == "propagate" and (
-        problem.weights is None or problem.weights.dtype is torch.bool
-    ):
+    if nan_policy == "propagate" and (problem.weights is None or problem.weights.dtype is torch.bool):
         return
     index = suspects.any(-1).flatten().nonzero()[:, 0]
     width = problem.features + problem.targets
     for some in spans(len(index), problem.rows * width):
         for rows in spans(problem.rows, width):
-            _check_rows(
-                problem.select(index[some]).row_range(rows), index[some], rows.start, nan_policy
-            )
+            _check_rows(problem.select(index[some]).row_range(rows), index[some], rows.start, nan_policy)
     if certain and nan_policy != "propagate":
         raise ValueError(
             f"X, y and weights{_in_problem(problem, index[0])} are finite, but their sums "
@@ -40,12 +36,7 @@ def _check_rows(part: Problem, index: Tensor, first_row: int, nan_policy: str) -
     if nan_policy == "omit":
         used = used & ~y.isnan() & ~X.isnan().any(-1, keepdim=True)
     faults = torch.cat(
-        [
-            ~((weights >= 0) & (weights < math.inf)),
-            ~X.isfinite() & used.any(-1, keepdim=True),
-            ~y.isfinite() & used,
-        ],
-        -1,
+        [~((weights >= 0) & (weights < math.inf)), ~X.isfinite() & used.any(-1, keepdim=True), ~y.isfinite() & used], -1
     )
     if not faults.any():
         return
@@ -58,18 +49,13 @@ def _check_rows(part: Problem, index: Tensor, first_row: int, nan_policy: str) -
     if column <= part.features:
         name, place = "X", f"{place}, column {column - 1}"
     else:
-        name, place = (
-            "y",
-            f"{place}, target {column - 1 - part.features}" if part.targets > 1 else place,
-        )
+        name, place = ("y", f"{place}, target {column - 1 - part.features}" if part.targets > 1 else place)
     what, cure = (
         ("NaN", 'pass nan_policy="omit" to drop such rows')
         if math.isnan(value)
         else (f"infinity ({value})", "give the row weight 0")
     )
-    raise ValueError(
-        f'{name} holds {what}{place}; {cure}, or pass nan_policy="propagate" to get NaN results'
-    )
+    raise ValueError(f'{name} holds {what}{place}; {cure}, or pass nan_policy="propagate" to get NaN results')
 
 
 def _in_problem(problem: Problem, position: Tensor) -> str:

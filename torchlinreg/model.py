@@ -65,21 +65,13 @@ class LinearModel:
         """`y - predict(X)`, without the rounding of the prediction."""
         return self._like_y(scoring.evaluate(*self._data(X, y, None, "propagate")))
 
-    def mse(
-        self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise"
-    ) -> Tensor:
+    def mse(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`sum(weights * residuals²) / sum(weights)`, shaped like `intercept`."""
-        return self._like_y(
-            scoring.score(*self._data(X, y, weights, nan_policy), nan_policy, r2=False)
-        )
+        return self._like_y(scoring.score(*self._data(X, y, weights, nan_policy), nan_policy, r2=False))
 
-    def r2(
-        self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise"
-    ) -> Tensor:
+    def r2(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`1 - mse / (the weighted variance of y)`, shaped like `intercept`; NaN for constant y."""
-        return self._like_y(
-            scoring.score(*self._data(X, y, weights, nan_policy), nan_policy, r2=True)
-        )
+        return self._like_y(scoring.score(*self._data(X, y, weights, nan_policy), nan_policy, r2=True))
 
     def to_module(self) -> torch.nn.Linear:
         """A `torch.nn.Linear` with a copy of these weights."""
@@ -100,16 +92,12 @@ class LinearModel:
         like = self.coef.new_empty(0).to(*args, **kwargs)
         if like.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"a model's dtype must be float32 or float64, got {like.dtype}")
-        moved = self._map(
-            lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None)
-        )
+        moved = self._map(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
         if like.dtype != self.coef.dtype:  # the offset makes up for the newly rounded centre
             coef, centre, level = self._planes()
             rise = ((centre.to(like.dtype) - centre) * coef).sum(-1)
             base = level[..., 0].to(like.dtype)
-            moved._level = torch.stack(
-                [base, (level[..., 0] - base) + level[..., 1] + rise], -1
-            ).to(like)
+            moved._level = torch.stack([base, (level[..., 0] - base) + level[..., 1] + rise], -1).to(like)
         return moved
 
     def __getitem__(self, index: Any) -> Self:
@@ -131,9 +119,7 @@ class LinearModel:
         for name in "coef", "intercept":
             tensor = getattr(self, name)
             shown = (
-                repr(tensor)
-                if tensor.numel() <= 40
-                else f"<{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}>"
+                repr(tensor) if tensor.numel() <= 40 else f"<{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}>"
             )
             lines.append(f"{name}={shown}".replace("\n", "\n" + " " * (len(name) + 3)))
         return f"{type(self).__name__}(\n  " + ",\n  ".join(lines) + "\n)"
@@ -163,14 +149,10 @@ class LinearModel:
         coef = self.coef.mT if self._many_targets else self.coef.unsqueeze(-2)
         return scoring.Planes(coef, self._centre, self._level)
 
-    def _data(
-        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str
-    ) -> tuple[Problem, scoring.Planes]:
+    def _data(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> tuple[Problem, scoring.Planes]:
         check_row_indexes(X=X, y=y, weights=weights)
         X = to_design(pick_columns(X, self.feature_names), self.coef.device)
-        problem, _ = to_problem(
-            X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets
-        )
+        problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets)
         if problem.targets != self._level.shape[-2]:
             raise ValueError(
                 f"y has {problem.targets} targets, but the model has {self._level.shape[-2]}; "
@@ -186,8 +168,7 @@ class LinearModel:
             )
         if problem.device != self.coef.device:
             raise ValueError(
-                f"X is on {problem.device}, but the model on {self.coef.device}; "
-                f'use model.to("{problem.device}")'
+                f'X is on {problem.device}, but the model on {self.coef.device}; use model.to("{problem.device}")'
             )
         return scoring.line_up(problem, self._planes())
 

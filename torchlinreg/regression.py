@@ -79,11 +79,7 @@ def fit(
 
 
 def _fit_by_descent(
-    problem: Problem,
-    settings: GradientDescent,
-    nan_policy: str,
-    many_targets: bool,
-    names: Names | None,
+    problem: Problem, settings: GradientDescent, nan_policy: str, many_targets: bool, names: Names | None
 ) -> DescentModel:
     solution, losses, converged = descent.solve(problem, settings, nan_policy)
     model = DescentModel(solution, many_targets, names, losses, converged)
@@ -100,15 +96,9 @@ def _fit_by_descent(
 
 
 def _refuse_derivatives(problem: Problem) -> None:
-    for name, value in (
-        ("X", problem.X),
-        ("y", problem.y),
-        ("weights", problem.weights),
-        ("ridge", problem.ridge),
-    ):
+    for name, value in (("X", problem.X), ("y", problem.y), ("weights", problem.weights), ("ridge", problem.ridge)):
         if isinstance(value, Tensor) and (
-            (value.requires_grad and torch.is_grad_enabled())
-            or forward_ad.unpack_dual(value).tangent is not None
+            (value.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(value).tangent is not None
         ):
             raise ValueError(
                 f"{name} requires grad, but this fit cannot be differentiated; "

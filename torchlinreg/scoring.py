@@ -48,9 +48,7 @@ def evaluate(problem: Problem, planes: Planes) -> Tensor:
     if whole := _whole(problem, planes):
         return _evaluate(whole).to(problem.dtype)
     targets = planes.coef.shape[-2]
-    out = torch.empty(
-        problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device
-    )
+    out = torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device)
     for place, blocks in _blocks(problem, planes):
         for rows, block in blocks:
             out[place, rows] = _evaluate(block)
@@ -63,9 +61,7 @@ def score(problem: Problem, planes: Planes, nan_policy: str, r2: bool) -> Tensor
         result = _combine([_sums(whole, nan_policy, r2)], r2)
     else:
         parts = [
-            _combine([_sums(block, nan_policy, r2) for _, block in blocks], r2).expand(
-                place.stop - place.start, -1
-            )
+            _combine([_sums(block, nan_policy, r2) for _, block in blocks], r2).expand(place.stop - place.start, -1)
             for place, blocks in _blocks(problem, planes)
         ]
         result = torch.cat(parts).reshape(*problem.batch, problem.targets)
@@ -84,18 +80,10 @@ def _whole(problem: Problem, planes: Planes) -> _Block | None:
     if not recording and problem.count * problem.rows * _numbers_per_row(problem, planes) > CHUNK:
         return None
     weights = None if problem.weights is None else problem.weights.double()
-    return _Block(
-        problem.X.double(),
-        problem.y.double(),
-        weights,
-        Planes(*(t.double() for t in planes)),
-        recording,
-    )
+    return _Block(problem.X.double(), problem.y.double(), weights, Planes(*(t.double() for t in planes)), recording)
 
 
-def _blocks(
-    problem: Problem, planes: Planes
-) -> Iterator[tuple[slice, Iterator[tuple[slice, _Block]]]]:
+def _blocks(problem: Problem, planes: Planes) -> Iterator[tuple[slice, Iterator[tuple[slice, _Block]]]]:
     """Runs of problems, each with its runs of rows. Blocks are small, to stay in the cache."""
     width = 8 * _numbers_per_row(problem, planes)
 
@@ -114,9 +102,7 @@ def _evaluate(block: _Block) -> Tensor:
     if not block.recording:
         return _from_centre(*inputs)
     plain = _from_centre(*(t.detach() for t in inputs))
-    return _from_centre(*(t.where(t.isfinite(), 0.0) for t in inputs)).where(
-        plain.isfinite(), plain
-    )
+    return _from_centre(*(t.where(t.isfinite(), 0.0) for t in inputs)).where(plain.isfinite(), plain)
 
 
 def _from_centre(X: Tensor, y: Tensor, coef: Tensor, centre: Tensor, level: Tensor) -> Tensor:
@@ -145,11 +131,7 @@ def _sums(block: _Block, nan_policy: str, r2: bool) -> list[Tensor]:
         y = y.where(finite, 0.0)
         base = y.detach().take_along_dim(weights.argmax(-2, keepdim=True), -2)
         mean = _ratio((weights * (y - base)).sum(-2), total, 0.0)
-        sums += [
-            base.squeeze(-2),
-            mean,
-            (weights * (y - base - mean.unsqueeze(-2)).square()).sum(-2),
-        ]
+        sums += [base.squeeze(-2), mean, (weights * (y - base - mean.unsqueeze(-2)).square()).sum(-2)]
     return sums
 
 

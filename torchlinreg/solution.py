@@ -96,9 +96,7 @@ class Solution(NamedTuple):
         return Solution(*(part.squeeze(axis) for part in self))
 
 
-def solve_in_chunks(
-    problem: Problem, numbers_each: int, solve: Callable[[Problem], Solution]
-) -> Solution:
+def solve_in_chunks(problem: Problem, numbers_each: int, solve: Callable[[Problem], Solution]) -> Solution:
     """Give `solve` as many problems at a time as fit into the work space."""
     if problem.count == 1 or problem.count * numbers_each <= CHUNK:
         return solve(problem).reshaped(*problem.shape)

@@ -12,6 +12,9 @@ MAX_LONE_FEATURES = 160
 # Householder QR in lanes is not blocked, and loses to LAPACK past this.
 MAX_HOUSEHOLDER_FEATURES = 128
 
+# With up to this many sums (12 features and a target), keeping them in registers pays.
+MAX_NARROW_SUMS = 105
+
 # Longer problems are summed in segments, which bounds the rounding of the sums.
 MAX_LANE_ROWS = 8192
 # The same for QR, whose rounding must stay well below the rank rule's cut-off.
@@ -20,8 +23,9 @@ SEGMENT_ROWS = 2048
 # In vector multiply-adds, of which a core does some 5 a nanosecond:
 LAUNCH_COST = 60_000  # what the two more launches of the kernels for tall problems cost
 THREAD_COST = 60_000  # the least work that is worth a thread
-TASK_COST = 200_000  # what a thread claims at a time
+TASK_COST = 2_000_000  # what a thread claims at a time
 SLICE_COST = 500_000_000  # what a thread does before Python may see a Ctrl-C
+NARROW_COST = 300_000  # the least work that is worth compiling a stage for its shape
 FREE_REFINEMENT = 20_000  # below this, float64 is always refined: the call itself costs more
 
 

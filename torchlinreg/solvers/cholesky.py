@@ -63,6 +63,4 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
         found = backend.residual_products(problem, origin, torch.cat([offset[..., None], coef], -1))
         right = found[..., 1:] - found[..., :1] * x_drift[:, None] - ridge[..., None] * coef
         y_drift, moved = found[..., 0] / weight * problem.intercept, torch.zeros_like(moved)
-    return Solution.through(
-        problem, coef, origin, offset, torch.where(accepted, features, UNSETTLED), rows
-    )
+    return Solution.through(problem, coef, origin, offset, torch.where(accepted, features, UNSETTLED), rows)

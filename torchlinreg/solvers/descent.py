@@ -124,14 +124,8 @@ def _descend(
     objective: Objective, settings: GradientDescent, report: Callable[[Tensor], None]
 ) -> tuple[Solution, Tensor, Tensor]:
     # Conjugate directions need D steps in exact arithmetic. Rounding stretches that with kappa.
-    limit = (
-        1000 + 100 * objective.problem.features
-        if settings.max_steps is None
-        else settings.max_steps
-    )
-    steps = (
-        _textbook(objective, settings.optimizer) if settings.optimizer else _conjugate(objective)
-    )
+    limit = 1000 + 100 * objective.problem.features if settings.max_steps is None else settings.max_steps
+    steps = _textbook(objective, settings.optimizer) if settings.optimizer else _conjugate(objective)
     history = []
     for point, losses in itertools.islice(steps, limit + 1):
         history.append(objective.mean_over_targets(losses))
@@ -157,15 +151,10 @@ def _conjugate(objective: Objective) -> Iterator[tuple[Point, Tensor]]:
         if arrived.all():
             return
         # Polak and Ribière's rule, which restarts by itself when progress stalls.
-        memory = ((gradient * (gradient - before)).sum(-1) / squares_before).nan_to_num(
-            0.0, 0.0, 0.0
-        )
+        memory = ((gradient * (gradient - before)).sum(-1) / squares_before).nan_to_num(0.0, 0.0, 0.0)
         direction = memory.clamp(min=0)[..., None] * direction - gradient
         length = -(gradient * direction).sum(-1) / objective.curvature(direction)
-        slopes = (
-            point.slopes
-            + length.nan_to_num(0.0, 0.0, 0.0).masked_fill(arrived, 0.0)[..., None] * direction
-        )
+        slopes = point.slopes + length.nan_to_num(0.0, 0.0, 0.0).masked_fill(arrived, 0.0)[..., None] * direction
         before, squares_before = gradient, gradient.square().sum(-1)
 
 
@@ -177,16 +166,12 @@ def _textbook(
     intercept = torch.zeros_like(objective.goal.offset, requires_grad=objective.problem.intercept)
     optimizer = make([coef, intercept] if objective.problem.intercept else [coef])
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(
-            f"optimizer must return a torch.optim optimizer, got {type(optimizer).__name__}"
-        )
+        raise TypeError(f"optimizer must return a torch.optim optimizer, got {type(optimizer).__name__}")
 
     def closure() -> Any:
         optimizer.zero_grad()
         with torch.enable_grad():
-            total = objective.in_callers_units(
-                objective(objective.standardise(coef, intercept))[0]
-            ).sum()
+            total = objective.in_callers_units(objective(objective.standardise(coef, intercept))[0]).sum()
             total.backward()
         return total
 

@@ -39,10 +39,7 @@ class _Design:
 
     def __init__(self, problem: Problem) -> None:
         self.runs = list(spans(problem.features, problem.count * problem.rows))
-        self.parts = [
-            replace(problem, X=problem.X[..., run], features=run.stop - run.start)
-            for run in self.runs
-        ]
+        self.parts = [replace(problem, X=problem.X[..., run], features=run.stop - run.start) for run in self.runs]
         if problem.omit and len(self.parts) > 1:  # a NaN in one run drops its row from all
             weights = torch.stack([part.load()[1] for part in self.parts]).amin(0)
             self.parts = [_with_weights(part, weights) for part in self.parts]
@@ -82,20 +79,14 @@ def _solve(problem: Problem) -> Solution:
         gram.baddbmm_(direction[..., None], direction[:, None])
     inverse = inverse_factor(gram)
     reach = inverse.square().sum(1) * present
-    inflation = (
-        (reach * diagonal).sum(1, keepdim=True) - first.rows[:, None] + math.sqrt(problem.rows)
-    )
+    inflation = (reach * diagonal).sum(1, keepdim=True) - first.rows[:, None] + math.sqrt(problem.rows)
     contraction = inflation * summation_noise(features / 64)
     # The rank rule cuts nothing that the ridge holds up, nor anything if the rows are independent.
     resolution = (problem.cutoff / RANK_MARGIN) ** 2 * scales
     held = resolution.sum(1, keepdim=True) < ridge
     largest = resolution.topk(min(problem.rows + 1, features)).values.sum(1, keepdim=True)
     independent = (ridge == 0) & (largest * reach.sum(1, keepdim=True) < 1)
-    usable = (
-        (contraction < MAX_CONTRACTION)
-        & (held | independent)
-        & (reach.sum(1, keepdim=True) < RANGE)
-    )
+    usable = (contraction < MAX_CONTRACTION) & (held | independent) & (reach.sum(1, keepdim=True) < RANGE)
 
     y_squares, blank = y.square().sum(-1), (y == 0).all(-1)
     coef, dual, rest = y.new_zeros(problem.count, problem.targets, features), torch.zeros_like(y), y
@@ -108,9 +99,7 @@ def _solve(problem: Problem) -> Solution:
         # An error in one coefficient may land on the largest column.
         moved = heaviest * (change.square().sum(-1) + ridge * step.square().sum(-1))
         # Z^T a cancels, and no refinement sees the part of its rounding that Z maps to zero.
-        cancelled = (
-            squares.square().sum(1, keepdim=True) / first.rows[:, None]
-        ) * dual.square().sum(-1)
+        cancelled = (squares.square().sum(1, keepdim=True) / first.rows[:, None]) * dual.square().sum(-1)
         hopeful = usable & (EPS64**2 * cancelled <= accuracy**2 * size)
         accepted = hopeful & judge_step(contraction, moved, size, blank, accuracy)
         if refinement == MAX_REFINEMENTS or not (hopeful & ~accepted).any():
@@ -120,6 +109,4 @@ def _solve(problem: Problem) -> Solution:
     rank = torch.where(ridge > 0, features, first.rows[:, None] - int(problem.intercept))
     offset = first.drift[:, -problem.targets :] - (coef * drift[:, None]).sum(-1)
     origin = torch.cat([origin, first.origin[:, -problem.targets :]], 1)
-    return Solution.through(
-        problem, coef, origin, offset, rank.where(accepted, UNSETTLED), first.rows
-    )
+    return Solution.through(problem, coef, origin, offset, rank.where(accepted, UNSETTLED), first.rows)

@@ -69,9 +69,7 @@ def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     for run in spans(problem.count, problem.targets):
         pending = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
         for some in spans(len(pending), problem.targets * (2 * problem.features + 5)):
-            flat.put(
-                pending[some], orthogonal.solve(problem.select(pending[some]), solver, backend)
-            )
+            flat.put(pending[some], orthogonal.solve(problem.select(pending[some]), solver, backend))
     return solution, False
 
 

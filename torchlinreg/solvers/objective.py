@@ -54,19 +54,14 @@ class Objective:
     def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
         """The objective and its squared-error part, each (b, K)."""
         # The rows are centred, so the offset's error is orthogonal to theirs.
-        errors = (
-            torch.baddbmm(self.y, point.slopes, self.X, alpha=-1).square().sum(-1)
-            + point.offset.square()
-        )
+        errors = torch.baddbmm(self.y, point.slopes, self.X, alpha=-1).square().sum(-1) + point.offset.square()
         if not self.problem.has_ridge:
             return errors, errors
         return errors + (self.penalty * point.slopes.square()).sum(-1), errors
 
     def curvature(self, direction: Tensor) -> Tensor:
         """The objective's second derivative along `direction`."""
-        return 2 * (
-            (direction @ self.X).square().sum(-1) + (self.penalty * direction.square()).sum(-1)
-        )
+        return 2 * ((direction @ self.X).square().sum(-1) + (self.penalty * direction.square()).sum(-1))
 
     def has_arrived(self, point: Point) -> Tensor:
         """(b, K). Where the minimiser is not unique, the fitted values are compared instead."""
@@ -83,10 +78,7 @@ class Objective:
     def standardise(self, coef: Tensor, intercept: Tensor) -> Point:
         x_mean, y_mean = self.mean.tensor_split([self.problem.features], 1)
         offset = intercept + (coef * x_mean[:, None]).sum(-1) - y_mean
-        return Point(
-            coef * self.units,
-            (offset * self.weight.sqrt() / self.y_scale).masked_fill(self.absent, 0.0),
-        )
+        return Point(coef * self.units, (offset * self.weight.sqrt() / self.y_scale).masked_fill(self.absent, 0.0))
 
     def in_callers_units(self, value: Tensor) -> Tensor:
         """A value of the objective as a weighted mean."""
@@ -98,10 +90,6 @@ class Objective:
     def solution(self, point: Point) -> Solution:
         coef, rows = point.slopes / self.units, self.rows
         x_drift, y_drift = rows.drift.tensor_split([self.problem.features], 1)
-        offset = (
-            point.offset * self.y_scale / self.weight.sqrt()
-            + y_drift
-            - (coef * x_drift[:, None]).sum(-1)
-        )
+        offset = point.offset * self.y_scale / self.weight.sqrt() + y_drift - (coef * x_drift[:, None]).sum(-1)
         rank = torch.where(self.absent, UNSETTLED, 0)
         return Solution.through(self.problem, coef, rows.origin, offset, rank, rows.rows)

@@ -20,9 +20,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
         coef, rank = solve_triangle(rows, part, solver, backend)
         x_drift, y_drift = rows.drift.tensor_split([part.features], 1)
         offset = y_drift - (coef * x_drift[:, None]).sum(-1)
-        return Solution.through(
-            part, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows
-        )
+        return Solution.through(part, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
 
     side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
     numbers_each = (problem.features + problem.targets) * max(problem.rows, 4 * side + 8)
@@ -37,10 +35,7 @@ def reduce(problem: Problem, backend: Backend) -> Triangle:
     segments = problem.rows // segment
     if segments > 1 and problem.rows * (problem.features + problem.targets) > CHUNK:
         middle = segments // 2 * segment
-        parts = [
-            reduce(problem.row_range(half), backend)
-            for half in (slice(middle), slice(middle, None))
-        ]
+        parts = [reduce(problem.row_range(half), backend) for half in (slice(middle), slice(middle, None))]
     else:
         parts = [backend.triangle(problem.segments(segment))]
         if problem.rows % segment:
@@ -48,9 +43,7 @@ def reduce(problem: Problem, backend: Backend) -> Triangle:
     return merge(parts, problem.count, problem.features)
 
 
-def solve_triangle(
-    rows: Triangle, problem: Problem, solver: str, backend: Backend
-) -> tuple[Tensor, Tensor]:
+def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
     """coef (b, K, D) and rank (b, K) for the factor's own targets, UNSETTLED where not finite."""
     features, factor = problem.features, rows.factor
     floors = rows.origin[:, :features].abs() * rows.pair_weight.sqrt()[:, None]
@@ -70,11 +63,7 @@ def solve_triangle(
     if features == 0:
         coef, rank = factor.new_empty(*finite.shape, 0), torch.zeros_like(rows.rows)
     elif factor.shape[1] < features:
-        coef, rank = (
-            _solve_wide(small, problem.ridges(), backend)
-            if problem.has_ridge
-            else backend.least_norm(small)
-        )
+        coef, rank = _solve_wide(small, problem.ridges(), backend) if problem.has_ridge else backend.least_norm(small)
     else:
         coef, rank = _solve_square(
             _stack_ridge(small, problem.ridges()) if problem.has_ridge else small, solver, backend
@@ -88,9 +77,7 @@ def _stack_ridge(small: Elimination, ridges: Tensor) -> Elimination:
     penalty.diagonal(0, 1, 2).copy_(ridges.sqrt()[:, None])
     # With the penalty on top, a ridge that dwarfs the data still leaves coef all its digits.
     factor = triangulate(torch.cat([penalty, factor], 1), features)
-    return small._replace(
-        factor=factor, max_ranks=small.max_ranks.masked_fill(ridges > 0, features)
-    )
+    return small._replace(factor=factor, max_ranks=small.max_ranks.masked_fill(ridges > 0, features))
 
 
 def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
@@ -99,9 +86,7 @@ def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[T
     design, targets = small.factor.tensor_split([features], 2)
     # A ridge that is lost in the rounding of every column holds nothing up, and counts as none.
     scales = column_norms(design).hypot(small.floors)
-    held = ridges.sqrt() > small.cutoffs * scales.where(scales > 0, math.inf).amin(1).nan_to_num(
-        posinf=0.0
-    )
+    held = ridges.sqrt() > small.cutoffs * scales.where(scales > 0, math.inf).amin(1).nan_to_num(posinf=0.0)
     penalty = torch.diag_embed((ridges.sqrt() * held)[:, None].expand(-1, rows))
     coef, rank = backend.least_norm(
         Elimination(
@@ -117,10 +102,7 @@ def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[T
 
 def _solve_square(small: Elimination, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
     (count, features, columns), factor = small.factor.shape, small.factor
-    coef, rank = (
-        factor.new_empty(count, columns - features, features),
-        torch.full_like(small.max_ranks, features),
-    )
+    coef, rank = (factor.new_empty(count, columns - features, features), torch.full_like(small.max_ranks, features))
     # Most low-rank problems show it on the diagonal; the others are told by the inverse.
     lost = small.floors.maximum(factor[..., :features].abs().amax(1)) * small.cutoffs[:, None]
     clear = (factor.diagonal(0, 1, 2).abs() > lost).all(1) & (small.max_ranks >= features)
@@ -143,9 +125,7 @@ def _is_full_rank(small: Elimination) -> Tensor:
     features = small.floors.shape[1]
     R = small.factor[..., :features]
     identity = torch.eye(features, dtype=R.dtype, device=R.device)
-    inverse = torch.linalg.solve_triangular(
-        R / column_norms(R).hypot(small.floors)[:, None], identity, upper=True
-    )
+    inverse = torch.linalg.solve_triangular(R / column_norms(R).hypot(small.floors)[:, None], identity, upper=True)
     return inverse.norm(dim=2).sum(1) * small.cutoffs < RANK_MARGIN
 
 

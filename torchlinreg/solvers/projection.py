@@ -27,6 +27,4 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
     matrix = torch.cat([slopes, level, level - centre.double() @ slopes], 1)
     matrix.masked_fill_((rank == UNSETTLED).any(1)[:, None, None], torch.nan)
     ranks = rank.amax(1) if problem.features else torch.zeros_like(rows.rows)
-    return backend.project(
-        problem, Projector(matrix, weights, weights.argmax(1), centre, ranks, rows.rows)
-    )[0]
+    return backend.project(problem, Projector(matrix, weights, weights.argmax(1), centre, ranks, rows.rows))[0]

@@ -46,9 +46,7 @@ def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution
             batch=tuple(batch[axis] for axis in own),
         )
         solution = together(joined)[0]
-        solution = solution._replace(
-            centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1)
-        )
+        solution = solution._replace(centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1))
         places = list(range(len(own), len(batch)))
         return Solution(*(
             part.unflatten(len(own), (*sizes, part.shape[len(own)] // math.prod(sizes))).movedim(places, shared)
@@ -56,9 +54,7 @@ def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution
         ))  # fmt: skip
 
     dims = [(y.shape[axis], y.stride(axis)) for axis in (*shared, -1) if y.shape[axis] > 1]
-    if y.numel() <= 2 * CHUNK or all(
-        outer == size * step for (_, outer), (size, step) in pairwise(dims)
-    ):
+    if y.numel() <= 2 * CHUNK or all(outer == size * step for (_, outer), (size, step) in pairwise(dims)):
         return solve(y)
     # The targets cannot be lined up without a copy, so copy a few at a time.
     axis, solution = max(shared, key=batch.__getitem__), Solution.empty(problem)

@@ -11,13 +11,13 @@ from ...solution import Solution
 from ...summaries import Elimination, Moments, Projector, Triangle
 from ...tolerances import summation_noise
 from .. import portable, routing, threads
-from .describe import describe, direct_output
+from .describe import describe, direct_output, specialise
 from .job import JobRecord, LayoutRecord, layout, round_up
 from .schedule import run, task_size
 from .simd import BLOCK, LANES
 
 # A tile this large (32 KB with 8 lanes) stays in the first-level cache.
-TILE_VECTORS = 512
+TILE_VECTORS = 256
 # With many columns it cannot; then long tiles make up for loading and storing the sums.
 LONG_TILE = 64
 # One task sums at most this many rows, where memory allows, to bound the rounding.
@@ -53,6 +53,8 @@ def _fit_batch(problem: Problem, at: LayoutRecord, cost: int) -> tuple[Solution,
     job, solution = describe(problem, at), Solution.empty(problem)
     direct_output(job, solution)
     job.noise = summation_noise(problem.rows / at.tile_rows)
+    if cost * job.count > routing.NARROW_COST * LANES:
+        specialise(job, problem, down_rows=False)
     _refine_if_free(job, cost * -(-job.count // LANES))
     _run_groups("batch.fit_batch", job, cost)
     return solution, not job.unsettled
@@ -161,14 +163,12 @@ class _RowPasses:
         self.job = job = describe(problem, at)
         size, tile = at.gram_rows * at.gram_step + 1, at.tile_rows * LANES
         self.cost = _cost(at, -(-rows // LANES), solve=False)
+        if self.cost * count > routing.NARROW_COST:
+            specialise(job, problem, down_rows=True)
         # Enough tasks to keep the team busy, each short enough to sum accurately, as memory allows.
-        wanted = (
-            -(-min(4 * team, self.cost * count // routing.THREAD_COST) // count) if team > 1 else 1
-        )
+        wanted = -(-min(4 * team, self.cost * count // routing.THREAD_COST) // count) if team > 1 else 1
         segments = max(min(wanted, rows // (2 * tile)), -(-rows // _SEGMENT_ROWS))
-        segments = max(
-            1, min(round_up(segments, team) if segments > 1 else 1, 2 * CHUNK // (count * size))
-        )
+        segments = max(1, min(round_up(segments, team) if segments > 1 else 1, 2 * CHUNK // (count * size)))
         job.segment_rows = round_up(max(1, -(-rows // segments)), LANES)
         job.segments = max(1, -(-rows // job.segment_rows))
         job.bands = max(1, min(-(-team // (count * job.segments)), at.terms // 32))
@@ -203,9 +203,7 @@ class _RowPasses:
 def _layout(problem: Problem, rows: int) -> LayoutRecord:
     columns = problem.features + 1 + problem.targets
     longest = TILE_VECTORS // columns // 8 * 8 if columns <= 16 else LONG_TILE
-    return layout(
-        problem.features, problem.targets, max(8, min(longest, LONG_TILE, round_up(rows, 8)))
-    )
+    return layout(problem.features, problem.targets, max(8, min(longest, LONG_TILE, round_up(rows, 8))))
 
 
 def _cost(at: LayoutRecord, rows: int, solve: bool = True) -> int:

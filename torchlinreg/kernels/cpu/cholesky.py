@@ -2,6 +2,7 @@
 
 `factor` takes the products in `gram`, `solve` turns its target rows into a step for `coef`, and
 `store` writes the answers out. The constant is term 0, so eliminating it centres the others.
+`unrolled` also runs all up to `solve` in the interpreter, so those must not branch on the data.
 """
 
 import math
@@ -13,19 +14,7 @@ from ...solution import UNSETTLED
 from .job import CONTRACTION, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
 from .output import INTEGER, write
 from .products import block_products
-from .simd import (
-    BLOCK,
-    LANES,
-    Vectors,
-    any_lane,
-    doubles,
-    fetch_add,
-    integers,
-    splat,
-    sqrt,
-    to_single,
-    where,
-)
+from .simd import BLOCK, LANES, Vectors, any_lane, doubles, fetch_add, integers, splat, sqrt, to_single, where
 from .stage import stage
 
 add_products = stage(block_products)
@@ -34,9 +23,7 @@ judge_step = register_jitable(tolerances.judge_step)
 
 
 @stage
-def substitute(
-    factor: Vectors, step: int, lines: Vectors, height: int, first: int, stop: int
-) -> None:
+def substitute(factor: Vectors, step: int, lines: Vectors, height: int, first: int, stop: int) -> None:
     """Solve L z = line in place, for `height` lines that are zero before `first`, up to `stop`.
 
     L's diagonal holds reciprocals. Entries from `stop` to the end of its block are overwritten.
@@ -45,16 +32,7 @@ def substitute(
         corner = factor + (j * step + j)
         if j > first:
             add_products(
-                lines + first,
-                step,
-                height,
-                corner + (first - j),
-                step,
-                False,
-                j - first,
-                lines + j,
-                step,
-                -1.0,
+                lines + first, step, height, corner + (first - j), step, False, j - first, lines + j, step, -1.0
             )
         for i in range(height):
             line = lines + (i * step + j)
@@ -106,11 +84,17 @@ def certify(job: Job, work: Vectors, weight: Vectors) -> None:
             inflation += inverse * work[at.raw + c]
             fragility += sqrt(inverse * (work[at.centred + c] + weight[0] * centre * centre))
             magnitude += inverse
-    contraction, usable = judge_design(
-        inflation, fragility, magnitude, float(at.features), job.noise, job.cutoff
-    )
+    contraction, usable = judge_design(inflation, fragility, magnitude, float(at.features), job.noise, job.cutoff)
     work[at.state + CONTRACTION] = contraction
     work[at.state + USABLE] = where(usable, 1.0, 0.0)
+
+
+@stage
+def load_ridges(job: Job, work: Vectors) -> None:
+    ridges, addresses = work + (job.at.state + RIDGE), integers(work + (job.at.bases + 3))
+    ridges[0] = splat(job.ridge)
+    for lane in range(LANES if job.ridges.address else 0):
+        doubles(ridges)[lane] = doubles(addresses[lane])[0]
 
 
 @stage
@@ -119,10 +103,6 @@ def factor(job: Job, work: Vectors) -> None:
     at = job.at
     gram, step, terms, columns = work + at.gram, at.gram_step, at.terms, at.columns
     shift, raw, centred, state = work + at.shift, work + at.raw, work + at.centred, work + at.state
-    state[RIDGE] = splat(job.ridge)
-    if job.ridges.address:
-        for lane in range(LANES):
-            doubles(state + RIDGE)[lane] = doubles(integers(work + (at.bases + 3))[lane])[0]
     for c in range(1, columns):
         line, place = gram + c * step, min(c, at.gram_columns)
         if c < terms:
@@ -154,7 +134,7 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
     at = job.at
     gram, step, terms, state = work + at.gram, at.gram_step, at.terms, work + at.state
     raw, centred, usable = work + at.raw, work + at.centred, state[USABLE] != 0.0
-    accuracy, hopeful = job.accuracy if refinement else job.first_accuracy, False
+    accuracy, hopeful = job.accuracy if refinement else job.first_accuracy, splat(0.0)
     for k in range(at.targets):
         line, coef = gram + (terms + k) * step, work + (at.coef + k * terms)
         if refinement:
@@ -177,12 +157,10 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
         # After a first solve `accepted` is 1 for a blank target, and 0 for one that underflowed.
         witness = work[at.accepted + k] - (1.0 if refinement else 0.0)
         blank = (raw[terms + k] == 0.0) & (witness == 0.0)
-        accepted = where(
-            usable & judge_step(state[CONTRACTION], moved, size, blank, accuracy), 1.0, 0.0
-        )
+        accepted = where(usable & judge_step(state[CONTRACTION], moved, size, blank, accuracy), 1.0, 0.0)
         work[at.accepted + k] = accepted
-        hopeful |= any_lane(usable & (accepted == 0.0) & (size < tolerances.RANGE))
-    return hopeful and refinement < tolerances.MAX_REFINEMENTS
+        hopeful = where(usable & (accepted == 0.0) & (size < tolerances.RANGE), 1.0, hopeful)
+    return refinement < tolerances.MAX_REFINEMENTS and any_lane(hopeful != 0.0)
 
 
 @stage
@@ -203,13 +181,8 @@ def store(job: Job, work: Vectors, first: int) -> None:
             intercept -= shift[j] * coef[j]
         out[0] = where(accepted, intercept + coef[0], math.nan)
         out[1], out[2] = shift[at.terms + k], where(accepted, coef[0], math.nan)
-        out[3], out[4] = (
-            where(accepted, float(features), where(rows == 0.0, 0.0, float(UNSETTLED))),
-            rows,
-        )
+        out[3], out[4] = (where(accepted, float(features), where(rows == 0.0, 0.0, float(UNSETTLED))), rows)
         write(job.out_intercept, job.single, place, targets, lanes, out, 1)
         write(job.out_level, job.single, 2 * place, 2 * targets, lanes, out + 1, 2)
         write(job.out_counts, INTEGER, 2 * place, 2 * targets, lanes, out + 3, 2)
-        write(
-            job.out_coef, job.single, place * features, targets * features, lanes, out + 5, features
-        )
+        write(job.out_coef, job.single, place * features, targets * features, lanes, out + 5, features)

@@ -90,11 +90,7 @@ def scale_columns(job: Job, work: Doubles, problem: int) -> None:
 def eliminate(job: Job, work: Doubles, cutoff: float, max_rank: int) -> int:
     """Sort the columns into a basis and those that depend on it. Returns the rank."""
     m, features, slots = job.rows, job.features, job.slots
-    status, order, variances = (
-        integers(work + job.status),
-        integers(work + job.order),
-        work + job.variances,
-    )
+    status, order, variances = (integers(work + job.status), integers(work + job.order), work + job.variances)
     rank, dependents = 0, 0
     while True:
         best, best_squares = -1, 0.0
@@ -130,11 +126,7 @@ def eliminate(job: Job, work: Doubles, cutoff: float, max_rank: int) -> int:
 @stage
 def exchange(job: Job, work: Doubles, rank: int, noise: float) -> None:
     """Swap dependent columns into the basis until no entry of the table is large."""
-    table, order, free = (
-        work + job.table,
-        integers(work + job.order) + job.features,
-        job.features - rank,
-    )
+    table, order, free = (work + job.table, integers(work + job.order) + job.features, job.features - rank)
     for _ in range(4 * rank):
         place, largest = -1, EXCHANGE_ABOVE
         for e in range(free * rank):
@@ -210,9 +202,7 @@ def try_units(job: Job, work: Doubles, problem: int, rank: int, attempt: int) ->
         if attempt == 0 and c < features:
             line = work + (job.clean + c * slots)
         for i in range(rank):
-            work[job.table + f * rank + i] = (
-                line[i] * (units[c] if c < features else 1.0) / units[order[i]]
-            )
+            work[job.table + f * rank + i] = line[i] * (units[c] if c < features else 1.0) / units[order[i]]
     exchange(job, work, rank, cutoff if attempt == 0 else 0.0)
     factor_table(job, work, rank)
     settled = True
@@ -235,9 +225,7 @@ def try_units(job: Job, work: Doubles, problem: int, rank: int, attempt: int) ->
             status[features + k] = DEPENDENT
             coef = doubles(job.coef) + (problem * job.targets + k) * features
             for j in range(features):
-                coef[order[j]] = x[j] * (
-                    work[job.scales + features + k] / work[job.scales + order[j]]
-                )
+                coef[order[j]] = x[j] * (work[job.scales + features + k] / work[job.scales + order[j]])
         else:
             settled = False
     return settled

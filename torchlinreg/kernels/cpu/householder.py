@@ -54,11 +54,7 @@ def reflect(job: Job, work: Vectors, rows: int) -> None:
         scale = where(idle, 0.0, 1.0 / (diagonal * lead))
         gram[j * gram_step + j] = diagonal
         for c in range(j + 1, columns, 3):  # three columns at a time; past the end, a spare one
-            a, b, d = (
-                tile + c * step,
-                tile + min(c + 1, columns) * step,
-                tile + min(c + 2, columns) * step,
-            )
+            a, b, d = (tile + c * step, tile + min(c + 1, columns) * step, tile + min(c + 2, columns) * step)
             top_a, top_b, top_d = (
                 gram + (c * gram_step + j),
                 gram + (min(c + 1, columns) * gram_step + j),
@@ -70,11 +66,7 @@ def reflect(job: Job, work: Vectors, rows: int) -> None:
             dot_a = (dot_a + lead * top_a[0]) * scale
             dot_b = (dot_b + lead * top_b[0]) * scale
             dot_d = (dot_d + lead * top_d[0]) * scale
-            top_a[0], top_b[0], top_d[0] = (
-                top_a[0] + dot_a * lead,
-                top_b[0] + dot_b * lead,
-                top_d[0] + dot_d * lead,
-            )
+            top_a[0], top_b[0], top_d[0] = (top_a[0] + dot_a * lead, top_b[0] + dot_b * lead, top_d[0] + dot_d * lead)
             for n in range(rows):
                 u = v[n]
                 a[n], b[n], d[n] = a[n] + dot_a * u, b[n] + dot_b * u, d[n] + dot_d * u
@@ -113,9 +105,7 @@ def reduce_batch(job: Job, work: Vectors, task: int, fresh: bool) -> None:
             write(job.sums, DOUBLE, start + (j - 1) * width, size, lanes, out + 1, width)
         write(job.sums, DOUBLE, start + size - 2 * width, size, lanes, work + (at.shift + 1), width)
         for c in range(1, at.columns):
-            out[c] = where(
-                gram[0] == 0.0, 0.0, gram[c * at.gram_step] / gram[0] * (sizes[c] / sizes[0])
-            )
+            out[c] = where(gram[0] == 0.0, 0.0, gram[c * at.gram_step] / gram[0] * (sizes[c] / sizes[0]))
         write(job.sums, DOUBLE, start + size - width, size, lanes, out + 1, width)
         totals = work + at.scratch
         totals[0], totals[1], totals[2] = weight, 2.0 * pairs, count

@@ -28,7 +28,7 @@ def _float_fields(names: str) -> list[tuple[str, Any]]:
 class OperandRecord(ctypes.Structure):
     """A (B, N, C) tensor. `gather` is the stage that reads its dtype; address 0 means absent."""
 
-    _fields_ = integer_fields("address gather item batch_step row_step column_step")
+    _fields_ = integer_fields("address gather item batch_step row_step column_step ahead pace line_step")
 
 
 class LayoutRecord(ctypes.Structure):
@@ -48,7 +48,7 @@ class JobRecord(ctypes.Structure):
         *((name, OperandRecord) for name in ("x", "y", "weights", "ridges")),
         # Problem i is index[i], or start + i. `axes` points to (size, four steps) for each batch
         # dimension but the first, innermost first.
-        *integer_fields("count start index axes axis_count rows intercept omit single shift_rows"),
+        *integer_fields("count start index axes axis_count rows intercept omit single shift_rows narrow unrolled"),
         *_float_fields("ridge cutoff noise first_accuracy accuracy"),
         *integer_fields("out_coef out_intercept out_centre out_level out_counts"),
         # For kernels that go over the rows of one problem in several tasks.

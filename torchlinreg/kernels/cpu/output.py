@@ -7,9 +7,7 @@ SINGLE, DOUBLE, INTEGER = 1, 0, 2  # so that `job.single` is one of the first tw
 
 
 @stage
-def write(
-    address: int, kind: int, start: int, step: int, lanes: int, values: Vectors, count: int
-) -> None:
+def write(address: int, kind: int, start: int, step: int, lanes: int, values: Vectors, count: int) -> None:
     """out[start + lane * step + i] = values[i][lane], for lane < lanes and i < count."""
     for i in range(count):
         value = doubles(values + i)

@@ -8,7 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .job import Job
-from .simd import BLOCK, I64, LANES, VECTOR, Vectors, broadcast, call_llvm
+from .simd import BLOCK, I64, LANES, VECTOR, Vectors, broadcast, emit_lane_sum
 from .stage import stage
 
 # A panel of this many tile columns stays in a 1 MB cache while the other columns pass by.
@@ -41,10 +41,7 @@ def _emit_block(builder: Any, height: int, diagonal: bool, args: Any) -> None:
             total = builder.fmul(total, broadcast(builder, sign), flags=_FUSE)
             builder.store(builder.fadd(old, total, flags=_FUSE), place)
         else:
-            name = f"llvm.vector.reduce.fadd.v{LANES}f64"
-            builder.store(
-                call_llvm(builder, name, old.type, old, total, fastmath=("reassoc",)), place
-            )
+            builder.store(builder.fadd(old, emit_lane_sum(builder, total)), place)
 
 
 @intrinsic
@@ -91,18 +88,7 @@ def gram_stage(add_products: Any, variant: str, out: Any) -> Any:
             for i in range(first, stop, BLOCK):
                 height, a, line = min(BLOCK, stop - i), tile + i * step, out + i * out_step
                 for j in range(panel, min(panel + PANEL, width, i + 1), BLOCK):
-                    add_products(
-                        a,
-                        step,
-                        height,
-                        tile + j * step,
-                        step,
-                        i == j,
-                        rows,
-                        line + j,
-                        out_step,
-                        1.0,
-                    )
+                    add_products(a, step, height, tile + j * step, step, i == j, rows, line + j, out_step, 1.0)
         for i in range(max(first, width), stop):
             a = tile + i * step
             add_products(a, step, 1, a, step, True, rows, out + (i * out_step + width), 0, 1.0)

@@ -15,10 +15,12 @@ import torch
 from ...problem import CHUNK
 from .. import routing, threads
 from .job import integer_fields, record_type
-from .simd import call_at, fetch_add, integers
-from .stage import stage
+from .simd import fetch_add, integers
+from .stage import call_at, entry_point
 
-_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+# Numba's calling convention puts places for the result and for an exception before the arguments.
+_Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
+_RESULT = ctypes.c_int64()
 # The work spaces of all threads together, in doubles (96 MB), unless one alone needs more.
 MAX_WORK = 6 * CHUNK
 
@@ -30,16 +32,16 @@ class ScheduleRecord(ctypes.Structure):
 Schedule = Annotated[Any, record_type(ScheduleRecord)]
 
 
-@stage
+@entry_point
 def work_through(schedule: Schedule) -> None:
     """What each thread runs. The record's first two fields are claimed atomically."""
-    work, fresh = schedule.work + fetch_add(integers(schedule) + 1, 1) * schedule.work_bytes, 1
+    work, fresh = schedule.work + fetch_add(integers(schedule) + 1, 1) * schedule.work_bytes, True
     while True:
         task = fetch_add(integers(schedule), 1)
         if task >= schedule.stop_task:
             return
         call_at(schedule.kernel, (schedule.job, work, task, fresh))
-        fresh = 0
+        fresh = False
 
 
 def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_doubles: int) -> None:
@@ -47,7 +49,7 @@ def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_dou
     address, kernel = _load(name)
     if tasks == 1:
         work = _work_space(work_doubles)
-        kernel(ctypes.addressof(job), work.data_ptr(), 0, 1)
+        kernel(ctypes.addressof(_RESULT), 0, ctypes.addressof(job), work.data_ptr(), 0, 1)
         return
     affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
     team = max(1, min(threads.available(), tasks, affordable))
@@ -55,9 +57,7 @@ def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_dou
     step = team * max(4, int(routing.SLICE_COST / cost_each))
     for start in range(0, tasks, step):
         stop = min(start + step, tasks)
-        schedule = ScheduleRecord(
-            start, 0, stop, address, ctypes.addressof(job), work.data_ptr(), 8 * work_doubles
-        )
+        schedule = ScheduleRecord(start, 0, stop, address, ctypes.addressof(job), work.data_ptr(), 8 * work_doubles)
         threads.run(work_through.address, ctypes.addressof(schedule), team)
 
 

@@ -41,9 +41,7 @@ class CursorType(types.CPointer):
 
 vector, mask = VectorType("Lanes"), MaskType("LaneMask")
 register_model(VectorType)(lambda dmm, t: models.PrimitiveModel(dmm, t, VECTOR))
-register_model(MaskType)(
-    lambda dmm, t: models.PrimitiveModel(dmm, t, ir.VectorType(ir.IntType(1), LANES))
-)
+register_model(MaskType)(lambda dmm, t: models.PrimitiveModel(dmm, t, ir.VectorType(ir.IntType(1), LANES)))
 register_model(CursorType)(models.PointerModel)
 
 # Annotations, from which `stage` reads a kernel's signature.
@@ -56,9 +54,7 @@ def broadcast(builder: Any, scalar: Any) -> Any:
     """LLVM code for a vector with `scalar` in every lane; a vector passes as it is."""
     if isinstance(scalar.type, ir.VectorType):
         return scalar
-    one = builder.insert_element(
-        ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, I32(0)
-    )
+    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, LANES), None), scalar, I32(0))
     return shuffle(builder, one, one, [0] * LANES)
 
 
@@ -68,14 +64,10 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
 
 def call_llvm(builder: Any, name: str, result: Any, *values: Any, **options: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, name), values, **options
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values, **options)
 
 
-def _define(
-    op: Any, operands: list[tuple[Any, Any]], result: Any, emit: Callable[..., Any]
-) -> None:
+def _define(op: Any, operands: list[tuple[Any, Any]], result: Any, emit: Callable[..., Any]) -> None:
     type_callable(op)(lambda _: lambda a, b: result if (a, b) in operands else None)
     for pair in operands:
         lower_builtin(op, *pair)(lambda _, b, __, args: emit(b, *(broadcast(b, v) for v in args)))
@@ -91,16 +83,23 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     return lambda builder, a, b: getattr(builder, method)(symbol, a, b)
 
 
+_ARITHMETIC = {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}
+_COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.eq: "==", operator.ne: "!="}
+_LOGIC = {operator.and_: ir.IRBuilder.and_, operator.or_: ir.IRBuilder.or_}
+# What writes the LLVM code for each operator.
+OPERATORS: dict[Any, Callable[..., Any]] = {
+    **{op: _arithmetic(instruction) for op, instruction in _ARITHMETIC.items()},
+    **{op: _comparison(symbol) for op, symbol in _COMPARISONS.items()},
+    **_LOGIC,
+}
+
+
 def _define_operators() -> None:
     numbers = [(vector, vector), (vector, types.float64), (types.float64, vector)]
-    for name, instruction in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv").items():
-        for spelling in name, f"i{name}":
-            _define(getattr(operator, spelling), numbers, vector, _arithmetic(instruction))
-    for name, symbol in dict(lt="<", le="<=", gt=">", eq="==", ne="!=").items():
-        _define(getattr(operator, name), numbers, mask, _comparison(symbol))
-    _define(operator.and_, [(mask, mask)], mask, lambda builder, a, b: builder.and_(a, b))
-    _define(operator.or_, [(mask, mask)], mask, lambda builder, a, b: builder.or_(a, b))
-
+    for op, emit in OPERATORS.items():
+        _define(op, [(mask, mask)] if op in _LOGIC else numbers, vector if op in _ARITHMETIC else mask, emit)
+        if op in _ARITHMETIC:
+            _define(getattr(operator, f"i{op.__name__}"), numbers, vector, emit)
     type_callable(operator.add)(lambda _: lambda a, b: a if _is_move(a, b) else None)
     lower_builtin(operator.add, CursorType, types.Integer)(lambda _, b, __, v: b.gep(v[0], v[1:]))
 
@@ -130,67 +129,66 @@ vectors, doubles = _cursor_to(vector), _cursor_to(types.float64)
 singles, integers = _cursor_to(types.float32), _cursor_to(types.int64)
 
 
-def _function(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+def lowered(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
+    """What an `@intrinsic` returns, for `emit(builder, *values)`."""
     return signature, lambda _, builder, __, args: emit(builder, *args)
 
 
-@intrinsic
-def splat(_: Any, value: Any) -> Any:
-    return _function(vector(types.float64), broadcast)
+def emit_sqrt(builder: Any, value: Any) -> Any:
+    return call_llvm(builder, f"llvm.sqrt.v{LANES}f64", VECTOR, value)
 
 
-@intrinsic
-def sqrt(_: Any, value: Any) -> Any:
-    return _function(vector(vector), lambda b, v: call_llvm(b, f"llvm.sqrt.v{LANES}f64", VECTOR, v))
+def emit_any_lane(builder: Any, condition: Any) -> Any:
+    return builder.icmp_unsigned("!=", builder.bitcast(condition, ir.IntType(LANES)), ir.IntType(LANES)(0))
+
+
+def emit_to_single(builder: Any, value: Any) -> Any:
+    """Each lane rounded to the nearest float32."""
+    return builder.fpext(builder.fptrunc(value, ir.VectorType(ir.FloatType(), LANES)), VECTOR)
+
+
+def emit_lane_sum(builder: Any, value: Any) -> Any:
+    zero = ir.DoubleType()(-0.0)
+    return call_llvm(builder, f"llvm.vector.reduce.fadd.v{LANES}f64", zero.type, zero, value, fastmath=("reassoc",))
+
+
+def align_spills(builder: Any) -> None:
+    """LLVM aligns the stack only for a variable that needs it; else spills straddle cache lines."""
+    variable = cgutils.alloca_once(builder, VECTOR)
+    variable.align = 8 * LANES
+    builder.asm(ir.FunctionType(ir.VoidType(), [variable.type]), "", "r", [variable], side_effect=True)
+
+
+def _unary(signature: Any, emit: Callable[..., Any]) -> Any:
+    @intrinsic
+    def unary(_: Any, value: Any) -> Any:
+        return lowered(signature, emit)
+
+    return unary
+
+
+splat = _unary(vector(types.float64), broadcast)
+sqrt = _unary(vector(vector), emit_sqrt)
+to_single = _unary(vector(vector), emit_to_single)
+any_lane = _unary(types.boolean(mask), emit_any_lane)
+sum_lanes = _unary(types.float64(vector), emit_lane_sum)
 
 
 @intrinsic
 def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
     """Lane by lane; either choice may be a float."""
-    return _function(
-        vector(mask, yes, no), lambda b, c, p, q: b.select(c, broadcast(b, p), broadcast(b, q))
-    )
-
-
-@intrinsic
-def any_lane(_: Any, condition: Any) -> Any:
-    bits = ir.IntType(LANES)
-    return _function(
-        types.boolean(mask), lambda b, c: b.icmp_unsigned("!=", b.bitcast(c, bits), bits(0))
-    )
-
-
-@intrinsic
-def to_single(_: Any, value: Any) -> Any:
-    """Each lane rounded to the nearest float32."""
-    narrow = ir.VectorType(ir.FloatType(), LANES)
-    return _function(vector(vector), lambda b, v: b.fpext(b.fptrunc(v, narrow), VECTOR))
+    return lowered(vector(mask, yes, no), lambda b, c, p, q: b.select(c, broadcast(b, p), broadcast(b, q)))
 
 
 @intrinsic
 def power_of_two(_: Any, value: Any) -> Any:
     """The largest power of two that is at most |value|; 0 for a subnormal, infinity for NaN."""
     exponent = ir.Constant(ir.VectorType(I64, LANES), [0x7FF << 52] * LANES)
-    return _function(
-        vector(vector),
-        lambda b, v: b.bitcast(b.and_(b.bitcast(v, exponent.type), exponent), VECTOR),
-    )
+    return lowered(vector(vector), lambda b, v: b.bitcast(b.and_(b.bitcast(v, exponent.type), exponent), VECTOR))
 
 
 @intrinsic
 def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
     """Add to `counter[0]` atomically, and return what it was."""
     signature = types.int64(counter, types.int64)
-    return _function(signature, lambda b, p, n: b.atomic_rmw("add", p, n, "monotonic"))
-
-
-@intrinsic
-def call_at(_: Any, address: Any, arguments: Any) -> Any:
-    """Call the stage at `address` with a tuple of arguments."""
-
-    def emit(builder: Any, address: Any, packed: Any) -> None:
-        values = cgutils.unpack_tuple(builder, packed)
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        builder.call(builder.inttoptr(address, kind.as_pointer()), values)
-
-    return _function(types.void(types.int64, arguments), emit)
+    return lowered(signature, lambda b, p, n: b.atomic_rmw("add", p, n, "monotonic"))

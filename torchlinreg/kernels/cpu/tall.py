@@ -10,9 +10,10 @@ adds them up, in a fixed order, and solves. A refinement repeats the last two. T
 import math
 
 from .job import ROWS, Job
+from .narrow import REFINEMENT, SHIFTED, STEP
 from .products import block_products, gram_stage
-from .simd import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, splat
-from .stage import stage
+from .simd import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, splat, sum_lanes
+from .stage import call_at, stage
 from .tile import clear, estimate_shift, load_tile, locate, prepare, shift_tile, subtract_fit
 
 add_gram = gram_stage(stage(block_products, "_across", out=Doubles), "_across", Doubles)
@@ -76,6 +77,13 @@ def sum_rows(job: Job, work: Vectors, task: int, fresh: bool) -> None:
         out[i] = 0.0
     work[at.state + ROWS] = splat(0.0)
     row, stop = segment * job.segment_rows, min((segment + 1) * job.segment_rows, job.rows)
+    rows = (stop - row) // (LANES * STEP) * STEP
+    if job.narrow and rows >= STEP:
+        clear(work + at.gram, size)  # its padding too
+        call_at(job.narrow, (job, work, row, rows, True, REFINEMENT if job.refinement else SHIFTED))
+        for i in range(first * at.gram_step, size):
+            out[i] = sum_lanes(work[at.gram + i])
+        row += rows * LANES
     while row < stop:
         rows = max(1, min(at.tile_rows, (stop - row) // LANES))
         shift_tile(job, work, rows, load_tile(job, work, row, rows, rows, stop))
@@ -84,6 +92,4 @@ def sum_rows(job: Job, work: Vectors, task: int, fresh: bool) -> None:
         add_gram(job, work, rows, first, last, out)
         row += rows * LANES
     if band == 0:
-        out[size] = 0.0
-        for lane in range(LANES):
-            out[size] += doubles(work + (at.state + ROWS))[lane]
+        out[size] = sum_lanes(work[at.state + ROWS])

@@ -1,6 +1,6 @@
 """The last of the kernels in `tall`, which problems with very many features do without."""
 
-from .cholesky import factor, solve, store
+from .cholesky import factor, load_ridges, solve, store
 from .job import HOPEFUL_COUNT, ROWS, Job
 from .simd import LANES, Vectors, doubles, fetch_add, integers, vectors
 from .stage import stage
@@ -29,6 +29,7 @@ def solve_sums(job: Job, unused: Vectors, task: int, fresh: bool) -> None:
                 gram[i * LANES] += sums[i]
             doubles(work + (at.state + ROWS))[lane] += sums[size]
     if not job.refinement:
+        load_ridges(job, work)
         factor(job, work)
     if solve(job, work, job.refinement):
         fetch_add(integers(job) + HOPEFUL_COUNT, 1)

@@ -4,8 +4,8 @@ import math
 
 from ...problem import Omit
 from .job import ROWS, Job
-from .simd import LANES, Vectors, any_lane, call_at, doubles, integers, splat, sqrt, where
-from .stage import stage
+from .simd import LANES, Vectors, any_lane, doubles, integers, splat, sqrt, where
+from .stage import call_at, stage
 
 _OMIT_IN_X = int(Omit.IN_X)
 
@@ -13,7 +13,7 @@ _OMIT_IN_X = int(Omit.IN_X)
 @stage
 def clear(start: Vectors, count: int) -> None:
     for i in range(count):
-        start[i] = splat(0.0)
+        start[i] = splat(-0.0)  # with +0.0 LLVM calls memset, which is slow to start
 
 
 @stage
@@ -33,25 +33,27 @@ def prepare(job: Job, work: Vectors) -> None:
 @stage
 def locate(job: Job, work: Vectors, first: int, spacing: int) -> None:
     """Point each lane at problem first + lane * spacing. Lanes past the end repeat the last."""
-    bases, axes = integers(work + job.at.bases), integers(job.axes)
+    bases, index, start, last = integers(work + job.at.bases), job.index, job.start, job.count - 1
+    axes, axis_count = integers(job.axes), job.axis_count
+    addresses = job.x.address, job.y.address, job.weights.address, job.ridges.address
+    steps = job.x.batch_step, job.y.batch_step, job.weights.batch_step, job.ridges.batch_step
+    if not index and not axis_count:  # the same as below, but it vectorises
+        for operand in range(4):
+            for lane in range(LANES):
+                position = start + min(first + lane * spacing, last)
+                bases[operand * LANES + lane] = addresses[operand] + position * steps[operand]
+        return
     for lane in range(LANES):
-        position = min(first + lane * spacing, job.count - 1)
-        rest = integers(job.index)[position] if job.index else job.start + position
-        x, y, weights, ridges = (
-            job.x.address,
-            job.y.address,
-            job.weights.address,
-            job.ridges.address,
-        )
-        for axis in range(job.axis_count):
-            entry = axes + 5 * axis
-            rest, i = divmod(rest, entry[0])
-            x, y = x + i * entry[1], y + i * entry[2]
-            weights, ridges = weights + i * entry[3], ridges + i * entry[4]
-        bases[lane] = x + rest * job.x.batch_step
-        bases[LANES + lane] = y + rest * job.y.batch_step
-        bases[2 * LANES + lane] = weights + rest * job.weights.batch_step
-        bases[3 * LANES + lane] = ridges + rest * job.ridges.batch_step
+        position = min(first + lane * spacing, last)
+        rest = integers(index)[position] if index else start + position
+        for operand in range(4):
+            bases[operand * LANES + lane] = addresses[operand]
+        for axis in range(axis_count):
+            rest, i = divmod(rest, axes[5 * axis])
+            for operand in range(4):
+                bases[operand * LANES + lane] += i * axes[5 * axis + 1 + operand]
+        for operand in range(4):
+            bases[operand * LANES + lane] += rest * steps[operand]
 
 
 @stage
@@ -76,23 +78,7 @@ def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: 
             source, base, first, columns = job.y, bases + LANES, at.terms, at.targets
         ahead = rows_on * source.row_step + problems_on * source.batch_step
         out, table = tile + first * step, count_up + first * at.tile_rows
-        call_at(
-            source.gather,
-            (
-                source,
-                base,
-                row,
-                spacing,
-                stop - 1,
-                rows,
-                columns,
-                ahead,
-                out,
-                step,
-                table,
-                count_up,
-            ),
-        )
+        call_at(source.gather, (source, base, row, spacing, stop - 1, rows, columns, ahead, out, step, table, count_up))
 
     state = work + at.state
     if not job.weights.address:
@@ -129,12 +115,7 @@ def estimate_shift(job: Job, work: Vectors, rows: int, earlier: Vectors) -> None
     As a running mean it is exact for a constant column. `earlier[0]` counts the rows before the
     tile. The weight behind the estimate is left in shift[0].
     """
-    tile, step, shift, columns = (
-        work + job.at.tile,
-        job.at.tile_step,
-        work + job.at.shift,
-        job.at.columns,
-    )
+    tile, step, shift, columns = (work + job.at.tile, job.at.tile_step, work + job.at.shift, job.at.columns)
     unset, total = earlier[0] == 0.0, splat(0.0)
     for n in range(rows):
         if not any_lane(unset & (total == 0.0) if n >= job.shift_rows else unset):
@@ -143,9 +124,7 @@ def estimate_shift(job: Job, work: Vectors, rows: int, earlier: Vectors) -> None
         total += weight
         share = weight / total
         for c in range(1, columns):
-            shift[c] = where(
-                weight > 0.0, shift[c] + (tile[c * step + n] - shift[c]) * share, shift[c]
-            )
+            shift[c] = where(weight > 0.0, shift[c] + (tile[c * step + n] - shift[c]) * share, shift[c])
     shift[0] = total
 
 
@@ -186,10 +165,5 @@ def subtract_fit(job: Job, work: Vectors, rows: int) -> None:
             r0, r1, r2, r3 = target[0], target[1], target[2], target[3]
             for j in range(terms):
                 x, slope = tile + (j * step + n), coef[j]
-                r0, r1, r2, r3 = (
-                    r0 - x[0] * slope,
-                    r1 - x[1] * slope,
-                    r2 - x[2] * slope,
-                    r3 - x[3] * slope,
-                )
+                r0, r1, r2, r3 = (r0 - x[0] * slope, r1 - x[1] * slope, r2 - x[2] * slope, r3 - x[3] * slope)
             target[0], target[1], target[2], target[3] = r0, r1, r2, r3

@@ -73,9 +73,7 @@ def _find_basis(design: Tensor, cutoffs: Tensor, max_ranks: Tensor) -> Basis:
         full = max_ranks.clamp(max=slots)[:, None] <= slot
         dependent = is_open & ((squares <= (cutoffs * size).square()) | full)
         noise = (2 * squares.sqrt() + DOUBLE_CUTOFF * size).square()
-        clean = table.where(
-            dependent[..., None] & (table.square() > noise[..., None] * variances), clean
-        )
+        clean = table.where(dependent[..., None] & (table.square() > noise[..., None] * variances), clean)
         is_open &= ~dependent
         active = is_open.any(1, keepdim=True)
         if not active.any():
@@ -104,16 +102,11 @@ def _solve_on_basis(design: Tensor, targets: Tensor, columns: Tensor) -> Tensor:
     return (solution + (targets - solution @ chosen) @ inverse) * ~unused[:, None]
 
 
-def _spread(
-    table: Tensor, on_basis: Tensor, columns: Tensor, units: Tensor, noise: Tensor
-) -> Tensor:
+def _spread(table: Tensor, on_basis: Tensor, columns: Tensor, units: Tensor, noise: Tensor) -> Tensor:
     """Step 3, for the norm of x / units. Returns x, (b, K, D)."""
     features, slots = table.shape[1:]
     basis_units = torch.nn.functional.pad(units, (0, 1), value=1.0).gather(1, columns)[:, None]
-    lines, columns = (
-        torch.cat([table * units[..., None], on_basis], 1) / basis_units,
-        columns.clone(),
-    )
+    lines, columns = (torch.cat([table * units[..., None], on_basis], 1) / basis_units, columns.clone())
     limits = torch.nn.functional.pad(noise.expand(-1, features), (0, on_basis.shape[1]))[..., None]
     for _ in range(4 * slots):
         largest, place = lines[:, :features].abs().flatten(1).max(1)

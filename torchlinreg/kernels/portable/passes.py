@@ -16,10 +16,7 @@ def fused_cholesky(problem: Problem) -> None:
 def moments(problem: Problem) -> Moments:
     terms, columns = problem.features + 1, problem.features + problem.targets
     shift = torch.zeros(problem.count, 1, columns, dtype=torch.float64, device=problem.device)
-    products, squares = (
-        shift.new_zeros(problem.count, 1 + columns, terms),
-        shift[:, 0, terms - 1 :] * 0,
-    )
+    products, squares = (shift.new_zeros(problem.count, 1 + columns, terms), shift[:, 0, terms - 1 :] * 0)
     rows = torch.zeros(problem.count, dtype=torch.int64, device=problem.device)
     for part in problem.row_chunks():
         data, weights = part.load()
@@ -58,9 +55,7 @@ def centred_rows(problem: Problem) -> tuple[Triangle, Tensor]:
     data *= weights.sqrt()
     weights, share = weights[..., 0], share[..., 0]
     pairs = 2 * (weights[:, 1:] * share.cumsum(1)[:, :-1]).sum(1)
-    return Triangle(
-        data, origin[:, 0], drift[:, 0], weights.sum(1), pairs, weights.count_nonzero(1)
-    ), weights
+    return Triangle(data, origin[:, 0], drift[:, 0], weights.sum(1), pairs, weights.count_nonzero(1)), weights
 
 
 def project(problem: Problem, projector: Projector) -> tuple[Solution, bool]:
@@ -71,16 +66,12 @@ def project(problem: Problem, projector: Projector) -> tuple[Solution, bool]:
         y = problem.take(problem.y[..., targets]).expand(problem.count, -1, -1)
         anchor = y.take_along_dim(projector.anchor[:, None, None], 1)
         anchor = anchor if problem.intercept else torch.zeros_like(anchor)
-        results = (y - anchor).masked_fill_(
-            projector.weights[..., None] == 0, 0.0
-        ).mT @ projector.matrix.mT
+        results = (y - anchor).masked_fill_(projector.weights[..., None] == 0, 0.0).mT @ projector.matrix.mT
         rank = projector.rank[:, None].where(results.isfinite().all(-1), UNSETTLED)
         offset = results[..., features]
         level = anchor[:, 0] + offset
         origin, rest = torch.cat([centre, level], 1), anchor[:, 0] - level + offset
-        part = Solution.through(
-            problem, results[..., :features], origin, rest, rank, projector.rows
-        )
+        part = Solution.through(problem, results[..., :features], origin, rest, rank, projector.rows)
         flat.put_targets(targets, part)
     return solution, False
 
