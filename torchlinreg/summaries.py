@@ -7,6 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# QR takes this many rows at a time, in a tree. On repetitive data LAPACK's longer sums round the
+# same way at every step, and miss the promised accuracy.
+QR_BLOCK = 256
+
 
 class Moments(NamedTuple):
     """Weighted products of the columns [1, X - shift, y - shift], in float64."""
@@ -45,7 +49,7 @@ class Elimination(NamedTuple):
 class Projector(NamedTuple):
     """A solved design: the results for a target are `matrix @ (y - y[anchor])`."""
 
-    matrix: Tensor  # (b, D + 2, N): lines for the slopes, the value at `centre`, and the intercept
+    matrix: Tensor  # (b, D + 1, N): lines for the slopes, then for the value at `centre`
     weights: Tensor  # (b, N); where they are 0, y is not looked at
     anchor: Tensor  # (b,), a row; nothing is subtracted without an intercept
     centre: Tensor  # (b, 1, D), in the results' dtype
@@ -57,7 +61,12 @@ def triangulate(data: Tensor, features: int) -> Tensor:
     """The top rows of the QR factor of (b, n, D + K). A non-finite column comes out as NaN."""
     # LAPACK's blocked updates would carry a NaN from one target into the others.
     poison = data.sum(1, keepdim=True) * 0
-    return torch.geqrf(data.nan_to_num(0.0, 0.0, 0.0))[0][:, :features].triu() + poison
+    data, block = data.nan_to_num(0.0, 0.0, 0.0), max(QR_BLOCK, 8 * features)
+    while features and data.shape[1] > block:
+        count = -(-data.shape[1] // block)
+        padded = torch.nn.functional.pad(data, (0, 0, 0, -data.shape[1] % count))
+        data = torch.geqrf(padded.unflatten(1, (count, -1)))[0][:, :, :features].triu().flatten(1, 2)
+    return torch.geqrf(data)[0][:, :features].triu() + poison
 
 
 def merge(parts: Sequence[Triangle], count: int, features: int) -> Triangle:

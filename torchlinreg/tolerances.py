@@ -69,6 +69,31 @@ def judge_design(
     return contraction, (contraction < MAX_CONTRACTION) & full_rank & (magnitude < RANGE)
 
 
+def judge_rows(
+    inflation: Any, reach: Any, scales: Any, ridge: Any, rows: float, noise: float, cutoff: float
+) -> tuple[Any, Any]:
+    """The same for a wide problem's Gram matrix of rows.
+
+    reach: the trace of its inverse.
+    scales: the sum of the squared scales of the columns' rounding.
+
+    The rank rule cuts nothing that the ridge holds up, nor anything if the rows are independent.
+    """
+    contraction = (inflation - rows + math.sqrt(rows)) * noise
+    resolution = scales * (cutoff / RANK_MARGIN) ** 2
+    uncut = (resolution < ridge) | ((ridge == 0.0) & (resolution * reach < 1.0))
+    return contraction, (contraction < MAX_CONTRACTION) & uncut & (reach < RANGE)
+
+
+def judge_cancellation(fourths: Any, duals: Any, size: Any, accuracy: float) -> Any:
+    """Whether coef = Z^T a is accurate: no refinement sees the rounding that Z maps to zero.
+
+    fourths: the sum of the columns' squared sums of squares, over the number of rows.
+    duals: |a|².
+    """
+    return fourths * duals * (EPS64 * EPS64) <= size * (accuracy * accuracy)
+
+
 def judge_step(contraction: Any, step: Any, size: Any, blank: Any, accuracy: float) -> Any:
     """Whether the solution is accurate after a step; `step` and `size` are squared scaled norms.
 

@@ -15,11 +15,14 @@ from . import threads  # noqa: F401  (it must notice a fork that comes before th
 class Backend(Protocol):
     """Non-finite data and bad weights give NaN, in their own problem or target only.
 
-    But for `fused_cholesky` and `project`, a call gets as much as fits into the work space.
+    But for the fused ones and `project`, a call gets as much as fits into the work space.
     """
 
     def fused_cholesky(self, problem: Problem) -> tuple[Solution, bool] | None:
         """All of `solvers.cholesky` in one go, or None if there is no kernel for this shape."""
+
+    def fused_dual(self, problem: Problem) -> tuple[Solution, bool] | None:
+        """The same for `solvers.dual`."""
 
     def moments(self, problem: Problem) -> Moments:
         """One pass over the rows."""

@@ -15,6 +15,9 @@ MAX_HOUSEHOLDER_FEATURES = 128
 # With up to this many sums (12 features and a target), keeping them in registers pays.
 MAX_NARROW_SUMS = 105
 
+# The kernel for wide problems holds them whole: this many numbers in each lane are 8 MB.
+MAX_WIDE_NUMBERS = 2**17
+
 # Longer problems are summed in segments, which bounds the rounding of the sums.
 MAX_LANE_ROWS = 8192
 # The same for QR, whose rounding must stay well below the rank rule's cut-off.
@@ -30,8 +33,13 @@ FREE_REFINEMENT = 20_000  # below this, float64 is always refined: the call itse
 
 
 def is_wide(problem: Problem) -> bool:
-    """Whether to work on the N x N side."""
+    """Whether the careful rungs work on the rows as they are, with no D x D triangle."""
     return problem.is_wide and problem.features > NARROW
+
+
+def is_dual(problem: Problem) -> bool:
+    """Whether the normal equations go to the N x N side. Without a ridge the other is singular."""
+    return problem.is_wide and (problem.features > NARROW or not problem.has_ridge)
 
 
 def targets_at_once(problem: Problem) -> int:

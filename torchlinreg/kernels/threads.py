@@ -6,13 +6,18 @@ compete with torch's OpenMP threads, which spin for a while after every operatio
 
 import ctypes
 import os
+import queue
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# A thread is worth starting for this many numbers; LAPACK itself threads larger matrices.
+MIN_BATCH_NUMBERS, MAX_BATCH_ROWS = 4096, 128
 _forked = False
 
 
@@ -38,6 +43,35 @@ def run(kernel: int, job: int, threads: int) -> None:
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(_callable(kernel), [job] * threads))
+
+
+def map_batch(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
+    """Share out a batch of small matrices, over which torch's own LAPACK calls loop on one thread."""
+    count, rows, _ = matrices.shape
+    team = min(available(), count, count * rows * rows // MIN_BATCH_NUMBERS)
+    if team < 2 or rows > MAX_BATCH_ROWS or not matrices.is_cpu:
+        return function(matrices)
+    pieces = list(matrices.chunk(2 * team))
+    waiting, errors = queue.SimpleQueue[int](), list[BaseException]()
+    for number in range(len(pieces)):
+        waiting.put(number)
+
+    def work(_: int) -> None:
+        try:
+            while True:
+                number = waiting.get_nowait()
+                pieces[number] = function(pieces[number])
+        except queue.Empty:
+            pass
+        except BaseException as error:  # ctypes would only print it, Ctrl-C too
+            errors.append(error)
+
+    # Inside OpenMP's team LAPACK starts no threads of its own, which only slow small matrices.
+    callback = _Kernel(work)
+    run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, team)
+    if errors:
+        raise errors[0]
+    return torch.cat(pieces)
 
 
 _callable = cache(_Kernel)

@@ -14,16 +14,29 @@ def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
     if fused := backend.fused_cholesky(problem):
         return fused
     columns = problem.features + problem.targets + 1
-    numbers_each = columns * max(problem.rows, 2 * problem.features)
+    numbers_each = columns * max(min(problem.rows, 256), problem.features)
     return solve_in_chunks(problem, numbers_each, lambda part: _solve(part, backend)), False
 
 
-def inverse_factor(gram: Tensor) -> Tensor:
-    """inv(L) for the lower triangle of `gram` = L L^T, or NaN if it is not positive definite."""
-    factor, failed = torch.linalg.cholesky_ex(gram)
-    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
-    return inverse.masked_fill_(failed[:, None, None] != 0, torch.nan)
+class Factor:
+    """The Cholesky factor of the lower triangle of `gram`; NaN where that is not positive definite."""
+
+    def __init__(self, gram: Tensor) -> None:
+        upper, failed = torch.linalg.cholesky_ex(gram.mT, upper=True)
+        self.lower, size = upper.mT, gram.shape[-1]
+        self.lower[:, :1, :1].masked_fill_(failed[:, None, None] != 0, torch.nan)
+        # inv(L) is triangular, so taking its columns in blocks saves half of the work.
+        identity, step = torch.eye(size, dtype=gram.dtype, device=gram.device), max(128, -(-size // 4))
+        self.inverse_diagonal = gram.new_empty(gram.shape[:2])
+        for first in range(0, size, step):
+            block = identity[first:, first : first + step]
+            block = torch.linalg.solve_triangular(self.lower[:, first:, first:], block, upper=False)
+            self.inverse_diagonal[:, first : first + step] = block.square_().sum(1)
+
+    def solve(self, right: Tensor) -> Tensor:
+        """`right` and the result are (b, K, n)."""
+        half = torch.linalg.solve_triangular(self.lower.mT, right, upper=True, left=False)
+        return torch.linalg.solve_triangular(self.lower, half, upper=False, left=False)
 
 
 def _solve(problem: Problem, backend: Backend) -> Solution:
@@ -40,8 +53,8 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
     origin = shift + mean
     x_drift, y_drift = (shift - origin + mean).tensor_split([features], 1)
 
-    inverse = inverse_factor(gram)
-    diagonal = inverse.square().sum(1)
+    factor = Factor(gram)
+    diagonal = factor.inverse_diagonal
     scales = x_centred + weight * origin[:, :features].square()
     contraction, usable = judge_design(
         (diagonal * x_raw).sum(1, keepdim=True),
@@ -53,7 +66,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
     blank = (y_raw == 0) & (sums[:, features:] == 0)
     coef, offset, moved = torch.zeros_like(right), torch.zeros_like(y_raw), y_raw
     for refinement in range(MAX_REFINEMENTS + 1):
-        step = right @ inverse.mT @ inverse
+        step = factor.solve(right)
         coef, offset = coef + step, offset + y_drift - (step * x_drift[:, None]).sum(-1)
         moved = moved + (step.square() * x_raw[:, None]).sum(-1)
         size = (coef.square() * x_centred[:, None]).sum(-1).maximum(y_centred)

@@ -5,33 +5,26 @@ Z Z^T singular along sqrt(weights), and absent rows leave it singular too; y has
 directions, so they are filled in. The design is read in runs of columns.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..kernels import portable
+from ..kernels import Backend, portable
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Triangle
-from ..tolerances import (
-    ACCURACY,
-    EPS64,
-    MAX_CONTRACTION,
-    MAX_REFINEMENTS,
-    RANGE,
-    RANK_MARGIN,
-    judge_step,
-    summation_noise,
-)
-from .cholesky import inverse_factor
+from ..tolerances import ACCURACY, MAX_REFINEMENTS, judge_cancellation, judge_rows, judge_step, summation_noise
+from .cholesky import Factor
 
 
-def solve(problem: Problem) -> Solution:
-    """The solution, UNSETTLED where it cannot be certified."""
-    return solve_in_chunks(problem, problem.rows * (problem.features + problem.targets), _solve)
+def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
+    """The solution, UNSETTLED where it cannot be certified, and a promise that it nowhere is."""
+    if fused := backend.fused_dual(problem):
+        return fused
+    numbers_each = (problem.rows + problem.targets) * (problem.features + problem.targets)
+    return solve_in_chunks(problem, numbers_each, lambda part: _solve(part, backend)), False
 
 
 class _Design:
@@ -57,56 +50,57 @@ def _with_weights(single: Problem, weights: Tensor) -> Problem:
     return replace(single, weights=weights.reshape(shape), omit=Omit.NOWHERE)
 
 
-def _solve(problem: Problem) -> Solution:
+def _row_products(problem: Problem, Z: Tensor, backend: Backend) -> Tensor:
+    """The lower triangle of Z Z^T: the moments of a problem whose rows are Z's columns."""
+    count, features, rows = Z.shape
+    transposed = replace(
+        problem, X=Z.mT, y=Z.mT[..., :0], weights=None, ridge=0.0, batch=(count,), rows=rows,
+        features=features, targets=0, intercept=False, omit=Omit.NOWHERE, index=None,
+    )  # fmt: skip
+    return backend.moments(transposed).products[:, 1:, 1:]
+
+
+def _solve(problem: Problem, backend: Backend) -> Solution:
     design, features = _Design(problem), problem.features
     first, ridge = design.first, problem.ridges()[:, None]
-    y = first.factor[..., -problem.targets :].mT
+    y, rows = first.factor[..., -problem.targets :].mT, first.rows[:, None]
     gram = y.new_zeros(problem.count, problem.rows, problem.rows)
     squares, origin, drift = y.new_empty(3, problem.count, features)
-    for run, Z, rows in design:
-        gram.baddbmm_(Z, Z.mT)
-        squares[:, run] = torch.linalg.vector_norm(Z, dim=1).square()
-        origin[:, run], drift[:, run] = rows.origin[:, : Z.shape[2]], rows.drift[:, : Z.shape[2]]
-    scales = squares + origin.square() * first.pair_weight[:, None]
+    for run, Z, centred in design:
+        gram += _row_products(problem, Z, backend)
+        squares[:, run] = Z.square().sum(1)
+        origin[:, run], drift[:, run] = centred.origin[:, : Z.shape[2]], centred.drift[:, : Z.shape[2]]
+    scales = (squares + origin.square() * first.weight[:, None]).sum(1, keepdim=True)
+    typical = squares.sum(1, keepdim=True) / rows + ridge
     squares += ridge
 
-    present = design.weights != 0
-    diagonal = gram.diagonal(0, 1, 2)
-    typical = diagonal.sum(1, keepdim=True) / first.rows[:, None] + ridge
+    present, diagonal = design.weights != 0, gram.diagonal(0, 1, 2)
     diagonal += ridge.where(present, typical)
     if problem.intercept:
         direction = (design.weights / first.weight[:, None] * typical).sqrt()
         gram.baddbmm_(direction[..., None], direction[:, None])
-    inverse = inverse_factor(gram)
-    reach = inverse.square().sum(1) * present
-    inflation = (reach * diagonal).sum(1, keepdim=True) - first.rows[:, None] + math.sqrt(problem.rows)
-    contraction = inflation * summation_noise(features / 64)
-    # The rank rule cuts nothing that the ridge holds up, nor anything if the rows are independent.
-    resolution = (problem.cutoff / RANK_MARGIN) ** 2 * scales
-    held = resolution.sum(1, keepdim=True) < ridge
-    largest = resolution.topk(min(problem.rows + 1, features)).values.sum(1, keepdim=True)
-    independent = (ridge == 0) & (largest * reach.sum(1, keepdim=True) < 1)
-    usable = (contraction < MAX_CONTRACTION) & (held | independent) & (reach.sum(1, keepdim=True) < RANGE)
+    factor = Factor(gram)
+    inflation, reach = ((factor.inverse_diagonal * by).sum(1, keepdim=True) for by in (diagonal, present))
+    noise = summation_noise(features / 64)
+    contraction, usable = judge_rows(inflation, reach, scales, ridge, problem.rows, noise, problem.cutoff)
 
-    y_squares, blank = y.square().sum(-1), (y == 0).all(-1)
+    y_squares, blank, accuracy = y.square().sum(-1), (y == 0).all(-1), ACCURACY[problem.dtype]
+    heaviest, fourths = squares.amax(1, keepdim=True), squares.square().sum(1, keepdim=True) / rows
     coef, dual, rest = y.new_zeros(problem.count, problem.targets, features), torch.zeros_like(y), y
-    accuracy, heaviest = ACCURACY[problem.dtype], squares.amax(1, keepdim=True)
     for refinement in range(MAX_REFINEMENTS + 1):
-        step = rest @ inverse.mT @ inverse
+        step = factor.solve(rest)
         dual, change = dual + step, torch.cat([step @ Z for _, Z, _ in design], -1)
         coef += change
         size = (coef.square() * squares[:, None]).sum(-1).maximum(y_squares)
         # An error in one coefficient may land on the largest column.
         moved = heaviest * (change.square().sum(-1) + ridge * step.square().sum(-1))
-        # Z^T a cancels, and no refinement sees the part of its rounding that Z maps to zero.
-        cancelled = (squares.square().sum(1, keepdim=True) / first.rows[:, None]) * dual.square().sum(-1)
-        hopeful = usable & (EPS64**2 * cancelled <= accuracy**2 * size)
+        hopeful = usable & judge_cancellation(fourths, dual.square().sum(-1), size, accuracy)
         accepted = hopeful & judge_step(contraction, moved, size, blank, accuracy)
         if refinement == MAX_REFINEMENTS or not (hopeful & ~accepted).any():
             break
         rest = y - ridge[..., None] * dual - sum(coef[..., run] @ Z.mT for run, Z, _ in design)
 
-    rank = torch.where(ridge > 0, features, first.rows[:, None] - int(problem.intercept))
+    rank = torch.where(ridge > 0, features, rows - int(problem.intercept))
     offset = first.drift[:, -problem.targets :] - (coef * drift[:, None]).sum(-1)
     origin = torch.cat([origin, first.origin[:, -problem.targets :]], 1)
     return Solution.through(problem, coef, origin, offset, rank.where(accepted, UNSETTLED), first.rows)

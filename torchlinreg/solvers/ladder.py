@@ -59,10 +59,7 @@ def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     backend = kernels.backend_for(problem)
     if solver in ("lstsq", "pinv"):
         return orthogonal.solve(problem, solver, backend), False
-    if routing.is_wide(problem):
-        solution, settled = dual.solve(problem), False
-    else:
-        solution, settled = cholesky.solve(problem, backend)
+    solution, settled = (dual if routing.is_dual(problem) else cholesky).solve(problem, backend)
     if settled or solver == "cholesky":
         return solution, settled
     flat = solution.flat()

@@ -1,11 +1,12 @@
 """The careful rungs: reduce the rows to a triangle, decide the rank, then `lstsq` or `pinv`."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..kernels import Backend, portable, routing
+from ..kernels import Backend, portable, routing, threads
 from ..problem import CHUNK, Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Elimination, Triangle, column_norms, merge, triangulate
@@ -126,7 +127,7 @@ def _is_full_rank(small: Elimination) -> Tensor:
     R = small.factor[..., :features]
     identity = torch.eye(features, dtype=R.dtype, device=R.device)
     inverse = torch.linalg.solve_triangular(R / column_norms(R).hypot(small.floors)[:, None], identity, upper=True)
-    return inverse.norm(dim=2).sum(1) * small.cutoffs < RANK_MARGIN
+    return inverse.square_().sum(2).sqrt_().sum(1) * small.cutoffs < RANK_MARGIN
 
 
 def _solve_full_rank(factor: Tensor, solver: str) -> Tensor:
@@ -136,7 +137,7 @@ def _solve_full_rank(factor: Tensor, solver: str) -> Tensor:
     scales = (largest / (2 * largest.frexp().mantissa)).where(largest > 0, 1.0)
     R, z = (factor / scales).tensor_split([features], 2)
     if solver == "pinv":
-        inverse = torch.linalg.pinv(R, rtol=0.0)
+        inverse = threads.map_batch(partial(torch.linalg.pinv, rtol=0.0), R)
         x = inverse @ z
         x += inverse @ (z - R @ x)  # an explicit inverse leaves a residual of eps times kappa
     else:

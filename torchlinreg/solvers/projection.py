@@ -24,7 +24,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
     # The slopes must ignore a constant. Where rounding or low rank has left one in Q, remove it.
     slopes -= slopes.sum(2, keepdim=True) * mean
     level = mean + (centre - rows.origin[:, None] - rows.drift[:, None]) @ slopes
-    matrix = torch.cat([slopes, level, level - centre.double() @ slopes], 1)
+    matrix = torch.cat([slopes, level], 1)
     matrix.masked_fill_((rank == UNSETTLED).any(1)[:, None, None], torch.nan)
     ranks = rank.amax(1) if problem.features else torch.zeros_like(rows.rows)
     return backend.project(problem, Projector(matrix, weights, weights.argmax(1), centre, ranks, rows.rows))[0]

@@ -1,7 +1,7 @@
 """The kernel for many problems: one in each lane, from the rows to the results."""
 
 from .cholesky import add_products, factor, load_ridges, solve, store
-from .job import ROWS, Job
+from .job import RANK, ROWS, Job
 from .narrow import FIRST_PASS, REFINEMENT, SHIFTED
 from .products import gram_stage
 from .simd import LANES, Vectors, splat
@@ -34,6 +34,7 @@ def fit_batch(job: Job, work: Vectors, task: int, fresh: bool) -> None:
     """A task is `task_size` consecutive problems."""
     if fresh:
         prepare(job, work)
+        work[job.at.state + RANK] = splat(float(job.at.features))
     for first in range(task * job.task_size, min((task + 1) * job.task_size, job.count), LANES):
         locate(job, work, first, 1)
         load_ridges(job, work)

@@ -11,7 +11,7 @@ from numba.extending import register_jitable
 
 from ... import tolerances
 from ...solution import UNSETTLED
-from .job import CONTRACTION, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
+from .job import CONTRACTION, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
 from .output import INTEGER, write
 from .products import block_products
 from .simd import BLOCK, LANES, Vectors, any_lane, doubles, fetch_add, integers, splat, sqrt, to_single, where
@@ -65,25 +65,42 @@ def decompose(gram: Vectors, step: int, terms: int, columns: int) -> None:
 
 
 @stage
-def certify(job: Job, work: Vectors, weight: Vectors) -> None:
-    """Judge the factor by the diagonal of the inverse, from BLOCK lines of inv(L) at a time."""
-    at = job.at
-    gram, step, terms, lines = work + at.gram, at.gram_step, at.terms, work + at.scratch
-    inflation, fragility, magnitude = splat(0.0), splat(0.0), 1.0 / weight[0]
+def back_substitute(factor: Vectors, step: int, line: Vectors, terms: int) -> None:
+    """Solve L^T x = line in place."""
+    for j in range(terms - 1, -1, -1):
+        row = factor + j * step
+        line[j] = value = line[j] * row[j]
+        for i in range(j):
+            line[i] -= value * row[i]
+
+
+@stage
+def inverse_diagonal(factor: Vectors, step: int, terms: int, scratch: Vectors, out: Vectors) -> None:
+    """The diagonal of inv(L L^T), from BLOCK columns of inv(L) at a time."""
     for first in range(0, terms, BLOCK):
         height = min(BLOCK, terms - first)
         for i in range(height):
-            for j in range(first, at.gram_columns):
-                lines[i * step + j] = splat(1.0 if j == first + i else 0.0)
-        substitute(gram, step, lines, height, first, terms)
-        for c in range(max(first, 1), first + height):
-            line, inverse = lines + (c - first) * step, splat(0.0)
-            for j in range(c, terms):
-                inverse += line[j] * line[j]
-            centre = work[at.shift + c]
-            inflation += inverse * work[at.raw + c]
-            fragility += sqrt(inverse * (work[at.centred + c] + weight[0] * centre * centre))
-            magnitude += inverse
+            for j in range(first, (terms + BLOCK - 1) // BLOCK * BLOCK):
+                scratch[i * step + j] = splat(1.0 if j == first + i else 0.0)
+        substitute(factor, step, scratch, height, first, terms)
+        for i in range(height):
+            line, total = scratch + i * step, splat(0.0)
+            for j in range(first + i, terms):
+                total += line[j] * line[j]
+            out[first + i] = total
+
+
+@stage
+def certify(job: Job, work: Vectors) -> None:
+    at = job.at
+    inverse, weight = work + at.inverse, work[at.raw]
+    inverse_diagonal(work + at.gram, at.gram_step, at.terms, work + at.scratch, inverse)
+    inflation, fragility, magnitude = splat(0.0), splat(0.0), 1.0 / weight
+    for c in range(1, at.terms):
+        centre = work[at.shift + c]
+        inflation += inverse[c] * work[at.raw + c]
+        fragility += sqrt(inverse[c] * (work[at.centred + c] + weight * centre * centre))
+        magnitude += inverse[c]
     contraction, usable = judge_design(inflation, fragility, magnitude, float(at.features), job.noise, job.cutoff)
     work[at.state + CONTRACTION] = contraction
     work[at.state + USABLE] = where(usable, 1.0, 0.0)
@@ -122,7 +139,7 @@ def factor(job: Job, work: Vectors) -> None:
         # Only the constant's column of the factor depends on the shift.
         line[0] = (mean - (centre - shift[c])) * (raw[0] * gram[0])
         shift[c] = centre
-    certify(job, work, raw)
+    certify(job, work)
 
 
 @stage
@@ -144,14 +161,11 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
                 line[0] = splat(0.0)
             substitute(gram, step, line, 1, 0, terms)
         moved, size = splat(0.0) if refinement else raw[terms + k], splat(0.0)
-        for j in range(terms - 1, -1, -1):
-            row = gram + j * step
-            change = line[j] * row[j]
-            for i in range(j):
-                line[i] -= change * row[i]
-            coef[j] = coef[j] + change if refinement else change
+        back_substitute(gram, step, line, terms)
+        for j in range(terms):
+            coef[j] = coef[j] + line[j] if refinement else line[j]
             if j:
-                moved += raw[j] * change * change
+                moved += raw[j] * line[j] * line[j]
                 size += centred[j] * coef[j] * coef[j]
         size = where(size < centred[terms + k], centred[terms + k], size)
         # After a first solve `accepted` is 1 for a blank target, and 0 for one that underflowed.
@@ -181,7 +195,7 @@ def store(job: Job, work: Vectors, first: int) -> None:
             intercept -= shift[j] * coef[j]
         out[0] = where(accepted, intercept + coef[0], math.nan)
         out[1], out[2] = shift[at.terms + k], where(accepted, coef[0], math.nan)
-        out[3], out[4] = (where(accepted, float(features), where(rows == 0.0, 0.0, float(UNSETTLED))), rows)
+        out[3], out[4] = (where(accepted, work[at.state + RANK], where(rows == 0.0, 0.0, float(UNSETTLED))), rows)
         write(job.out_intercept, job.single, place, targets, lanes, out, 1)
         write(job.out_level, job.single, 2 * place, 2 * targets, lanes, out + 1, 2)
         write(job.out_counts, INTEGER, 2 * place, 2 * targets, lanes, out + 3, 2)

@@ -36,7 +36,7 @@ class LayoutRecord(ctypes.Structure):
 
     _fields_ = integer_fields(
         "features targets terms columns tile_rows tile_step gram_rows gram_columns gram_step "
-        "gram shift raw centred coef accepted state scratch bases tables tile size"
+        "gram shift raw centred inverse coef accepted state scratch bases tables tile size"
     )
 
 
@@ -65,7 +65,7 @@ Job = Annotated[Any, record_type(JobRecord)]
 
 UNSETTLED_COUNT, HOPEFUL_COUNT = range(2)
 # The vectors at `state`. ROWS counts the usable rows; USABLE is 1 where the factor is certified.
-ROWS, RIDGE, CONTRACTION, USABLE = range(4)
+ROWS, RIDGE, CONTRACTION, USABLE, RANK, STATE_SIZE = range(6)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -86,9 +86,10 @@ def layout(features: int, targets: int, tile_rows: int) -> LayoutRecord:
         columns,  # shift
         columns,  # raw: each column's sum of squares about the first shift
         columns,  # centred: the same about the mean
+        terms,  # inverse: the diagonal of the inverse of the products
         targets * terms,  # coef: the offset, then the slopes
         targets,  # accepted: 1 where a target is settled
-        4,  # state
+        STATE_SIZE,  # state
         BLOCK * gram_step,  # scratch
         4,  # bases: the address of each lane's problem in X, y, weights and ridges
         tile_rows * columns // LANES,  # tables: see `gather`

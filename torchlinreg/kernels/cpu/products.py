@@ -1,4 +1,4 @@
-"""The register-blocked inner loop behind the moments, the Cholesky factor and the projection."""
+"""The register-blocked inner loop behind the moments and the Cholesky factor."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .job import Job
+from .loads import prefetch
 from .simd import BLOCK, I64, LANES, VECTOR, Vectors, broadcast, emit_lane_sum
 from .stage import stage
 
@@ -23,6 +24,9 @@ def _emit_block(builder: Any, height: int, diagonal: bool, args: Any) -> None:
         return builder.gep(start, [builder.mul(step, I64(number))])
 
     pairs = [(i, j) for i in range(height) for j in range(i + 1 if diagonal else BLOCK)]
+    for i in range(height):  # with many columns `out` is far away, and is needed once the loop ends
+        for j in range(0, BLOCK, 1 if out.type.pointee == VECTOR else BLOCK - 1):
+            prefetch(builder, builder.ptrtoint(builder.gep(line(out, out_step, i), [I64(j)]), I64))
     zero = ir.Constant(VECTOR, [0.0] * LANES)
     sums = {pair: cgutils.alloca_once_value(builder, zero) for pair in pairs}
     a_lines = [line(a, a_step, i) for i in range(height)]
@@ -32,7 +36,7 @@ def _emit_block(builder: Any, height: int, diagonal: bool, args: Any) -> None:
         for i, j in pairs:
             if j == 0:
                 left = right[i] if diagonal else builder.load(builder.gep(a_lines[i], [loop.index]))
-            product = builder.fmul(broadcast(builder, left), right[j], flags=_FUSE)
+            product = builder.fmul(left, right[j], flags=_FUSE)
             builder.store(builder.fadd(builder.load(sums[i, j]), product, flags=_FUSE), sums[i, j])
     for i, j in pairs:
         place, total = builder.gep(line(out, out_step, i), [I64(j)]), builder.load(sums[i, j])
@@ -51,7 +55,7 @@ def _block(_: Any, height: Any, diagonal: Any, arguments: Any) -> Any:
         shape = builder.select(args[1], builder.neg(args[0]), args[0])
         values = cgutils.unpack_tuple(builder, args[2])
         switch = builder.switch(shape, done)
-        for case in range(-BLOCK if arguments[0] == arguments[2] else 1, BLOCK + 1):
+        for case in range(-BLOCK, BLOCK + 1):
             if case:
                 block = builder.append_basic_block()
                 switch.add_case(I64(case), block)
@@ -69,8 +73,8 @@ def block_products(
 ) -> None:  # fmt: skip
     """out[i, j] += sign * dot(a[i, :length], b[j, :length]), for i < height <= BLOCK, j < BLOCK.
 
-    With `diagonal`, `a` is `b` and only j <= i is computed. If `a` holds doubles, all lanes share
-    them. If `out` holds doubles, the lanes are added up, and `sign` is not used.
+    With `diagonal`, `a` is `b` and only j <= i is computed. If `out` holds doubles, the lanes
+    are added up, and `sign` is not used.
     """
     _block(height, diagonal, (a, a_step, b, b_step, length, out, out_step, sign))
 

@@ -1,89 +1,174 @@
-"""The kernel for one design and very many targets: a matrix times y, one target in each lane.
+"""The kernel for one design and very many targets: a matrix times y, one target in each lane."""
 
-`estimates` holds a `Projector`'s matrices (count, D + 2, N) and `sums` the weights (count, N).
-`states` holds (count, 3) integers: the anchor row, the rank and the count of rows. The work space
-is a strip of `columns` vectors of targets; `job.x` is y with a step of LANES targets.
-"""
-
+import ctypes
 import math
+from functools import cache
+from typing import Annotated, Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from ...solution import UNSETTLED
-from .job import UNSETTLED_COUNT, Job, LayoutRecord
+from . import loads
+from .job import UNSETTLED_COUNT, JobRecord, integer_fields, record_type
 from .output import INTEGER, write
-from .products import block_products
-from .simd import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, fetch_add, integers, splat, to_single, where
+from .simd import (
+    BLOCK,
+    I64,
+    LANES,
+    Doubles,
+    Vectors,
+    address_of,
+    any_lane,
+    broadcast,
+    doubles,
+    fetch_add,
+    integers,
+    lowered,
+    splat,
+    to_single,
+    where,
+)
 from .stage import call_at, stage
 from .tile import clear, locate
 
-add_products = stage(block_products, "_shared", a=Doubles)
+# Two vectors of targets times this many lines of the matrix fill the registers.
+MAX_HEIGHT = BLOCK * BLOCK // 2
+_FUSE = ("contract",)
 
 
-def strip_layout(features: int, targets: int, vectors: int, tile_rows: int) -> LayoutRecord:
-    at = LayoutRecord(features, targets, features + 2, vectors, tile_rows, tile_rows | 1)
-    at.coef = at.shift + vectors
-    at.scratch = at.coef + at.terms * vectors
-    at.bases = at.scratch + at.terms + 4
-    at.tables = at.bases + 4
-    at.tile = at.tables + tile_rows // LANES
-    at.size = at.tile + vectors * at.tile_step
-    return at
+class ProjectionRecord(ctypes.Structure):
+    """A strip is `width` vectors of targets, an even number. `job.x` is y in steps of a vector."""
+
+    _fields_ = [
+        ("job", JobRecord),
+        # matrix (count, N, lines) is the projector's, transposed and padded to a multiple of `height`.
+        # facts (count, 3) holds the anchor row, the rank and the count of rows.
+        *integer_fields("matrix weights centre facts lines height width strips multiply in_place"),
+    ]
+
+    def allot(self, features: int, targets: int, tile_rows: int) -> None:
+        at = self.job.at
+        at.features, at.targets, at.tile_rows, at.tile_step = features, targets, tile_rows, tile_rows | 1
+        at.coef = at.shift + self.width
+        at.scratch = at.coef + self.lines * self.width
+        at.bases = at.scratch + features + 6
+        at.tables = at.bases + 4
+        at.tile = at.tables + tile_rows // LANES
+        at.size = at.tile + 2 * at.tile_step
+
+
+Projection = Annotated[Any, record_type(ProjectionRecord)]
+
+
+@cache
+def multiply_for(dtype: torch.dtype, height: int) -> Any:
+    def emit(b: Any, arguments: Any) -> None:
+        matrix, lines, weights, rows, address, row_step, vector_step, ahead, shift, sums = cgutils.unpack_tuple(
+            b, arguments
+        )
+        places = {(v, j): b.gep(sums, [b.add(b.mul(lines, I64(v)), I64(j))]) for v in range(2) for j in range(height)}
+        totals = {cell: cgutils.alloca_once_value(b, b.load(place)) for cell, place in places.items()}
+        with cgutils.for_range(b, rows) as loop:
+            present = b.fcmp_unordered("!=", b.load(b.gep(weights, [loop.index])), ir.DoubleType()(0.0))
+            with b.if_then(present, likely=True):
+                start, values = b.add(address, b.mul(loop.index, row_step)), []
+                for v in range(2):
+                    place = b.add(start, b.mul(vector_step, I64(v)))
+                    if v * LANES * dtype.itemsize % 64 == 0:
+                        loads.prefetch(b, b.add(place, ahead))
+                    values.append(b.fsub(loads.read_adjacent(b, dtype, place), b.load(b.gep(shift, [I64(v)]))))
+                for j in range(height):
+                    factor = broadcast(b, b.load(b.gep(matrix, [b.add(b.mul(loop.index, lines), I64(j))])))
+                    for v, value in enumerate(values):
+                        product = b.fmul(factor, value, flags=_FUSE)
+                        b.store(b.fadd(b.load(totals[v, j]), product, flags=_FUSE), totals[v, j])
+        for cell, place in places.items():
+            b.store(b.load(totals[cell]), place)
+
+    @intrinsic
+    def block(_: Any, arguments: Any) -> Any:
+        return lowered(types.void(arguments), emit)
+
+    def multiply(
+        matrix: Doubles, lines: int, weights: Doubles, rows: int, address: int, row_step: int,
+        vector_step: int, ahead: int, shift: Vectors, sums: Vectors,
+    ) -> None:  # fmt: skip
+        """sums[v, j] += matrix[n, j] * (y[n, v] - shift[v]) over the rows that have weight, for two vectors v."""
+        block((matrix, lines, weights, rows, address, row_step, vector_step, ahead, shift, sums))
+
+    return stage(multiply, f"_{str(dtype).removeprefix('torch.')}_{height}")
 
 
 @stage
-def store_strip(job: Job, work: Vectors, design: int, first: int) -> None:
-    at = job.at
-    features, out, facts = at.features, work + at.scratch, integers(job.states) + 3 * design
-    for v in range(at.columns):
-        probe = splat(0.0)
-        for j in range(at.terms):
-            out[j] = work[at.coef + j * at.columns + v]
-            probe += out[j] * 0.0
-        anchor, finite = work[at.shift + v], probe == 0.0
-        if any_lane(probe != 0.0):
+def store_strip(projection: Projection, work: Vectors, design: int, first: int) -> None:
+    job = projection.job
+    features, out, facts = job.at.features, work + job.at.scratch, integers(projection.facts) + 3 * design
+    centre, rest = doubles(projection.centre) + design * features, out + features
+    for v in range(projection.width):
+        sums, anchor = work + (job.at.coef + v * projection.lines), work[job.at.shift + v]
+        intercept = offset = sums[features] if facts[2] else splat(math.nan)
+        for j in range(features):
+            intercept -= sums[j] * centre[j]
+        finite = intercept * 0.0 == 0.0
+        if any_lane(intercept * 0.0 != 0.0):
             fetch_add(integers(job) + UNSETTLED_COUNT, 1)
-            for j in range(at.terms):
-                out[j] = where(finite, out[j], math.nan)
-        rest = out + features  # the offset and the intercept, both less the anchor
-        level = to_single(anchor + rest[0]) if job.single else anchor + rest[0]
-        rest[1], rest[2], rest[3] = anchor + rest[1], level, (anchor - level) + rest[0]
-        rest[4], rest[5] = (where(finite, float(facts[1]), float(UNSETTLED if facts[2] else 0)), splat(float(facts[2])))
-        place = design * at.targets + first + v * LANES
+        for j in range(features):
+            out[j] = where(finite, sums[j], math.nan)
+        level = to_single(anchor + offset) if job.single else anchor + offset
+        rest[0], rest[1] = where(finite, anchor + intercept, math.nan), level
+        rest[2] = where(finite, (anchor - level) + offset, math.nan)
+        rest[3], rest[4] = where(finite, float(facts[1]), float(UNSETTLED if facts[2] else 0)), splat(float(facts[2]))
+        place = design * job.at.targets + first + v * LANES
         write(job.out_coef, job.single, place * features, features, LANES, out, features)
-        write(job.out_intercept, job.single, place, 1, LANES, rest + 1, 1)
-        write(job.out_level, job.single, 2 * place, 2, LANES, rest + 2, 2)
-        write(job.out_counts, INTEGER, 2 * place, 2, LANES, rest + 4, 2)
+        write(job.out_intercept, job.single, place, 1, LANES, rest, 1)
+        write(job.out_level, job.single, 2 * place, 2, LANES, rest + 1, 2)
+        write(job.out_counts, INTEGER, 2 * place, 2, LANES, rest + 3, 2)
 
 
 @stage
-def project(job: Job, work: Vectors, task: int, fresh: bool) -> None:
+def project(projection: Projection, work: Vectors, task: int, fresh: bool) -> None:
     """A task is one strip of one design. The last strip overlaps the one before it."""
-    at, y = job.at, job.x
-    tile, step, shift, sums = work + at.tile, at.tile_step, work + at.shift, work + at.coef
-    bases, count_up, width, total = (integers(work + at.bases), integers(work + at.tables), at.columns, job.rows)
+    job, width, lines = projection.job, projection.width, projection.lines
+    at, y, total = job.at, job.x, job.rows
+    tile, shift, bases, count_up = (
+        work + at.tile,
+        work + at.shift,
+        integers(work + at.bases),
+        integers(work + at.tables),
+    )
     for n in range(at.tile_rows):
         count_up[n] = n
-    design, strip = divmod(task, job.segments)
+    design, strip = divmod(task, projection.strips)
     first = min(strip * width * LANES, at.targets - width * LANES)
     locate(job, work, design, 0)
     for lane in range(LANES):
         bases[lane] += (first + lane) * job.y.column_step
-    clear(shift, width * (1 + at.terms))
+    clear(shift, width * (1 + lines))
     if job.intercept:
-        anchor = integers(job.states)[3 * design]
+        anchor = integers(projection.facts)[3 * design]
         call_at(y.gather, (y, bases, anchor, 0, anchor, 1, width, 0, shift, 1, count_up, count_up))
-    matrix, weights = (doubles(job.estimates) + design * at.terms * total, doubles(job.sums) + design * total)
     for row in range(0, total, at.tile_rows):
-        rows = min(at.tile_rows, total - row)
-        ahead = rows * y.row_step if row + rows < total else width * y.column_step - row * y.row_step
-        call_at(y.gather, (y, bases, row, 0, row, rows, width, ahead, tile, step, count_up, count_up))
-        for block in range(0, width, BLOCK):
-            columns = tile + block * step
-            for n in range(rows):
-                for v in range(BLOCK):
-                    columns[v * step + n] = (
-                        columns[v * step + n] - shift[block + v] if weights[row + n] != 0.0 else splat(0.0)
-                    )
-            for j in range(0, at.terms, BLOCK):
-                height, out = min(BLOCK, at.terms - j), sums + (j * width + block)
-                add_products(matrix + (j * total + row), total, height, columns, step, False, rows, out, width, 1.0)
-    store_strip(job, work, design, first)
+        rows, here = min(at.tile_rows, total - row), design * total + row
+        matrix, weights = doubles(projection.matrix) + here * lines, doubles(projection.weights) + here
+        for v in range(0, width, 2):
+            if projection.in_place:  # the targets are adjacent, so vectors are read as they lie
+                address = bases[0] + row * y.row_step + v * y.column_step
+                row_step, vector_step, ahead = y.row_step, y.column_step, rows * y.row_step
+            else:
+                moved = bases + LANES
+                for lane in range(LANES):
+                    moved[lane] = bases[lane] + v * y.column_step
+                ahead = 2 * y.column_step
+                call_at(y.gather, (y, moved, row, 0, row, rows, 2, ahead, tile, at.tile_step, count_up, count_up))
+                address, row_step, vector_step, ahead = address_of(tile), 8 * LANES, 8 * LANES * at.tile_step, 0
+            for j in range(0, lines, projection.height):
+                sums = work + (at.coef + v * lines + j)
+                call_at(
+                    projection.multiply,
+                    (matrix + j, lines, weights, rows, address, row_step, vector_step, ahead, shift + v, sums),
+                )
+    store_strip(projection, work, design, first)

@@ -48,12 +48,12 @@ def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_dou
     """Run the kernel "module.stage", in slices so that Ctrl-C gets through. See `routing` for costs."""
     address, kernel = _load(name)
     if tasks == 1:
-        work = _work_space(work_doubles)
+        work = new_doubles(work_doubles)
         kernel(ctypes.addressof(_RESULT), 0, ctypes.addressof(job), work.data_ptr(), 0, 1)
         return
     affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
     team = max(1, min(threads.available(), tasks, affordable))
-    work = _work_space(team * work_doubles)
+    work = new_doubles(team * work_doubles)
     step = team * max(4, int(routing.SLICE_COST / cost_each))
     for start in range(0, tasks, step):
         stop = min(start + step, tasks)
@@ -75,5 +75,5 @@ def _load(name: str) -> tuple[int, Any]:
     return address, _Kernel(address)
 
 
-def _work_space(doubles: int) -> torch.Tensor:
-    return torch.empty(doubles, dtype=torch.float64, device="cpu")  # torch aligns it to 64 bytes
+def new_doubles(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.float64, device="cpu")  # torch aligns it to 64 bytes

@@ -188,6 +188,11 @@ def power_of_two(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def address_of(_: Any, cursor: Any) -> Any:
+    return lowered(types.int64(cursor), lambda b, pointer: b.ptrtoint(pointer, I64))
+
+
+@intrinsic
 def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
     """Add to `counter[0]` atomically, and return what it was."""
     signature = types.int64(counter, types.int64)

@@ -1,8 +1,8 @@
 """The last of the kernels in `tall`, which problems with very many features do without."""
 
 from .cholesky import factor, load_ridges, solve, store
-from .job import HOPEFUL_COUNT, ROWS, Job
-from .simd import LANES, Vectors, doubles, fetch_add, integers, vectors
+from .job import HOPEFUL_COUNT, RANK, ROWS, Job
+from .simd import LANES, Vectors, doubles, fetch_add, integers, splat, vectors
 from .stage import stage
 from .tall import estimate_of
 from .tile import clear, locate
@@ -33,6 +33,7 @@ def solve_sums(job: Job, unused: Vectors, task: int, fresh: bool) -> None:
         factor(job, work)
     if solve(job, work, job.refinement):
         fetch_add(integers(job) + HOPEFUL_COUNT, 1)
+    work[at.state + RANK] = splat(float(at.features))
     store(job, work, first)
     for lane in range(lanes):
         estimate = estimate_of(job, first + lane)

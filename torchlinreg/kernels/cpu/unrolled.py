@@ -89,7 +89,7 @@ def _interpreted(builder: Any) -> dict[str, Any]:
         any_lane=lambda condition: apply(simd.emit_any_lane, condition),
         add_products=_add_products,
     )
-    for name in "substitute", "decompose", "certify", "factor", "solve":
+    for name in "substitute", "back_substitute", "decompose", "inverse_diagonal", "certify", "factor", "solve":
         names[name] = FunctionType(names[name].source.__code__, names)
     return names
 

@@ -5,9 +5,9 @@ a TF32 setting touches.
 """
 
 from .elimination import least_norm
-from .passes import centred_rows, fused_cholesky, moments, project, residual_products, triangle
+from .passes import centred_rows, fused_cholesky, fused_dual, moments, project, residual_products, triangle
 
 __all__ = [
-    "centred_rows", "fused_cholesky", "least_norm", "moments", "project", "residual_products",
+    "centred_rows", "fused_cholesky", "fused_dual", "least_norm", "moments", "project", "residual_products",
     "triangle",
 ]  # fmt: skip

@@ -13,6 +13,10 @@ def fused_cholesky(problem: Problem) -> None:
     return None
 
 
+def fused_dual(problem: Problem) -> None:
+    return None
+
+
 def moments(problem: Problem) -> Moments:
     terms, columns = problem.features + 1, problem.features + problem.targets
     shift = torch.zeros(problem.count, 1, columns, dtype=torch.float64, device=problem.device)
@@ -23,10 +27,12 @@ def moments(problem: Problem) -> Moments:
         if problem.intercept:  # from the first rows that have any weight
             shift = shift.where(rows[:, None, None] > 0, weighted_mean(data, weights))
         scaled = _with_constant(data, weights, shift)
-        products.baddbmm_(scaled.mT, scaled[..., :terms])
+        products += _products(scaled, scaled[..., :terms])
         squares += scaled[..., terms:].square().sum(1)
         rows += weights.count_nonzero((1, 2))
-    return Moments(products, squares, shift[:, 0], rows, summation_noise(problem.rows / 64))
+    return Moments(
+        products, squares, shift[:, 0], rows, summation_noise(min(problem.rows, _block_rows(terms)) ** 2 / 64)
+    )
 
 
 def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
@@ -34,7 +40,7 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
     for part in problem.row_chunks():
         scaled = _with_constant(*part.load(), shift[:, None])
         design, targets = scaled.split([problem.features + 1, problem.targets], -1)
-        products.baddbmm_(targets.baddbmm(design, coef.mT, alpha=-1).mT, design)
+        products += _products(targets.baddbmm(design, coef.mT, alpha=-1), design)
     return products
 
 
@@ -80,6 +86,21 @@ def weighted_mean(data: Tensor, weights: Tensor) -> Tensor:
     """(b, 1, C). Taken about the heaviest row, it is exact for a constant column."""
     heaviest = data.take_along_dim(weights.argmax(1, keepdim=True), 1)
     return heaviest.baddbmm(_shares(weights).mT, data - heaviest)
+
+
+def _block_rows(terms: int) -> int:
+    return max(64, terms)
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    """left^T right, from blocks of rows: BLAS may add them one by one, but `sum` adds in a tree."""
+    rows, block = left.shape[1], _block_rows(right.shape[2])
+    whole = rows // block * block if rows > block else 0
+    total = left[:, whole:].mT @ right[:, whole:]
+    if whole:
+        left, right = (t[:, :whole].unflatten(1, (-1, block)) for t in (left, right))
+        total += (left.mT @ right).sum(1)
+    return total
 
 
 def _shares(weights: Tensor) -> Tensor:
