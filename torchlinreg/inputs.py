@@ -1,5 +1,6 @@
 """Arrays as users hold them become tensors, without a copy wherever a tensor can view them."""
 
+import datetime
 import sys
 from collections.abc import Hashable
 from typing import Any, TypeAlias
@@ -80,7 +81,7 @@ def check_row_indexes(**arguments: ArrayLike) -> None:
 
 
 def _to_numpy(name: str, value: ArrayLike) -> np.ndarray:
-    if is_pandas(value, "DataFrame", "Series", "Index"):
+    if is_pandas(value, "DataFrame", "Series", "Index", "Categorical"):
         return _from_pandas(name, value)
     if hasattr(value, "tocsr"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
@@ -111,7 +112,7 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
     def number(item: Any) -> float:
         if array.ndim and (item is None or item is missing):
             return np.nan
-        _check_kind(name, np.asarray(item).dtype.kind)
+        _check_kind(name, "M" if isinstance(item, datetime.date) else np.asarray(item).dtype.kind)
         if not hasattr(item, "__float__") or np.ndim(item):
             raise TypeError(f"{name} holds a {type(item).__name__}; pass real numbers")
         return float(item)
@@ -121,7 +122,7 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
 
 def _from_pandas(name: str, value: Any) -> np.ndarray:
     if value.ndim == 1:
-        return _from_column(name, value)
+        return _from_column(name, sys.modules["pandas"].Series(value, copy=False))
     dtypes = set(value.dtypes)
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
         return value.to_numpy(np.result_type(*dtypes or [np.float64]))

@@ -125,6 +125,7 @@ def _sums(block: _Block, nan_policy: str, r2: bool) -> list[Tensor]:
     squares = residuals.detach().square()
     finite = squares.isfinite()
     spoilt = squares.where(~finite & (weights != 0), 0.0).where(valid, math.nan).sum(-2)
+    weights = weights.where(finite, weights.detach()) if block.recording else weights
     total = weights.sum(-2)
     sums = [total, (weights * residuals.where(finite, 0.0).square()).sum(-2), spoilt]
     if r2 and y.shape[-2]:

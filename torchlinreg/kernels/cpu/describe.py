@@ -57,7 +57,7 @@ def direct_output(job: JobRecord, solution: Solution) -> None:
 def specialise(job: JobRecord, problem: Problem, down_rows: bool) -> None:
     """Give the job a `narrow` stage, if the problem has few enough columns for one."""
     terms, targets = problem.features + 1, problem.targets
-    if terms * (terms + 1) // 2 + targets * (terms + 1) > routing.MAX_NARROW_SUMS or problem.rows < STEP:
+    if terms * (terms + 1) // 2 + targets * (terms + 1) > routing.MAX_NARROW_SUMS or problem.rows < STEP or terms == 1:
         return
     sources = []
     for tensor, operand in (problem.X, job.x), (problem.y, job.y), (problem.weights, job.weights):

@@ -1,0 +1,141 @@
+"""Promises 6 to 8: the same bits, bounded memory, and a good citizen of its process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from reference import F32, constructed, randn
+
+import torchlinreg as tlr
+from torchlinreg.kernels import threads
+
+SHAPES = [(5000, 20, 3), (1, 200_000, 6), (40, 200, 30), (10, 8, 50)]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork or /proc")
+
+
+def run_python(code, **environment):
+    """Run in a new process, where torch and torchlinreg are imported, and return what it prints."""
+    code = "import torch, torchlinreg as tlr\n" + textwrap.dedent(code)
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    environment = os.environ | {"PYTHONPATH": paths} | environment
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("solver", ["auto", "lstsq", "pinv", "gd"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_same_bits_whatever_the_settings(fit, solver, shape):
+    X, y = randn(*shape, dtype=F32), randn(*shape[:2], dtype=F32)
+    X[0, :, 0] = X[0, :, 1]
+    first = fit(X, y, solver=solver)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+            second = fit(X, y, solver=solver)
+            predictions = second.predict(X)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(first.coef, second.coef) and torch.equal(first.predict(X), predictions)
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_calls_from_several_threads(monkeypatch, openmp):
+    jobs = [(randn(*shape), randn(*shape[:2])) for shape in SHAPES]
+    want = [tlr.fit(*job).coef for job in jobs]
+    if not openmp:
+        monkeypatch.setattr(threads, "_openmp_team", lambda: None)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(lambda job: tlr.fit(*job).coef, jobs * 5), want * 5))
+
+
+def test_many_threads_on_few_problems(monkeypatch):
+    monkeypatch.setattr(threads, "available", lambda: 12)
+    for batch, rows, features in ((), 900, 200), ((3,), 5001, 40), ((100,), 400, 9):
+        X, y, coef, _ = constructed(batch, rows, features)
+        torch.testing.assert_close(tlr.fit(X, y).coef, coef.double(), rtol=0, atol=1e-12)
+
+
+@linux_only
+def test_no_global_state_changes_and_forked_workers_fit():
+    assert run_python("""
+        import multiprocessing, os, random, sys, numpy as np
+        assert not {"numba", "triton", "pandas", "scipy", "matplotlib"} & set(sys.modules)
+        def state():
+            return (torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True), dict(os.environ),
+                    torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(),
+                    torch.get_float32_matmul_precision(), torch.is_grad_enabled(), np.geterr())
+        torch.set_num_threads(3)
+        X, y = torch.randn(9000, 20, 3), torch.randn(9000, 20)
+        before = state()
+        want = [tlr.fit(X, y, solver=solver).coef for solver in ("auto", "pinv", "gd")][0]
+        assert state() == before
+        class Fits(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, i): return tlr.fit(X, y).coef
+        loader = torch.utils.data.DataLoader(Fits(), None, num_workers=2, multiprocessing_context="fork")
+        assert all(torch.equal(coef, want) for coef in loader)
+        if not os.fork():  # with torch's thread count left as it is
+            os._exit(int(not np.array_equal(tlr.fit(X, y).coef.numpy(), want.numpy())))
+        print(os.wait()[1])
+    """) == "0"  # fmt: skip
+
+
+@linux_only
+def test_memory_is_bounded():
+    """Each input would take more than 256 MB as float64, or once copied for each problem."""
+    printed = run_python("""
+        def status(key):
+            return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(key)) / 1024
+        tall, shared, wide = torch.randn(10_000_000, 4), torch.randn(1, 2000, 20), torch.randn(40, 1_000_000)
+        tall[:, 2] = tall[:, 1]
+        for solver, X, y, weights in [
+            *((solver, tall[:, :3], tall[:, 3], None) for solver in ("auto", "lstsq", "pinv")),
+            *((solver, shared, wide.view(-1, 2000), None) for solver in ("auto", "pinv")),
+            *((solver, shared, wide.view(-1, 2000)[:1000], torch.rand(1000, 2000)) for solver in ("auto", "lstsq")),
+            ("auto", wide, torch.randn(40), None),
+        ]:
+            tlr.fit(X[..., :30, :30], y[..., :30], solver=solver, ridge=1.0)
+            open("/proc/self/clear_refs", "w").write("5")
+            before = status("VmRSS")
+            tlr.fit(X, y, weights=weights, solver=solver).mse(X, y)
+            print(status("VmHWM") - before)
+    """)
+    assert max(map(float, printed.split())) < 256, printed
+
+
+def test_the_four_lane_kernels_of_other_processors():
+    """As compiled for a processor with none of the optional vector instructions."""
+    assert run_python("""
+        from reference import constructed
+        from torchlinreg.kernels.cpu.simd import LANES
+        for shape in ((9001,), 23, 3), ((9,), 99, 17, 4), ((), 90_001, 5), ((), 53, 7, 1003):
+            for dtype in torch.float32, torch.float64:
+                X, y, coef, _ = constructed(*shape, dtype=dtype)
+                for solver in "auto", "lstsq":
+                    torch.testing.assert_close(tlr.fit(X, y, solver=solver).coef, coef.to(dtype), rtol=0, atol=1e-6)
+        X, y = torch.randn(9, 7, 40).double(), torch.randn(9, 7, 2).double()
+        torch.testing.assert_close(tlr.fit(X, y).coef, tlr.fit(X, y, solver="pinv").coef)
+        print(LANES)
+    """, NUMBA_CPU_NAME="generic") == "4"  # fmt: skip
+
+
+def test_it_works_where_no_cache_can_be_written():
+    assert run_python("""
+        from numba.core.caching import _CacheLocator
+        def refuse(self): raise PermissionError
+        _CacheLocator.ensure_cache_path = refuse
+        print(tlr.fit([[0], [1], [2]], [1, 3, 5]).coef.item())
+    """) == "2.0"  # fmt: skip
+
+
+def test_a_second_process_compiles_nothing():
+    code = "tlr.fit(torch.randn(9000, 20, 3), torch.randn(9000, 20))"
+    run_python(code)
+    log = run_python(code, NUMBA_DEBUG_CACHE="1")
+    assert "data loaded" in log and "data saved" not in log
