@@ -174,7 +174,8 @@ def frame_with(column):
     (dict(X=frame_with(pd.date_range("2020", periods=6))), "'odd' of X is dates.*subtract"),
     (dict(X=frame_with(pd.date_range("2020", periods=6, tz="UTC"))), "'odd' of X is dates"),
     (dict(X=frame_with(pd.date_range("2020", periods=6).date)), "'odd' of X is dates"),
-    (dict(y=pd.Series(range(6), dtype="category")), "y is categorical"), (dict(y=pd.Categorical(range(6))), "y is categorical"),
+    (dict(y=pd.Series(range(6), dtype="category")), "y is categorical"),
+    (dict(y=pd.Categorical(range(6))), "y is categorical"),
     (dict(X=torch.full((6, 2), 1.7e308, dtype=F64) * torch.tensor([1, -1] * 3)[:, None]), "overflow"),
 ])  # fmt: skip
 def test_bad_input_is_named(change, message):

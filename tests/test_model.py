@@ -118,7 +118,8 @@ def through_torch_save(model):
 
 
 @pytest.mark.parametrize("clone", [
-    copy.deepcopy, through_torch_save, lambda m: pickle.loads(pickle.dumps(m)), lambda m: pytree.tree_map(torch.clone, m)
+    copy.deepcopy, through_torch_save, lambda m: pickle.loads(pickle.dumps(m)),
+    lambda m: pytree.tree_map(torch.clone, m),
 ])  # fmt: skip
 def test_copies(fitted, clone):
     model, X, _ = fitted

@@ -137,7 +137,7 @@ def test_any_strides(fit, layout, batch, rows, features):
     assert_close(fit(X, y, weights=weights[..., 0], solver="cholesky").coef, want.coef, 1e-6)
 
 
-@pytest.mark.parametrize("name", "float16 bfloat16 int8 uint8 int16 uint16 int32 int64 bool".split())
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "int8", "uint8", "int16", "uint16", "int32", "int64", "bool"])
 def test_every_dtype_is_read_exactly(fit, name):
     dtype = getattr(torch, name)
     low, high = (0, 2) if name == "bool" else (-100, 100) if dtype.is_signed else (0, 256)

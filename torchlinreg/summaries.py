@@ -57,6 +57,21 @@ class Projector(NamedTuple):
     rows: Tensor  # (b,)
 
 
+class Adjoint(NamedTuple):
+    """What turns rows into their gradients. With a = [1, x - origin] and w the row's weight:
+
+        r[k] = (y[k] - origin) - a @ fit[k] for the K targets, and 0 for any further line
+        v[j] = a @ response[j]; where r[j] or v[j] is not finite, both are 0
+        dX = sum((w r[j]) response[j, 1:] - (w v[j]) fit[j, 1:]),  dy[k] = w v[k],  dw = sum(r[j] v[j])
+
+    A dw that overflows its dtype is 0. `derivatives.rule` derives this.
+    """
+
+    origin: Tensor  # (b, D + K), float64 like the others
+    fit: Tensor  # (b, J, 1 + D); J is K, or 2K where the rank is low
+    response: Tensor  # (b, J, 1 + D)
+
+
 def triangulate(data: Tensor, features: int) -> Tensor:
     """The top rows of the QR factor of (b, n, D + K). A non-finite column comes out as NaN."""
     # LAPACK's blocked updates would carry a NaN from one target into the others.

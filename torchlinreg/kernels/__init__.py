@@ -1,6 +1,7 @@
 """The back ends. Each is a module with the functions of `Backend`; the solvers use no others."""
 
 import importlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Protocol, cast
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..problem import Problem
 from ..solution import Solution
-from ..summaries import Elimination, Moments, Projector, Triangle
+from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
 from . import threads  # noqa: F401  (it must notice a fork that comes before the first fit)
 
 
@@ -38,6 +39,15 @@ class Backend(Protocol):
 
     def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
         """Apply solved designs to their targets. The flag promises that all are settled."""
+
+    def fused_inverse(self, problem: Problem, right: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """All of `derivatives.inverse.by_cholesky` in one go, or None if there is no kernel for this shape."""
+
+    def row_gradients(self, problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
+        """Fill dX (b, N, D), dy (b, N, K) and dw (b, N, 1), each contiguous float32 or float64, or None.
+
+        Like `moments` it takes any number of rows, and it reads them once.
+        """
 
 
 def backend_for(problem: Problem) -> Backend:

@@ -24,7 +24,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
         return Solution.through(part, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
 
     side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
-    numbers_each = (problem.features + problem.targets) * max(problem.rows, 4 * side + 8)
+    numbers_each = (problem.features + problem.targets) * max(problem.rows, 8 * side + 8)
     return solve_in_chunks(problem, numbers_each, solve_chunk)
 
 

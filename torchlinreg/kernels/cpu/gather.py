@@ -45,7 +45,7 @@ def gather_for(dtype: torch.dtype) -> Any:
 
     @intrinsic
     def read_one_each(_: Any, addresses: Any, offset: Any) -> Any:
-        return lowered(vector(addresses, types.int64), lambda b, *args: runs_at(b, *args, 1)[0])
+        return lowered(vector(addresses, types.int64), lambda b, lanes, offset: runs_at(b, lanes, offset, 1)[0])
 
     @intrinsic
     def read_adjacent(_: Any, address: Any) -> Any:

@@ -81,7 +81,7 @@ def _add_products(
 def _interpreted(builder: Any) -> dict[str, Any]:
     """The names in `cholesky`, with its stages as plain functions that write to `builder`."""
     apply = _Value(builder, None).apply
-    names = vars(cholesky) | dict(
+    names: dict[str, Any] = vars(cholesky) | dict(
         splat=lambda value: value,
         sqrt=lambda value: apply(simd.emit_sqrt, value),
         to_single=lambda value: apply(simd.emit_to_single, value),

@@ -1,0 +1,114 @@
+"""Derive the tables and the plot in `docs/benchmarks.md` from `bench/results`."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean
+
+import matplotlib.pyplot as plt
+
+from . import results
+from .suites import SUITES
+
+DOCS = Path(__file__).parents[1] / "docs"
+# Peers whose names start alike share a column, which shows the fastest of them.
+FAMILIES = ("torch lstsq", "normal equations")
+
+
+def by_case(suite):
+    cases = defaultdict(dict)
+    for row in results.read(suite):
+        cases[row["case"]][row["contender"]] = row
+    return cases
+
+
+def fastest(rows, names):
+    timed = [row for name, row in rows.items() if name.startswith(names) and row["best_ms"]]
+    return min(timed, key=lambda row: float(row["best_ms"]), default=None)
+
+
+def speed_up(rows, ours, peers):
+    return float(fastest(rows, peers)["best_ms"]) / float(rows[ours]["best_ms"])
+
+
+def table(header, lines):
+    return "\n".join("| " + " | ".join(line) + " |" for line in (header, ["---"] * len(header), *lines))
+
+
+def digits(number):
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def floors_table(suite):
+    cases, ratios = by_case(suite), defaultdict(list)
+    for case in SUITES[suite].CASES:
+        for floor in case.floors if case.name in cases else []:
+            ratios[floor].append(speed_up(cases[case.name], floor.ours, floor.peers))
+    lines = [
+        [
+            f.label,
+            " or ".join(f.peers),
+            f"**{digits(geometric_mean(r))}×**",
+            f"{digits(min(r))} to {digits(max(r))}" if len(r) > 1 else "",
+            f"{digits(f.ratio)}×",
+        ]
+        for f, r in ratios.items()
+    ]
+    return table(["Job", "Against the fastest", "Speed", "Range", "Floor"], lines)
+
+
+def times_table(suite):
+    cases = by_case(suite)
+    names = dict.fromkeys(name for rows in cases.values() for name in rows)
+    columns = list(dict.fromkeys(next((f for f in FAMILIES if name.startswith(f)), name) for name in names))
+
+    def cell(rows, column):
+        # A peer that is wrong stands aside for one of its family that is right.
+        right = {name: row for name, row in rows.items() if row["best_ms"] and float(row["error"]) < 0.01}
+        row = fastest(right, column) or fastest(rows, column)
+        return f"{digits(float(row['best_ms']))} ({float(row['error']):.0e})" if row else ""
+
+    lines = [
+        [case, digits(float(next(iter(rows.values()))["read_ms"])), *(cell(rows, column) for column in columns)]
+        for case, rows in cases.items()
+    ]
+    return table(["Case", "Read once", *columns], lines)
+
+
+def machine(suite):
+    return "\n".join(sorted({f"Measured on {row['hardware']}, with {row['software']}." for row in results.read(suite)}))
+
+
+def resources_table(_):
+    lines = [[r["case"], f"{r['value']} {r['unit']}", f"{r['limit']} {r['unit']}"] for r in results.read("resources")]
+    return table(["What", "Measured", "Limit"], lines)
+
+
+def plot():
+    cases = {
+        name.removesuffix(", float32"): rows
+        for name, rows in by_case("fit").items()
+        if name.endswith("float32") and fastest(rows, "numpy lstsq") and fastest(rows, "normal")
+    }
+    figure, axes = plt.subplots(figsize=(8, 4.4), layout="constrained")
+    for peer, marker in ("tlr auto", "o"), ("normal equations", "s"), ("torch lstsq", "^"), ("numpy lstsq", "x"):
+        times = [float(fastest(rows, peer)["best_ms"]) for rows in cases.values()]
+        axes.plot(times, list(cases), marker, label=peer.replace("tlr auto", "torchlinreg"))
+    axes.set(xscale="log", xlabel="milliseconds (less is better)", title="One call, float32, on the CPU")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(DOCS / "benchmarks.png", dpi=110)
+
+
+def main():
+    """Fill in each `<!-- floors: suite -->` ... `<!-- end -->`, and likewise the other kinds."""
+    makers = dict(floors=floors_table, times=times_table, machine=machine, resources=resources_table)
+    page = DOCS / "benchmarks.md"
+    pattern = re.compile(r"(<!-- (\w+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(pattern.sub(lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page.read_text()))
+    plot()
+
+
+if __name__ == "__main__":
+    main()

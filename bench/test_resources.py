@@ -1,0 +1,55 @@
+"""Start-up time and peak memory, each in a process of its own. Memory is read from Linux's /proc."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+FIRST_FIT = """
+import time, torch
+X, y = torch.randn({shape}), torch.randn({shape})[..., 0]
+start = time.perf_counter()
+import torchlinreg as tlr
+tlr.fit(X, y)
+print(time.perf_counter() - start)
+"""
+
+PEAK = """
+import torch, torchlinreg as tlr
+from torch import rand, randn
+from torch.utils._pytree import tree_leaves
+def status(key):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(key)) * 1024
+X, y, weights = {data}
+tlr.fit(randn(9, 2), randn(9))
+open("/proc/self/clear_refs", "w").write("5")
+before = status("VmRSS")
+model = tlr.fit(X, y, weights=weights, solver="{solver}")
+print((status("VmHWM") - before - sum(t.untyped_storage().nbytes() for t in tree_leaves(model))) / 1e6)
+"""
+
+MEMORY = {
+    "20,000,000×8": "randn(20_000_000, 8), randn(20_000_000), None",
+    "2,000,000 of 16×3": "randn(2_000_000, 16, 3), randn(2_000_000, 16), None",
+    "one 1000×20 design for 100,000 problems": "randn(1, 1000, 20), randn(100_000, 1000), None",
+    "one 288×97 design, 5,000 sets of weights": "randn(1, 288, 97), randn(5000, 288), rand(5000, 288)",
+}
+
+
+def measure(code, **environment):
+    return float(subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment))
+
+
+@pytest.mark.parametrize("shape", [(100, 5), (100_000, 32, 8), (1_000_000, 12)], ids=str)
+def test_first_fit(rows, tmp_path, shape):
+    for cache, limit in ("cold", 5), ("warm", 1):
+        seconds = measure(FIRST_FIT.format(shape=shape), NUMBA_CACHE_DIR=str(tmp_path))
+        case = f"import and first fit of {shape}, {cache} cache"
+        rows["resources"].append({"case": case, "value": f"{seconds:.2f}", "limit": limit, "unit": "s"})
+
+
+@pytest.mark.parametrize("data", MEMORY)
+def test_memory(rows, data):
+    peak = max(measure(PEAK.format(data=MEMORY[data], solver=solver)) for solver in ("auto", "lstsq", "pinv"))
+    rows["resources"].append({"case": f"work space for {data}", "value": f"{peak:.0f}", "limit": 256, "unit": "MB"})

@@ -1,0 +1,51 @@
+"""The examples, the docstrings and the Python in the docs all run."""
+
+import doctest
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import torchlinreg as tlr
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+def run_example(name, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_the_photograph(monkeypatch, capsys, tmp_path):
+    printed = run_example("photograph.py", monkeypatch, capsys, str(tmp_path / "fits.png"))
+    assert re.search(r"torchlinreg.fit +\d+ ms +0\n", printed) and "266,914" in printed
+    assert (tmp_path / "fits.png").stat().st_size > 10_000
+
+
+def test_the_diabetes_data(monkeypatch, capsys):
+    assert run_example("diabetes.py", monkeypatch, capsys).count("MSE 2859.6963") == 5
+
+
+@pytest.mark.parametrize("name", [name for name in tlr.__all__ if ">>>" in getattr(tlr, name).__doc__])
+def test_docstrings(name):
+    test = doctest.DocTestParser().get_doctest(getattr(tlr, name).__doc__, {}, name, None, None)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs(page, monkeypatch, tmp_path):
+    """A page's blocks run in order. A line `expression  # -> text` must print as that text."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+    def check(value, text):
+        assert repr(value) == text
+
+    names = {"check": check}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(re.sub(r"(?m)^(\S.*?)  # -> (.*)$", lambda m: f"check({m[1]}, {m[2]!r})", block), names)
