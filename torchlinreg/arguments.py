@@ -11,6 +11,7 @@ from torch import Tensor
 from .inputs import HALF_OR_SINGLE, ArrayLike, check_row_indexes, to_tensor
 from .problem import Omit, Problem
 from .tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
+from .transforms import is_traced
 
 NAN_POLICIES = ("raise", "omit", "propagate")
 
@@ -84,6 +85,12 @@ def check_choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
 
 
+def check_ridge(ridge: Tensor) -> None:
+    valid = (ridge >= 0) & (ridge < math.inf)
+    if not valid.all():
+        raise ValueError(f"ridge must be finite and at least 0, got {ridge[~valid][0].item()}")
+
+
 def warn_if_feature_axis_is_missing(problem: Problem) -> None:
     """Signals of shape (B, N) in both X and y read as one wide problem with N targets."""
     if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.has_ridge:
@@ -141,12 +148,11 @@ def _to_weights(value: ArrayLike, rows: int, device: torch.device) -> Tensor:
 
 
 def _to_ridge(value: ArrayLike, batch: tuple[int, ...], targets: int | None, device: torch.device) -> Tensor | float:
+    if isinstance(value, int | float) and 0 <= value < math.inf:
+        return float(value)
     ridge = to_tensor("ridge", value).double()
-    valid = (ridge >= 0) & (ridge < math.inf)
-    if not valid.all():
-        raise ValueError(f"ridge must be finite and at least 0, got {ridge[~valid][0].item()}")
-    if ridge.ndim == 0 and not ridge.requires_grad:
-        return ridge.item()
+    if not is_traced():  # else the operator checks it
+        check_ridge(ridge)
     ridge = ridge.to(device)
     if ridge.ndim == 0:
         return ridge.reshape([1] * (len(batch) + 2))

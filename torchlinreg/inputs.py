@@ -42,7 +42,7 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
         cure = _SPLIT if value.is_complex() else f"pass {name}.float()"
         raise TypeError(f"{name} has dtype {value.dtype}, which cannot be fitted; {cure}")
     # A kernel reads the storage, where a lazily negated tensor has the wrong sign.
-    return value.resolve_neg() if value.is_neg() else value
+    return value if torch.compiler.is_compiling() or not value.is_neg() else value.resolve_neg()
 
 
 def is_pandas(value: object, *kinds: str) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from . import scoring
+from . import prediction, scoring
 from .arguments import to_design, to_problem
 from .inputs import ArrayLike, Names, check_row_indexes, pick_columns
 from .problem import Problem
@@ -59,11 +59,11 @@ class LinearModel:
         They are more accurate than `X @ coef + intercept` where the data lies far from zero.
         """
         X = to_design(pick_columns(X, self.feature_names), self.coef.device)
-        return self._like_y(scoring.evaluate(*self._line_up(to_problem(X, X[..., :0])[0])))
+        return self._like_y(prediction.evaluate(*self._line_up(to_problem(X, X.detach()[..., :0])[0])))
 
     def residuals(self, X: ArrayLike, y: ArrayLike) -> Tensor:
         """`y - predict(X)`, without the rounding of the prediction."""
-        return self._like_y(scoring.evaluate(*self._data(X, y, None, "propagate")))
+        return self._like_y(prediction.evaluate(*self._data(X, y, None, "propagate")))
 
     def mse(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`sum(weights * residuals²) / sum(weights)`, shaped like `intercept`."""
@@ -145,11 +145,13 @@ class LinearModel:
     def _like_y(self, by_target: Tensor) -> Tensor:
         return by_target if self._many_targets else by_target.squeeze(-1)
 
-    def _planes(self) -> scoring.Planes:
+    def _planes(self) -> prediction.Planes:
         coef = self.coef.mT if self._many_targets else self.coef.unsqueeze(-2)
-        return scoring.Planes(coef, self._centre, self._level)
+        return prediction.Planes(coef, self._centre, self._level)
 
-    def _data(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> tuple[Problem, scoring.Planes]:
+    def _data(
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str
+    ) -> tuple[Problem, prediction.Planes]:
         check_row_indexes(X=X, y=y, weights=weights)
         X = to_design(pick_columns(X, self.feature_names), self.coef.device)
         problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets)
@@ -160,7 +162,7 @@ class LinearModel:
             )
         return self._line_up(problem)
 
-    def _line_up(self, problem: Problem) -> tuple[Problem, scoring.Planes]:
+    def _line_up(self, problem: Problem) -> tuple[Problem, prediction.Planes]:
         if problem.features != self._centre.shape[-1]:
             raise ValueError(
                 f"X has shape {tuple(problem.X.shape)}, but the model has "
@@ -170,7 +172,7 @@ class LinearModel:
             raise ValueError(
                 f'X is on {problem.device}, but the model on {self.coef.device}; use model.to("{problem.device}")'
             )
-        return scoring.line_up(problem, self._planes())
+        return prediction.line_up(problem, self._planes())
 
     def _leaves(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._TENSORS]

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from . import derivatives
 from .arguments import check_choice, to_problem, warn_if_feature_axis_is_missing
 from .faults import name_problem
 from .inputs import ArrayLike, Names, column_names
@@ -71,9 +71,9 @@ def fit(
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     names = None if isinstance(X, Tensor) else column_names(X)
-    _refuse_derivatives(problem)
     if isinstance(solver, str) and solver != "gd":
-        return LinearModel(ladder.solve(problem, solver, nan_policy), many_targets, names)
+        return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, names)
+    derivatives.refuse(problem, "gradient descent")
     settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
     return _fit_by_descent(problem, settings, nan_policy, many_targets, names)
 
@@ -93,14 +93,3 @@ def _fit_by_descent(
             model,
         )
     return model
-
-
-def _refuse_derivatives(problem: Problem) -> None:
-    for name, value in (("X", problem.X), ("y", problem.y), ("weights", problem.weights), ("ridge", problem.ridge)):
-        if isinstance(value, Tensor) and (
-            (value.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(value).tangent is not None
-        ):
-            raise ValueError(
-                f"{name} requires grad, but this fit cannot be differentiated; "
-                f"pass {name}.detach(), or fit inside torch.no_grad()"
-            )

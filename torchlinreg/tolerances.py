@@ -20,6 +20,9 @@ DOUBLE_CUTOFF = 50 * EPS64
 # The largest estimated error that a result of each dtype may carry before it is rounded.
 ACCURACY = {torch.float32: 2e-7, torch.float64: 1e-13}
 
+# The same for a gradient. Beyond it, the Gram matrix is inverted by QR.
+GRADIENT_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-10}
+
 # Each refinement must shrink the error by at least this, so that a few of them are enough.
 MAX_CONTRACTION = 1e-4
 MAX_REFINEMENTS = 3

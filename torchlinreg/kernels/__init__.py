@@ -40,7 +40,7 @@ class Backend(Protocol):
     def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
         """Apply solved designs to their targets. The flag promises that all are settled."""
 
-    def fused_inverse(self, problem: Problem, right: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    def fused_inverse(self, problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
         """All of `derivatives.inverse.by_cholesky` in one go, or None if there is no kernel for this shape."""
 
     def row_gradients(self, problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
@@ -48,6 +48,9 @@ class Backend(Protocol):
 
         Like `moments` it takes any number of rows, and it reads them once.
         """
+
+    def fused_evaluate(self, problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> bool:
+        """Fill `out` with the r of `Adjoint`, or with predictions if there is no y. False if there is no kernel."""
 
 
 def backend_for(problem: Problem) -> Backend:

@@ -18,6 +18,11 @@ MAX_NARROW_SUMS = 105
 # The kernel for wide problems holds them whole: this many numbers in each lane are 8 MB.
 MAX_WIDE_NUMBERS = 2**17
 
+# The kernel that maps rows to gradients or residuals is not blocked; past these, BLAS is faster.
+MAX_ROW_LINES, MAX_ROW_FEATURES = 16, 256
+# With fewer numbers than this, a few torch operations predict sooner than a kernel is launched.
+MIN_ROW_NUMBERS = 20_000
+
 # Longer problems are summed in segments, which bounds the rounding of the sums.
 MAX_LANE_ROWS = 8192
 # The same for QR, whose rounding must stay well below the rank rule's cut-off.

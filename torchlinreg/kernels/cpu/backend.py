@@ -1,7 +1,5 @@
 """The primitives of `kernels.Backend`: choose a kernel and its sizes, allocate, and launch."""
 
-import ctypes
-import math
 from dataclasses import replace
 
 import torch
@@ -15,24 +13,17 @@ from .. import portable, routing, threads
 from .describe import describe, direct_output, specialise
 from .job import JobRecord, LayoutRecord
 from .row_passes import SEGMENT_ROWS, RowPasses
-from .schedule import new_doubles, run, task_size
+from .schedule import new_doubles, run, run_groups, task_size
 from .simd import LANES
-from .sizes import fit_cost, layout_for
+from .sizes import fills_lanes, fit_cost, layout_for
 
 
 def fused_cholesky(problem: Problem) -> tuple[Solution, bool] | None:
     count, features = problem.count, problem.features
     at = layout_for(problem, problem.rows)
     cost = fit_cost(at, problem.rows)
-    if problem.rows <= routing.MAX_LANE_ROWS and features <= routing.MAX_LANE_FEATURES:
-        if cost <= routing.LAUNCH_COST:
-            return _fit_batch(problem, at, cost)
-        # Idle lanes and threads cost as much as busy ones; each problem apart has its lanes to add up.
-        team = threads.available()
-        in_batch = math.ceil(count / LANES / team) * cost
-        apart = 1.15 * cost + routing.LAUNCH_COST + 8 * LANES * at.gram_rows * at.gram_step
-        if in_batch <= count / LANES / team * apart + routing.LAUNCH_COST:
-            return _fit_batch(problem, at, cost)
+    if fills_lanes(problem, at, cost):
+        return _fit_batch(problem, at, cost)
     if features > (routing.MAX_LONE_FEATURES if count < LANES else routing.MAX_LANE_FEATURES):
         return None
     numbers_each = at.tables + at.gram_rows * at.gram_step * -(-problem.rows // SEGMENT_ROWS)
@@ -53,7 +44,7 @@ def _fit_batch(problem: Problem, at: LayoutRecord, cost: int) -> tuple[Solution,
     if cost * job.count > routing.NARROW_COST * LANES:
         specialise(job, problem, down_rows=False)
     _refine_if_free(job, cost * -(-job.count // LANES))
-    _run_groups("batch.fit_batch", job, job, cost)
+    run_groups("batch.fit_batch", job, job, cost, job.at.size)
     return solution, not job.unsettled
 
 
@@ -87,7 +78,7 @@ def fused_dual(problem: Problem) -> tuple[Solution, bool] | None:
     job.noise = summation_noise(features / 32)
     record = WideRecord(job)
     record.allot(features, targets)
-    _run_groups("wide.fit_wide", record, record.job, cost)
+    run_groups("wide.fit_wide", record, record.job, cost, record.job.at.size)
     return solution, not record.job.unsettled
 
 
@@ -121,7 +112,7 @@ def triangle(problem: Problem) -> Triangle:
     job = describe(problem, at)
     out, totals = new_doubles(count, features + 2, at.columns - 1), new_doubles(count, 3)
     job.sums, job.estimates = out.data_ptr(), totals.data_ptr()
-    _run_groups("householder.reduce_batch", job, job, cost)
+    run_groups("householder.reduce_batch", job, job, cost, job.at.size)
     weight, pair_weight, rows = totals.unbind(1)
     return Triangle(out[:, :-2], out[:, -2], out[:, -1], weight, pair_weight, rows.long())
 
@@ -172,12 +163,6 @@ def project(problem: Problem, projector: Projector) -> tuple[Solution, bool]:
     cost = width * (problem.rows + 8) * (lines + 8)
     run("projection.project", record, job.count * record.strips, cost, record.job.at.size * LANES)
     return solution, not record.job.unsettled
-
-
-def _run_groups(name: str, record: ctypes.Structure, job: JobRecord, cost: int) -> None:
-    """Run a kernel that takes LANES problems at a time, at `cost` for those."""
-    job.task_size = size = task_size(job.count, cost / LANES, LANES) if job.count > LANES else LANES
-    run(name, record, -(-job.count // size), cost * size // LANES, job.at.size * LANES)
 
 
 def _refine_if_free(job: JobRecord, cost: int) -> None:

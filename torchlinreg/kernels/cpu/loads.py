@@ -53,6 +53,12 @@ def read_runs(builder: Any, dtype: torch.dtype, addresses: list[Any], length: in
     ]
 
 
+def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """LANES vectors, with the roles of vector and lane swapped."""
+    pieces = [(vector, [(e, i) for e in range(LANES)]) for i, vector in enumerate(vectors)]
+    return [vector for vector, _ in _sort(builder, pieces)]
+
+
 def _sort(builder: Any, pieces: list[Any]) -> list[Any]:
     """Swap elements between pairs of pieces until each holds all the lanes of its e's."""
     if len(pieces) == 1:

@@ -23,3 +23,11 @@ def write(address: int, kind: int, start: int, step: int, lanes: int, values: Ve
             for lane in range(LANES):
                 if lane < lanes:
                     integers(address)[start + lane * step + i] = value[lane]
+
+
+@stage
+def read(address: int, start: int, step: int, lanes: int, values: Vectors, count: int) -> None:
+    """The reverse of `write`, from doubles. Lanes past the last repeat it."""
+    for i in range(count):
+        for lane in range(LANES):
+            doubles(values + i)[lane] = doubles(address)[start + min(lane, lanes - 1) * step + i]

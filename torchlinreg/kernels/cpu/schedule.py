@@ -14,8 +14,8 @@ import torch
 
 from ...problem import CHUNK
 from .. import routing, threads
-from .job import integer_fields, record_type
-from .simd import fetch_add, integers
+from .job import JobRecord, integer_fields, record_type
+from .simd import LANES, fetch_add, integers
 from .stage import call_at, entry_point
 
 # Numba's calling convention puts places for the result and for an exception before the arguments.
@@ -59,6 +59,12 @@ def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_dou
         stop = min(start + step, tasks)
         schedule = ScheduleRecord(start, 0, stop, address, ctypes.addressof(job), work.data_ptr(), 8 * work_doubles)
         threads.run(work_through.address, ctypes.addressof(schedule), team)
+
+
+def run_groups(name: str, record: ctypes.Structure, job: JobRecord, cost: int, work_vectors: int) -> None:
+    """Run a kernel that takes LANES problems at a time, at `cost` for those. `job` is part of `record`."""
+    job.task_size = size = task_size(job.count, cost / LANES, LANES) if job.count > LANES else LANES
+    run(name, record, -(-job.count // size), cost * size // LANES, work_vectors * LANES)
 
 
 def task_size(count: int, cost_each: float, multiple: int = 1) -> int:

@@ -1,7 +1,11 @@
 """The tile that suits a problem, and what the work on it costs."""
 
+import math
+
 from ...problem import Problem
+from .. import routing, threads
 from .job import LayoutRecord, layout, round_up
+from .simd import LANES
 
 # A tile this large (16 KB with 8 lanes) shares the first-level cache with the data on its way in.
 TILE_VECTORS = 256
@@ -25,3 +29,15 @@ def row_cost(at: LayoutRecord) -> int:
 def fit_cost(at: LayoutRecord, rows: int) -> int:
     """The same for `rows` rows and the solve."""
     return row_cost(at) * int(rows + at.terms + 16)
+
+
+def fills_lanes(problem: Problem, at: LayoutRecord, cost: int) -> bool:
+    """Whether a problem in each lane, at `cost` for all lanes, beats each problem's rows in the lanes."""
+    if problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES:
+        return False
+    if cost <= routing.LAUNCH_COST:
+        return True
+    # Idle lanes and threads cost as much as busy ones; each problem apart has its lanes to add up.
+    rounds = problem.count / LANES / threads.available()
+    apart = 1.15 * cost + routing.LAUNCH_COST + 8 * LANES * at.gram_rows * at.gram_step
+    return bool(math.ceil(rounds) * cost <= rounds * apart + routing.LAUNCH_COST)

@@ -57,12 +57,8 @@ def locate(job: Job, work: Vectors, first: int, spacing: int) -> None:
 
 
 @stage
-def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: int) -> bool:
-    """Read `rows` rows from row + lane * spacing on, and count the usable ones.
-
-    Lanes that would start at `stop` or later get weight 0. Returns whether any weight may differ
-    from 1. A weight that is negative or not finite gives a root that spoils its lane.
-    """
+def gather_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: int) -> None:
+    """Read `rows` rows from row + lane * spacing on, as they are. No lane starts at `stop` or later."""
     at = job.at
     tile, step, bases = work + at.tile, at.tile_step, integers(work + at.bases)
     count_up = integers(work + at.tables)
@@ -70,7 +66,7 @@ def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: 
     rows_on, problems_on = max(rows, spacing * LANES), 0
     if spacing == 0 and row + rows == stop:
         rows_on, problems_on = -row, LANES
-    for operand in range(0 if job.weights.address else 1, 3):
+    for operand in range(3):
         source, base, first, columns = job.weights, bases + 2 * LANES, 0, 1
         if operand == 1:
             source, base, first, columns = job.x, bases, 1, at.features
@@ -78,9 +74,21 @@ def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: 
             source, base, first, columns = job.y, bases + LANES, at.terms, at.targets
         ahead = rows_on * source.row_step + problems_on * source.batch_step
         out, table = tile + first * step, count_up + first * at.tile_rows
-        call_at(source.gather, (source, base, row, spacing, stop - 1, rows, columns, ahead, out, step, table, count_up))
+        if source.address:
+            arguments = source, base, row, spacing, stop - 1, rows, columns, ahead, out, step, table, count_up
+            call_at(source.gather, arguments)
 
-    state = work + at.state
+
+@stage
+def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: int) -> bool:
+    """Gather a tile, turn its weights into their roots, and count the usable rows.
+
+    Lanes that would start at `stop` or later get weight 0. Returns whether any weight may differ
+    from 1. A weight that is negative or not finite gives a root that spoils its lane.
+    """
+    at = job.at
+    tile, step, state = work + at.tile, at.tile_step, work + at.state
+    gather_tile(job, work, row, rows, spacing, stop)
     if not job.weights.address:
         for n in range(rows):
             tile[n] = splat(1.0)

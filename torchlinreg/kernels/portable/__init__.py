@@ -5,10 +5,10 @@ a TF32 setting touches.
 """
 
 from .elimination import least_norm
-from .gradients import fused_inverse, row_gradients
+from .gradients import fused_evaluate, fused_inverse, row_gradients
 from .passes import centred_rows, fused_cholesky, fused_dual, moments, project, residual_products, triangle
 
 __all__ = [
-    "centred_rows", "fused_cholesky", "fused_dual", "fused_inverse", "least_norm", "moments", "project", "residual_products",
+    "centred_rows", "fused_cholesky", "fused_dual", "fused_evaluate", "fused_inverse", "least_norm", "moments", "project", "residual_products",
     "row_gradients", "triangle",
 ]  # fmt: skip

@@ -10,8 +10,12 @@ from ...problem import Problem, spans
 from ...summaries import Adjoint
 
 
-def fused_inverse(problem: Problem, right: Tensor) -> None:
+def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> None:
     return None
+
+
+def fused_evaluate(problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> bool:
+    return False
 
 
 def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:

@@ -1,0 +1,33 @@
+"""The closed form as a differentiable, traceable step.
+
+`rule` gives first derivatives in reverse mode, for every solver and back end. `replay` states the
+solution in plain torch, for forward mode and higher orders. `operators` shows both to torch as
+opaque operators, and `autograd` ties those together.
+"""
+
+from ..problem import Problem
+from ..solution import Solution
+from ..solvers import ladder
+from ..transforms import is_traced, needs_derivative
+from .autograd import differentiable_fit
+
+
+def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
+    """`ladder.solve`, under whatever autograd or a transform is doing."""
+    if is_recording(problem) or is_traced():
+        return differentiable_fit(problem, solver, nan_policy)
+    return ladder.solve(problem, solver, nan_policy)
+
+
+def is_recording(problem: Problem) -> bool:
+    return any(needs_derivative(value) for value in (problem.X, problem.y, problem.weights, problem.ridge))
+
+
+def refuse(problem: Problem, what: str) -> None:
+    """Raise if the caller would expect a derivative of `what`, which has none."""
+    for name in "X", "y", "weights", "ridge":
+        if needs_derivative(getattr(problem, name)):
+            raise ValueError(
+                f"{name} requires grad, but {what} cannot be differentiated; "
+                f"pass {name}.detach(), or call it inside torch.no_grad()"
+            )

@@ -1,0 +1,109 @@
+"""Which derivative serves which request.
+
+A `jvp` rule on an `autograd.Function` gives silent zeros under forward-over-forward, so there is
+none here: while forward mode is active, the derivatives come from `replay`'s plain operations.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..problem import Problem
+from ..solution import Solution
+from ..transforms import is_forward_mode
+from . import operators
+from .operators import Settings
+from .replay import replay
+
+
+def differentiable_fit(problem: Problem, solver: str, nan_policy: str) -> Solution:
+    data, settings = operators.take_apart(problem, solver, nan_policy)
+    if not is_forward_mode():
+        return Solution(*_Fit.apply(*data, settings))
+    solution = Solution(*operators.fit(*_detached(data), *settings))
+    coef, intercept, offset = ((t - t.detach()).to(problem.dtype) for t in _replay(data, solution, settings))
+    level = solution.level + torch.nn.functional.pad(offset[..., None], (1, 0))
+    return solution._replace(coef=solution.coef + coef, intercept=solution.intercept + intercept, level=level)
+
+
+class _Fit(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(X: Tensor, y: Tensor, weights: Any, ridges: Any, settings: Settings) -> Any:
+        return operators.fit(X, y, weights, ridges, *settings)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.settings = inputs[4]
+        ctx.save_for_backward(*inputs[:4], output[0], *output[2:])
+        ctx.mark_non_differentiable(output[2], output[4])
+
+    @staticmethod
+    def backward(ctx: Any, d_coef: Tensor, d_intercept: Tensor, _: Any, d_level: Tensor, __: Any) -> Any:
+        data, saved, needs = ctx.saved_tensors[:4], _detached(ctx.saved_tensors[4:]), ctx.needs_input_grad[:4]
+        given = d_coef, d_intercept[..., None], d_level
+        if is_forward_mode():
+            found = _replayed_gradients(data, saved, given, needs, ctx.settings)
+        elif torch.is_grad_enabled():
+            found = _Gradients.apply(*data, *saved, *given, needs, ctx.settings)
+        else:
+            found = operators.gradients(*data, *saved, *given, needs, *ctx.settings)
+        return *(gradient if need else None for gradient, need in zip(found, needs, strict=True)), None
+
+
+class _Gradients(torch.autograd.Function):
+    """First derivatives stay fused under `create_graph` and `torch.func`; only the next are replayed."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return operators.gradients(*arguments[:12], *arguments[12])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.needs, ctx.settings = inputs[11:]
+        ctx.save_for_backward(*inputs[:11])
+
+    @staticmethod
+    def backward(ctx: Any, *d_gradients: Tensor) -> Any:
+        inputs, needs = ctx.saved_tensors, ctx.needs
+
+        def first_order(*inputs: Any) -> list[Tensor]:
+            found = _replayed_gradients(inputs[:4], inputs[4:8], inputs[8:], needs, ctx.settings)
+            return [gradient for gradient, need in zip(found, needs, strict=True) if need]
+
+        given = [gradient for gradient, need in zip(d_gradients, needs, strict=True) if need]
+        return *_pull_back(first_order, inputs, ctx.needs_input_grad[:11], given), None, None
+
+
+def _replay(data: Any, solution: Solution, settings: Settings) -> tuple[Tensor, ...]:
+    problem = operators.put_together(data, settings)
+    if not operators.has_targets_apart(problem):
+        return replay(problem, solution, operators.root(*_detached(data), *settings))
+    data = operators.take_apart(problem.target_by_target(), settings.solver, settings.nan_policy)[0]
+    coef, intercept, offset = _replay(data, solution.targets_apart(), settings)
+    return coef.squeeze(-2), intercept.squeeze(-1), offset.squeeze(-1)
+
+
+def _replayed_gradients(data: Any, saved: Any, given: Any, needs: Any, settings: Settings) -> list[Any]:
+    (coef, centre, level, counts), (d_coef, d_intercept, d_level) = saved, given
+    solution = Solution(coef, level[..., 0], centre, level, counts)
+    given = d_coef.double(), d_intercept[..., 0].double(), d_level[..., 1].double()
+    return _pull_back(lambda *data: _replay(data, solution, settings), data, needs, given)
+
+
+def _pull_back(function: Any, inputs: Any, needs: Any, given: Any) -> list[Any]:
+    """The gradients of the needed inputs, and None for the others."""
+
+    def of_needed(needed: dict[int, Tensor]) -> Any:
+        return function(*(needed.get(i, value) for i, value in enumerate(inputs)))
+
+    (found,) = torch.func.vjp(of_needed, {i: inputs[i] for i, need in enumerate(needs) if need})[1](given)
+    return [found.get(i) for i in range(len(inputs))]
+
+
+def _detached(tensors: Any) -> list[Any]:
+    return [None if tensor is None else tensor.detach() for tensor in tensors]

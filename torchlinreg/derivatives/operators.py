@@ -1,0 +1,131 @@
+"""The fit, its gradients and its inverse root as operators, which tracing and `vmap` cannot see into.
+
+Each takes X, y, weights and ridges with the same number of batch dimensions, then `Settings`.
+They have no derivatives of their own: `autograd` supplies those.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..arguments import check_ridge
+from ..problem import Omit, Problem
+from ..solution import Solution
+from ..solvers import ladder
+from . import inverse, rule
+
+_DATA = "Tensor X, Tensor y, Tensor? weights, Tensor? ridges"
+_SETTINGS = "float ridge, bool intercept, float cutoff, bool single, str solver, str nan_policy, str device"
+
+
+class Settings(NamedTuple):
+    ridge: float  # if there is no tensor of ridges
+    intercept: bool
+    cutoff: float
+    single: bool
+    solver: str
+    nan_policy: str
+    device: str  # that computes, or "" for the data's own
+
+
+def take_apart(problem: Problem, solver: str, nan_policy: str) -> tuple[tuple[Any, ...], Settings]:
+    ridges, ridge = (problem.ridge, 0.0) if isinstance(problem.ridge, Tensor) else (None, problem.ridge)
+    device = "" if problem.device == problem.X.device else str(problem.device)
+    single = problem.dtype is torch.float32
+    settings = Settings(ridge, problem.intercept, problem.cutoff, single, solver, nan_policy, device)
+    return (problem.X, problem.y, problem.weights, ridges), settings
+
+
+def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
+    """The problem, over a batch that also covers `others`."""
+    X, y, weights, ridges = data
+    return Problem(
+        X, y, weights, settings.ridge if ridges is None else ridges,
+        tuple(torch.broadcast_shapes(*(t.shape[:-2] for t in (*data, *others) if t is not None))),
+        X.shape[-2], X.shape[-1], y.shape[-1], settings.intercept,
+        Omit.IN_X_OR_Y if settings.nan_policy == "omit" else Omit.NOWHERE, settings.cutoff,
+        torch.float32 if settings.single else torch.float64, torch.device(settings.device or X.device),
+    )  # fmt: skip
+
+
+def has_targets_apart(problem: Problem) -> bool:
+    """Whether the targets may differ in their rows or their ridge, and so each gets a centre."""
+    own_ridges = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
+    return problem.targets > 1 and (problem.omit is not Omit.NOWHERE or own_ridges)
+
+
+def _fit_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    problem = put_together(arguments[:4], Settings(*arguments[4:]))
+    return tuple(Solution.empty(problem, problem.targets if has_targets_apart(problem) else 1))
+
+
+def _fit(*arguments: Any) -> tuple[Tensor, ...]:
+    settings = Settings(*arguments[4:])
+    problem = put_together(arguments[:4], settings)
+    if isinstance(problem.ridge, Tensor):
+        check_ridge(problem.ridge)
+    solution = ladder.solve(problem, settings.solver, settings.nan_policy)
+    centre = solution.centre.expand_as(solution.coef) if has_targets_apart(problem) else solution.centre
+    return tuple(part.contiguous() for part in solution._replace(centre=centre))
+
+
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    data, needs = arguments[:4], arguments[11]
+    return tuple(t.new_empty(t.shape) if need else data[0].new_empty(0) for t, need in zip(data, needs, strict=True))
+
+
+def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    fitted, needs, settings = rule.Fitted(*arguments[4:11]), arguments[11], Settings(*arguments[12:])
+    found = rule.gradients(put_together(arguments[:4], settings, *fitted), fitted, needs, settings.solver)
+    return tuple(arguments[0].new_empty(0) if gradient is None else gradient for gradient in found)
+
+
+def _root_shapes(*arguments: Any) -> Tensor:
+    problem = put_together(arguments[:4], Settings(*arguments[4:]))
+    rows = problem.rows if problem.is_wide else problem.features
+    return problem.X.new_empty(*problem.batch, rows, problem.features, dtype=torch.float64)
+
+
+def _root(*arguments: Any) -> Tensor:
+    problem, out = put_together(arguments[:4], Settings(*arguments[4:])), _root_shapes(*arguments)
+    flat = out.view(problem.count, *out.shape[-2:])
+    for place, part in problem.chunks(inverse.orthogonal_numbers(problem)) if out.numel() else []:
+        flat[place] = inverse.inverse_root(part, kernels.backend_for(part))[1]
+    return out
+
+
+def _define(name: str, schema: str, compute: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
+    torch.library.define(f"torchlinreg::{name}", schema)
+    torch.library.impl(f"torchlinreg::{name}", "CompositeExplicitAutograd", compute)
+    torch.library.register_fake(f"torchlinreg::{name}", shapes)
+    operator = getattr(torch.ops.torchlinreg, name).default
+
+    def batched(info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
+        """The mapped axis becomes one more batch dimension."""
+        moved = [
+            (value[None] if axis is None else value.movedim(axis, 0)) if isinstance(value, Tensor) else value
+            for value, axis in zip(arguments, axes, strict=True)
+        ]
+        if name != "gradients":
+            return operator(*moved), 0
+        needs = arguments[11]  # each index of the mapped axis gets a gradient of its own
+        for i in range(4):
+            moved[i] = moved[i].expand(info.batch_size, *moved[i].shape[1:]) if needs[i] else moved[i]
+        return operator(*moved), tuple(0 if need else None for need in needs)
+
+    torch.library.register_vmap(f"torchlinreg::{name}", batched)
+    return operator
+
+
+_FITTED = ", ".join(f"Tensor {name}" for name in rule.Fitted._fields)
+fit = _define("fit", f"({_DATA}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _fit, _fit_shapes)
+gradients = _define(
+    "gradients",
+    f"({_DATA}, {_FITTED}, bool[] needs, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _gradients,
+    _gradient_shapes,
+)
+root = _define("root", f"({_DATA}, {_SETTINGS}) -> Tensor", _root, _root_shapes)

@@ -1,0 +1,49 @@
+"""The solution as a plain torch function of the data, with the right derivatives of every order.
+
+Its values are not used. With H = pinv(R) frozen at the given data, A H H^T H spans the row space of
+any nearby data of the same rank and equals H at the given data. In that basis M the normal
+equations are near the identity, however ill-conditioned or singular A is.
+"""
+
+import torch
+from torch import Tensor
+
+from ..problem import Problem
+from ..solution import Solution
+
+
+def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The coef, intercept and offset, and 0 where they are NaN. `root` is H^T, (B, m, D).
+
+    The targets of a problem must share their rows and their ridge.
+    """
+    X, y = problem.X.double(), problem.y.double()
+    centre, base = (t.double().nan_to_num(0.0, 0.0, 0.0) for t in (solution.centre, solution.level[..., :1].mT))
+    weights = torch.ones_like(y[..., :1]) if problem.weights is None else problem.weights.double()
+    # Under "propagate" a bad target spoils itself only, so its row stays for the others.
+    stays = y.isfinite().all(-1, keepdim=True) | ((weights != 0) & (not problem.omit))
+    weights = weights.where(X.isfinite().all(-1, keepdim=True) & stays, 0.0)
+    Z, y = X.where(X.isfinite(), 0.0) - centre, y.where(y.isfinite(), 0.0) - base
+    total = weights.sum(-2, keepdim=True)
+    share = (weights / total.where(total > 0, 1.0)).mT * problem.intercept
+    x_mean, y_mean = share @ Z, share @ y
+    Z, y = Z - x_mean, y - y_mean
+
+    ridge = problem.ridge.double() if isinstance(problem.ridge, Tensor) else problem.ridge
+    full_rank = (solution.rank == problem.features).any(-1)[..., None, None]
+    turned = (weights * (Z @ (root.mT @ (root @ root.mT)))).mT @ Z
+    M = root + (turned - turned.detach()).where(~full_rank, 0.0)
+    Q = Z @ M.mT
+    gram = Q.mT @ (weights * Q) + ridge * (M @ M.mT)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    coef = (weights * y).mT @ Q @ torch.linalg.inv_ex(gram - gram.detach() + identity).inverse @ M
+    if problem.is_wide and problem.has_ridge:  # a ridge frees the rank, and H leaves it out
+        rows = weights * (Z @ Z.mT)
+        filling = share.mT * rows.detach().diagonal(0, -2, -1).mean(-1)[..., None, None]
+        rows = (rows + filling + ridge * identity).where(full_rank, identity)
+        coef = ((torch.linalg.inv_ex(rows).inverse @ (weights * y)).mT @ Z).where(full_rank, coef)
+
+    known = solution.level[..., 1].isfinite()
+    offset = (y_mean.squeeze(-2) - (x_mean * coef).sum(-1)).where(known, 0.0)
+    coef = coef.where(known[..., None], 0.0)
+    return coef, offset - (centre * coef).sum(-1), offset

@@ -1,0 +1,137 @@
+"""Predictions and residuals, computed in float64 from the model's centre.
+
+Where a value is not finite, the gradient that passes through it is zero.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import kernels
+from .arguments import broadcast_batches, with_batch_dims
+from .kernels import routing
+from .problem import CHUNK, Omit, Problem, spans
+from .transforms import is_forward_mode, is_traced, needs_derivative
+
+
+class Planes(NamedTuple):
+    """The parts of a `Solution` that a prediction needs."""
+
+    coef: Tensor  # (B, K, D)
+    centre: Tensor  # (B, 1 or K, D)
+    level: Tensor  # (B, K, 2)
+
+
+def line_up(problem: Problem, planes: Planes) -> tuple[Problem, Planes]:
+    """Give the data and the model the same batch dimensions, and the results their dtype."""
+    batch = broadcast_batches(X=problem.X, y=problem.y, weights=problem.weights, model=planes.coef)
+    X, y = with_batch_dims(problem.X, batch), with_batch_dims(problem.y, batch)
+    weights = None if problem.weights is None else with_batch_dims(problem.weights, batch)
+    dtype = torch.promote_types(problem.dtype, planes.coef.dtype)
+    problem = replace(problem, X=X, y=y, weights=weights, batch=batch, dtype=dtype)
+    return problem, Planes(*(with_batch_dims(part, batch) for part in planes))
+
+
+def is_recorded(problem: Problem, planes: Planes) -> bool:
+    """Whether autograd or a transform follows the computation, which must then be done in one piece."""
+    return is_traced() or any(needs_derivative(t) for t in (problem.X, problem.y, problem.weights, *planes))
+
+
+def evaluate(problem: Problem, planes: Planes) -> Tensor:
+    """(B, N, K) for the problems meant: the residuals, or the predictions if there are no targets."""
+    if not is_recorded(problem, planes):
+        return _compute(problem, planes)
+    inputs = problem.X, problem.y, *planes
+    if is_traced() or is_forward_mode() or not _suits_a_kernel(problem, planes):
+        return _differentiable(*inputs).to(problem.dtype)
+    return _Evaluate.apply(problem, *inputs)
+
+
+def _suits_a_kernel(problem: Problem, planes: Planes) -> bool:
+    """Many targets, or many models on one X, are a matrix product; small inputs are not worth a launch."""
+    own_design = problem.X.shape[:-2] == problem.batch and planes.centre.shape[-2] == 1
+    lines, numbers = planes.coef.shape[-2], problem.count * problem.rows * (problem.features + 1)
+    return own_design and 0 < lines <= routing.MAX_ROW_LINES and numbers >= routing.MIN_ROW_NUMBERS
+
+
+def _compute(problem: Problem, planes: Planes) -> Tensor:
+    targets, fused = planes.coef.shape[-2], _suits_a_kernel(problem, planes)
+    width = problem.features * planes.centre.shape[-2] + 3 * targets
+    if not fused and problem.index is None and problem.count * problem.rows * width <= CHUNK:
+        return _from_centre(*(t.double() for t in (problem.X, problem.y, *planes))).to(problem.dtype)
+    out = torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device)
+    backend = kernels.backend_for(problem) if fused else None
+    for place, some in problem.chunks(8 * targets * (problem.features + 2)):
+        if backend and backend.fused_evaluate(some, *_as_lines(some, planes), out[place]):
+            continue
+        for inner, part in some.chunks(problem.rows * width):
+            own = [part.take(t) for t in planes]
+            if planes.centre.stride()[:-2] == (0,) * len(problem.batch):  # a shared design keeps X shared
+                own[1] = own[1][:1]
+            for rows in spans(part.rows, width):
+                data = part.row_range(rows)
+                out[place][inner, rows] = _from_centre(part.take(data.X), part.take(data.y), *own)
+    return out.reshape(*problem.shape, problem.rows, targets)
+
+
+def _as_lines(problem: Problem, planes: Planes) -> tuple[Tensor, Tensor]:
+    """The origin (b, D + K) and the fit (b, K, 1 + D), as in `Adjoint`."""
+    coef, centre, level = (problem.take(t).expand(problem.count, -1, -1) for t in planes)
+    return torch.cat([centre[:, 0], level[..., 0]], 1), torch.cat([level[..., 1:], coef], -1)
+
+
+def _from_centre(X: Tensor, y: Tensor, coef: Tensor, centre: Tensor, level: Tensor) -> Tensor:
+    if centre.shape[-2] == 1:
+        rise = torch.einsum("...nd,...kd->...nk", X - centre, coef)
+    else:
+        rise = ((X.unsqueeze(-2) - centre.unsqueeze(-3)) * coef.unsqueeze(-3)).sum(-1)
+    base, offset = level.unsqueeze(-3).unbind(-1)
+    return (y - base) - (rise + offset) if y.shape[-1] else (rise + offset) + base
+
+
+def _differentiable(*inputs: Tensor) -> Tensor:
+    inputs = tuple(t.double() for t in inputs)
+    plain = _from_centre(*(t.detach() for t in inputs))
+    return _from_centre(*(t.where(t.isfinite(), 0.0) for t in inputs)).where(plain.isfinite(), plain)
+
+
+class _Evaluate(torch.autograd.Function):
+    """`_differentiable` in one pass each way, with no float64 copy of X."""
+
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, *inputs: Tensor) -> Tensor:
+        out = _compute(problem, Planes(*inputs[2:]))
+        ctx.problem = replace(problem, X=out.new_empty(0), y=out.new_empty(0), weights=None, omit=Omit.NOWHERE)
+        # On the CPU it costs nothing to wait and see that all is finite, and it saves the masking.
+        ctx.save_for_backward(None if out.is_cpu and out.sum().isfinite() else out.isfinite(), *inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (finite, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if torch.is_grad_enabled() or is_traced() or is_forward_mode():
+            return None, *torch.func.vjp(_differentiable, *(t.double() for t in inputs))[1](gradient.double())
+        X, y, coef, centre, level = inputs
+        gradient = gradient if finite is None else gradient.where(finite, 0.0)
+        sign, dX, d_coef, d_level = -1 if y.shape[-1] else 1, None, None, None
+        if needs[0]:
+            slopes = sign * coef.nan_to_num(0.0, 0.0, 0.0)
+            dX = gradient * slopes if slopes.shape[-2] == 1 else gradient.double() @ slopes.double()
+        if needs[2] or needs[4]:
+            weights = None if finite is None else finite.any(-1, keepdim=True)
+            problem = replace(ctx.problem, X=X, y=gradient, weights=weights, targets=gradient.shape[-1])
+            sums = sign * _term_products(problem, centre)
+            d_coef, d_level = sums[..., 1:], sums[..., :1].expand(*sums.shape[:-1], 2)
+        return None, dX, gradient if needs[1] else None, d_coef, None, d_level
+
+
+def _term_products(problem: Problem, centre: Tensor) -> Tensor:
+    """sum(w y [1, x - centre]), as (B, K, 1 + D)."""
+    backend, terms = kernels.backend_for(problem), problem.features + 1
+    sums = centre.new_zeros(problem.count, problem.targets, terms, dtype=torch.float64)
+    for place, part in problem.chunks(4 * (terms + problem.targets + 8) ** 2):
+        shift = part.take(centre)[:, 0].nan_to_num(0.0, 0.0, 0.0).expand(part.count, -1)
+        sums[place] = backend.residual_products(part, torch.nn.functional.pad(shift, (0, part.targets)), sums[place])
+    return sums.reshape(*problem.batch, problem.targets, terms)
