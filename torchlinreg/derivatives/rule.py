@@ -188,8 +188,13 @@ def _wide(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None
     data, weights = problem.load()
     total = weights.sum(1, keepdim=True)
     root, share = weights.sqrt(), (weights / total).nan_to_num(0.0).mT * problem.intercept
-    drift = share @ data.sub_(origin[:, None]).nan_to_num_(0.0, 0.0, 0.0)
-    Z, y = data.sub_(drift).mul_(root).tensor_split([features], 2)
+    drift = data.nan_to_num_(0.0, 0.0, 0.0).new_zeros(problem.count, 1, data.shape[2])
+    if problem.intercept:
+        drift = share @ data.sub_(origin[:, None])
+        data -= drift
+    if problem.weights is not None or problem.omit:
+        data *= root
+    Z, y = data.tensor_split([features], 2)
     g = gradient[..., 1:] - gradient[..., :1] * drift[..., :features]
     right = torch.nn.functional.pad(torch.cat([y.mT, g @ Z.mT], 1), (1, 0))
     # Centring leaves M singular along sqrt(w). One more column, in y's place, fills that in.

@@ -30,6 +30,7 @@ SEGMENT_ROWS = 2048
 
 # In vector multiply-adds, of which a core does some 5 a nanosecond:
 LAUNCH_COST = 60_000  # what the two more launches of the kernels for tall problems cost
+TORCH_COST = 3_000_000  # what a solve in torch operations costs, however small
 THREAD_COST = 60_000  # the least work that is worth a thread
 TASK_COST = 2_000_000  # what a thread claims at a time
 SLICE_COST = 500_000_000  # what a thread does before Python may see a Ctrl-C

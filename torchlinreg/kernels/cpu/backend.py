@@ -16,6 +16,7 @@ from .row_passes import SEGMENT_ROWS, RowPasses
 from .schedule import new_doubles, run, run_groups, task_size
 from .simd import LANES
 from .sizes import fills_lanes, fit_cost, layout_for
+from .unrolled import unrolled_for
 
 
 def fused_cholesky(problem: Problem) -> tuple[Solution, bool] | None:
@@ -43,6 +44,8 @@ def _fit_batch(problem: Problem, at: LayoutRecord, cost: int) -> tuple[Solution,
     job.noise = summation_noise(problem.rows / at.tile_rows)
     if cost * job.count > routing.NARROW_COST * LANES:
         specialise(job, problem, down_rows=False)
+    if job.narrow:
+        job.unrolled = unrolled_for(at.features, at.targets, problem.intercept, bool(job.single)).address
     _refine_if_free(job, cost * -(-job.count // LANES))
     run_groups("batch.fit_batch", job, job, cost, job.at.size)
     return solution, not job.unsettled
@@ -68,7 +71,7 @@ def _fit_tall(problem: Problem) -> tuple[Solution, bool]:
 def fused_dual(problem: Problem) -> tuple[Solution, bool] | None:
     rows, features, targets = problem.rows, problem.features, problem.targets
     cost = (rows * (rows // 2 + 12 + 2 * targets) + 50) * (features + rows)
-    lanes_idle = problem.count < LANES // 2 and cost > 50 * routing.LAUNCH_COST
+    lanes_idle = problem.count < LANES // 2 and cost > routing.TORCH_COST
     if rows * (features + targets) + targets * features > routing.MAX_WIDE_NUMBERS or lanes_idle:
         return None
     from .wide import WideRecord

@@ -18,7 +18,7 @@ def sum_products(job: Job, work: Vectors, refinement: int) -> None:
     work[at.state + ROWS] = splat(0.0)
     if job.narrow:
         mode = REFINEMENT if refinement else FIRST_PASS if job.intercept else SHIFTED
-        call_at(job.narrow, (job, work, 0, job.rows, False, mode))
+        call_at(job.narrow, (job, work, 0, job.rows, mode))
         return
     gram, first = work + at.gram, at.terms if refinement else 0
     clear(gram + first * at.gram_step, (at.gram_rows - first) * at.gram_step)

@@ -10,17 +10,19 @@ from ...problem import Problem
 from ...summaries import Adjoint
 from ...tolerances import GRADIENT_ACCURACY, summation_noise
 from .. import portable, routing, threads
-from .describe import describe, specialise
+from .describe import describe, is_narrow, sources, specialise
 from .job import round_up
-from .schedule import new_doubles, run, run_groups
+from .schedule import new_doubles, run, run_groups, task_size
 from .simd import LANES
 from .sizes import fills_lanes, fit_cost, layout_for
+from .strided import STEP
 
 
 def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
     at = layout_for(problem, problem.rows)
     cost = fit_cost(at, problem.rows) + right.shape[1] * at.terms**2
-    if not fills_lanes(problem, at, cost):
+    # The other way is through torch, whose overhead outweighs some idle lanes.
+    if not fills_lanes(problem, at, cost, routing.TORCH_COST):
         return None
     from .inverse import InverseRecord
 
@@ -51,24 +53,35 @@ def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tenso
         return False
     from . import rows as kernel
 
-    team = threads.available()
-    apart = rows >= 8 * LANES * LANES or (rows >= 4 * LANES and count < LANES * team)
-    at, adjoint = layout_for(problem, rows // LANES if apart else rows), Adjoint(*(t.contiguous() for t in adjoint))
-    job = describe(problem, at)
-    record = kernel.RowsRecord(job, getattr(kernel, mode), lines, *(t.data_ptr() for t in adjoint))
+    team, columns = threads.available(), problem.features + problem.targets + 1
+    cost = (8 * columns + 4 * lines * (problem.features + 1)) * rows
+    narrow = is_narrow(problem) and lines <= 2 and rows >= STEP * LANES and cost * count > routing.NARROW_COST * LANES
+    apart = narrow or rows >= 8 * LANES * LANES or (rows >= STEP * LANES and count < LANES * team)
+    at = layout_for(problem, 1 if narrow else rows // LANES if apart else rows)
+    adjoint = Adjoint(*(part.contiguous() for part in adjoint))
+    described = describe(problem, at)
+    record = kernel.RowsRecord(described, getattr(kernel, mode), lines, *(part.data_ptr() for part in adjoint))
     record.allot()
-    for name, tensor in zip(("dx", "dy", "dw"), out, strict=True):
+    job, kinds = record.job, tuple(None if t is None else int(t.dtype is torch.float32) for t in out)
+    if mode == "PREDICTIONS":
+        job.y.address = 0
+    for name, tensor, kind in zip(("dx", "dy", "dw"), out, kinds, strict=True):
         if tensor is not None:
             setattr(record, name, tensor.data_ptr())
-            setattr(record, f"{name}_kind", tensor.dtype is torch.float32)
-    cost = (16 * at.columns + 6 * lines * at.terms) * rows
+            setattr(record, f"{name}_kind", kind)
+    if narrow:
+        from .narrow_rows import narrow_rows_for
+
+        job.narrow = narrow_rows_for(sources(job, problem, True), problem.targets, record.mode, lines, kinds).address
     if not apart:
-        run_groups("rows.map_rows", record, record.job, cost, record.size)
+        run_groups("rows.map_rows", record, job, cost, record.size)
         return True
-    wanted = max(
-        -(-min(4 * team, cost * count // LANES // routing.THREAD_COST) // count), cost // LANES // routing.TASK_COST, 1
+    tasks = max(
+        min(4 * team, cost * count // LANES // routing.THREAD_COST), cost * count // LANES // routing.TASK_COST, 1
     )
-    record.job.segment_rows = round_up(-(-rows // wanted), LANES)
-    record.job.segments = segments = -(-rows // record.job.segment_rows)
-    run("rows.map_rows", record, count * segments, cost / LANES / segments, record.size * LANES)
+    job.segment_rows = round_up(-(-rows // -(-tasks // count)), STEP * LANES)
+    job.segments = -(-rows // job.segment_rows)
+    parts, cost_each = count * job.segments, cost / LANES / job.segments
+    job.task_size = task_size(parts, cost_each)
+    run("rows.map_rows", record, -(-parts // job.task_size), cost_each * job.task_size, record.size * LANES)
     return True

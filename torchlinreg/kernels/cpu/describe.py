@@ -11,9 +11,9 @@ from ...tolerances import ACCURACY
 from .. import routing
 from .gather import gather_for
 from .job import JobRecord, LayoutRecord, OperandRecord
-from .narrow import STEP, Shape, Source, narrow_for
+from .narrow import Shape, narrow_for
 from .simd import LANES
-from .unrolled import unrolled_for
+from .strided import STEP, Source
 
 # How far ahead of each lane its data is asked for.
 PREFETCH_BYTES = 12288
@@ -56,25 +56,28 @@ def direct_output(job: JobRecord, solution: Solution) -> None:
 
 def specialise(job: JobRecord, problem: Problem, down_rows: bool) -> None:
     """Give the job a `narrow` stage, if the problem has few enough columns for one."""
-    terms, targets = problem.features + 1, problem.targets
-    if terms * (terms + 1) // 2 + targets * (terms + 1) > routing.MAX_NARROW_SUMS or problem.rows < STEP or terms == 1:
-        return
-    sources = []
-    for tensor, operand in (problem.X, job.x), (problem.y, job.y), (problem.weights, job.weights):
-        if tensor is not None:
-            columns, (row_step, column_step) = tensor.shape[-1], tensor.stride()[-2:]
-            column_step = column_step if columns > 1 else 0
-            known = (step if step <= most else None for step, most in ((row_step, columns + 3), (column_step, 1)))
-            sources.append(Source(tensor.dtype, columns, *known))
-            operand.pace, operand.line_step = LANES * operand.row_step, 64
-            rows_on = PREFETCH_BYTES // (LANES * max(job.x.row_step, 1))
-            if down_rows:
-                operand.ahead = operand.pace * rows_on
-            else:
-                operand.ahead = operand.batch_step * LANES * -(-rows_on // problem.rows)
-    job.narrow = narrow_for(Shape(tuple(sources), problem.omit, job.at.tile_rows)).address
-    if not down_rows:
-        job.unrolled = unrolled_for(problem.features, targets, problem.intercept, bool(job.single)).address
+    if is_narrow(problem) and problem.rows >= STEP:
+        shape = Shape(sources(job, problem, down_rows), problem.omit, job.at.tile_rows, down_rows)
+        job.narrow = narrow_for(shape).address
+
+
+def is_narrow(problem: Problem) -> bool:
+    terms = problem.features + 1
+    return terms > 1 and terms * (terms + 1) // 2 + problem.targets * (terms + 1) <= routing.MAX_NARROW_SUMS
+
+
+def sources(job: JobRecord, problem: Problem, down_rows: bool) -> tuple[Source, ...]:
+    """The operands as a generated stage reads them. This also sets how far ahead it prefetches."""
+    found, rows_on = [], PREFETCH_BYTES // (LANES * max(job.x.row_step, 1))
+    for name, tensor in ("x", problem.X), ("y", problem.y), ("weights", problem.weights):
+        if tensor is not None and tensor.shape[-1]:
+            operand, columns, (row_step, column_step) = getattr(job, name), tensor.shape[-1], tensor.stride()[-2:]
+            known_row_step = row_step if row_step <= columns + 3 else None
+            known_column_step = 0 if columns == 1 else column_step if column_step <= 1 else None
+            found.append(Source(name, tensor.dtype, columns, known_row_step, known_column_step))
+            later_problems = operand.batch_step * -(-rows_on // problem.rows)
+            operand.ahead = LANES * (operand.row_step * rows_on if down_rows else later_problems)
+    return tuple(found)
 
 
 def _operand(tensor: Tensor) -> OperandRecord:

@@ -28,7 +28,7 @@ def _float_fields(names: str) -> list[tuple[str, Any]]:
 class OperandRecord(ctypes.Structure):
     """A (B, N, C) tensor. `gather` is the stage that reads its dtype; address 0 means absent."""
 
-    _fields_ = integer_fields("address gather item batch_step row_step column_step ahead pace line_step")
+    _fields_ = integer_fields("address gather item batch_step row_step column_step ahead")
 
 
 class LayoutRecord(ctypes.Structure):

@@ -29,14 +29,14 @@ def prefetch(builder: Any, address: Any) -> None:
 
 def read_adjacent(builder: Any, dtype: torch.dtype, address: Any) -> Any:
     """The LANES numbers that follow one address."""
-    return _widen(builder, dtype, _load(builder, dtype, LANES, address))
+    return widen(builder, dtype, load(builder, dtype, LANES, address))
 
 
 def read_runs(builder: Any, dtype: torch.dtype, addresses: list[Any], length: int) -> list[Any]:
     """Vector e holds the e-th number after each lane's address. `length` is a power of two."""
     # Each piece is a vector, with the (e, lane) of each of its elements.
     pieces = [
-        (_load(builder, dtype, length, address), [(e, lane) for e in range(length)])
+        (load(builder, dtype, length, address), [(e, lane) for e in range(length)])
         for lane, address in enumerate(addresses)
     ]
     # Shuffling is cheapest in full registers, and before the numbers are widened.
@@ -46,7 +46,7 @@ def read_runs(builder: Any, dtype: torch.dtype, addresses: list[Any], length: in
     pieces = _sort(builder, pieces)
     wanted = [[(e, lane) for lane in range(LANES)] for e in range(length)]
     return [
-        _widen(builder, dtype, _pick(builder, piece, piece, labels)[0])
+        widen(builder, dtype, _pick(builder, piece, piece, labels)[0])
         for labels in wanted
         for piece in pieces
         if labels[0] in piece[1]
@@ -75,12 +75,12 @@ def _pick(builder: Any, a: Any, b: Any, labels: list[tuple[int, int]]) -> Any:
     return shuffle(builder, a[0], b[0], [(a[1] + b[1]).index(label) for label in labels]), labels
 
 
-def _load(builder: Any, dtype: torch.dtype, length: int, address: Any) -> Any:
+def load(builder: Any, dtype: torch.dtype, length: int, address: Any) -> Any:
     kind = ir.VectorType(_FLOATS.get(dtype) or ir.IntType(8 * dtype.itemsize), length)
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def _widen(builder: Any, dtype: torch.dtype, value: Any) -> Any:
+def widen(builder: Any, dtype: torch.dtype, value: Any) -> Any:
     if dtype is torch.bfloat16:  # the upper half of a float32
         words = ir.VectorType(I32, LANES)
         upper = builder.shl(builder.zext(value, words), ir.Constant(words, [16] * LANES))

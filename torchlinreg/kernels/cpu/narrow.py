@@ -5,104 +5,46 @@ twice as fast, because every offset is a constant, no block is padded, and the n
 for while these are multiplied. Each shape is compiled apart, so only large jobs use it.
 """
 
-import re
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ...problem import Omit
-from . import loads
 from .job import ROWS, Job, layout
 from .simd import BLOCK, I64, LANES, VECTOR, Vectors, align_spills, broadcast, integers, lowered
 from .stage import stage
+from .strided import STEP, Cell, Reader, Source, variant_name
 
-STEP = 4  # rows read at a time; there must be as many
 FIRST_PASS, SHIFTED, REFINEMENT = range(3)  # find a shift and sum; sum; sum the residuals' products
 _FUSE = ("contract",)
 _ZERO, _ONE, _NAN = (ir.Constant(VECTOR, [float(value)] * LANES) for value in (0, 1, "nan"))
-
-Cell = tuple[int, int]
-
-
-class Source(NamedTuple):
-    """One of X, y and weights. A step, in elements, is None if it is large and read from the job."""
-
-    dtype: torch.dtype
-    columns: int
-    row_step: int | None
-    column_step: int | None
-
-    def groups(self, rows: int) -> dict[Cell, dict[Cell, int]]:
-        """The (row, column) cells that lie at known distances from a first one, by that one."""
-        groups: dict[Cell, dict[Cell, int]] = {}
-        for n in range(rows):
-            for c in range(self.columns):
-                corner = n * (self.row_step is None), c * (self.column_step is None)
-                groups.setdefault(corner, {})[n, c] = n * (self.row_step or 0) + c * (self.column_step or 0)
-        return groups
 
 
 class Shape(NamedTuple):
     sources: tuple[Source, ...]  # X, y and, if there are any, the weights
     omit: Omit
     tile_rows: int
-
-
-class _Reader:
-    """LLVM code that reads one source. See `narrow` for `row` and `interleaved`."""
-
-    def __init__(self, builder: Any, source: Source, bases: Any, row: Any, interleaved: Any, steps: Any) -> None:
-        self.b, self.source, self.item = builder, source, source.dtype.itemsize
-        self.row_step, self.column_step, self.ahead, self.pace, self.line_step = cgutils.unpack_tuple(builder, steps)
-        if source.row_step is not None:
-            self.row_step = I64(source.row_step * self.item)
-        spacing, self.stretch = (builder.select(interleaved, I64(p), I64(q)) for p, q in ((STEP, 0), (LANES, 1)))
-        self.lanes = loads.lane_addresses(builder, bases, row, spacing, None, self.row_step)
-
-    def read(self, start: Any) -> Iterator[tuple[Cell, Any]]:
-        """The cells of STEP rows."""
-        b, dtype = self.b, self.source.dtype
-        for corner, offsets in self.source.groups(STEP).items():
-            span, found = max(offsets.values()) + 1, dict[int, Any]()
-            for cell, offset in sorted(offsets.items(), key=lambda pair: pair[1]):
-                if offset not in found:
-                    length = min(LANES, 1 << span.bit_length() - 1, 1 << (span - offset - 1).bit_length())
-                    first = min(offset, span - length)  # never past the group's last element
-                    distance = b.mul(b.add(b.mul(start, self.stretch), I64(corner[0])), self.row_step)
-                    distance = b.add(distance, b.add(b.mul(I64(corner[1]), self.column_step), I64(first * self.item)))
-                    runs = loads.read_runs(b, dtype, [b.add(lane, distance) for lane in self.lanes], length)
-                    found |= enumerate(runs, first)
-                yield cell, found[offset]
-
-    def prefetch(self, n: Any, share: slice) -> None:
-        """Ask for as much later data as one row in every lane amounts to, in the order of memory."""
-        b, source = self.b, self.source
-        address = b.add(b.add(self.lanes[0], self.ahead), b.mul(n, self.pace))
-        lines = source.columns
-        if source.row_step is not None and source.column_step is not None:
-            lines = -(-LANES * source.row_step * self.item // 64)
-        for line in range(lines)[share]:
-            loads.prefetch(b, b.add(address, b.mul(I64(line), self.line_step)))
+    down_rows: bool  # see `Reader`
 
 
 class _Pass:
     """LLVM code for the pass. Its tile is row by row: the weight, then the shifted columns."""
 
-    def __init__(self, builder: Any, shape: Shape, work: Any, rows: Any, readers: list[_Reader]) -> None:
+    def __init__(self, builder: Any, shape: Shape, work: Any, rows: Any, readers: list[Reader]) -> None:
         self.b, self.shape, self.work, self.rows, self.readers = builder, shape, work, rows, readers
         self.at = layout(shape.sources[0].columns, shape.sources[1].columns, shape.tile_rows)
         self.weighted = len(readers) == 3 or bool(shape.omit)
 
     def run(self, mode: Any) -> None:
         b, at = self.b, self.at
-        with b.if_then(b.icmp_signed("==", mode, I64(FIRST_PASS))):
-            self._first_usable_row() if self.weighted else self._mean_of_first_rows()
+        if not self.shape.down_rows:  # else all lanes share a shift, which is found beforehand
+            with b.if_then(b.icmp_signed("==", mode, I64(FIRST_PASS))):
+                self._first_usable_row() if self.weighted else self._mean_of_first_rows()
         with b.if_else(b.icmp_signed("==", mode, I64(REFINEMENT))) as branches:
             for branch, refinement in zip(branches, (True, False), strict=True):
                 with branch:
@@ -239,33 +181,17 @@ class _Pass:
 
 @cache
 def narrow_for(shape: Shape) -> Any:
-    def emit(builder: Any, work: Any, bases: Any, span: Any, steps: Any, mode: Any) -> None:
+    def emit(builder: Any, job: Any, work: Any, bases: Any, row: Any, rows: Any, mode: Any) -> None:
         align_spills(builder)
-        row, rows, interleaved = cgutils.unpack_tuple(builder, span)
-        readers = [
-            _Reader(
-                builder, source, builder.gep(bases, [I64(i * LANES)]), row, interleaved, builder.extract_value(steps, i)
-            )
-            for i, source in enumerate(shape.sources)
-        ]
+        readers = [Reader(builder, job, bases, source, row, shape.down_rows) for source in shape.sources]
         _Pass(builder, shape, work, rows, readers).run(mode)
 
     @intrinsic
-    def run_pass(_: Any, work: Any, bases: Any, span: Any, steps: Any, mode: Any) -> Any:
-        return lowered(types.void(work, bases, span, steps, mode), emit)
+    def run_pass(_: Any, job: Any, work: Any, bases: Any, row: Any, rows: Any, mode: Any) -> Any:
+        return lowered(types.void(job, work, bases, row, rows, mode), emit)
 
-    def narrow(job: Job, work: Vectors, row: int, rows: int, interleaved: bool, mode: int) -> None:
-        """Set `gram` to the products of `rows` >= STEP rows in each lane, from `row` on.
+    def narrow(job: Job, work: Vectors, row: int, rows: int, mode: int) -> None:
+        """Set `gram` to the products of `rows` >= STEP rows in each lane, from `row` on."""
+        run_pass(job, work, integers(work + job.at.bases), row, rows, mode)
 
-        If `interleaved`, the lanes take turns at STEP rows of one problem, so that memory is read in order.
-        """
-        x, y, w = job.x, job.y, job.weights
-        steps = (
-            (x.row_step, x.column_step, x.ahead, x.pace, x.line_step),
-            (y.row_step, y.column_step, y.ahead, y.pace, y.line_step),
-            (w.row_step, w.column_step, w.ahead, w.pace, w.line_step),
-        )
-        run_pass(work, integers(work + job.at.bases), (row, rows, interleaved), steps, mode)
-
-    name = str([*map(tuple, shape.sources), int(shape.omit), shape.tile_rows]).replace("torch.", "")
-    return stage(narrow, re.sub(r"\W+", "_", name))
+    return stage(narrow, variant_name(shape.sources, int(shape.omit), *shape[2:]))

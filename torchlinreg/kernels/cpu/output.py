@@ -1,6 +1,6 @@
 """Write lanes out to the result tensors, one problem after another."""
 
-from .simd import LANES, Vectors, doubles, integers, singles
+from .simd import LANES, Vectors, doubles, integers, singles, splat
 from .stage import stage
 
 SINGLE, DOUBLE, INTEGER = 1, 0, 2  # so that `job.single` is one of the first two
@@ -29,5 +29,6 @@ def write(address: int, kind: int, start: int, step: int, lanes: int, values: Ve
 def read(address: int, start: int, step: int, lanes: int, values: Vectors, count: int) -> None:
     """The reverse of `write`, from doubles. Lanes past the last repeat it."""
     for i in range(count):
-        for lane in range(LANES):
+        values[i] = splat(doubles(address)[start + i])
+        for lane in range(LANES if lanes > 1 else 0):
             doubles(values + i)[lane] = doubles(address)[start + min(lane, lanes - 1) * step + i]

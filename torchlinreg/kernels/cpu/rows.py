@@ -1,7 +1,7 @@
 """The kernel that maps each row to results of its own: its gradients, or its residuals.
 
 A lane holds a problem or, with `segments`, some rows of one. Both read and write whole tiles, so
-the last tile overlaps the one before it.
+the last tile overlaps the one before it. `narrow_rows` traces the stages that work on a tile.
 """
 
 import ctypes
@@ -15,7 +15,8 @@ from . import loads
 from .job import Job, JobRecord, integer_fields, record_type
 from .output import SINGLE, read, write
 from .simd import I64, LANES, Integers, Vectors, integers, lowered, splat, to_single, where
-from .stage import stage
+from .stage import call_at, stage
+from .strided import STEP
 from .tile import gather_tile, locate, prepare
 
 GRADIENTS, RESIDUALS, PREDICTIONS = range(3)
@@ -113,14 +114,15 @@ def differentiate_tile(record: Rows, work: Vectors, rows: int) -> None:
             project_rows(job, work, rows, fit + j * terms, r)
         for n in range(rows):
             residual, effect = (y[n] - base) - r[n] if is_target else splat(0.0), v[n]
-            finite = residual * 0.0 + effect * 0.0 == 0.0
+            finite = (residual - residual) + (effect - effect) == 0.0
             product, weight = where(finite, residual * effect, 0.0), tile[n] if job.weights.address else splat(1.0)
             dw[n] = dw[n] + product if j else product
             r[n], v[n] = where(finite, weight * residual, 0.0), where(finite, weight * effect, 0.0)
             if is_target:
                 y[n] = v[n]
     for n in range(rows if record.dw else 0):
-        dw[n] = where((to_single(dw[n]) if record.dw_kind == SINGLE else dw[n]) * 0.0 == 0.0, dw[n], 0.0)
+        rounded = to_single(dw[n]) if record.dw_kind == SINGLE else dw[n]
+        dw[n] = where(rounded - rounded == 0.0, dw[n], 0.0)
     for c in range(1, terms if record.dx else 0):
         column = tile + c * step
         for j in range(lines):
@@ -146,6 +148,12 @@ def map_group(record: Rows, work: Vectors, first: int, start: int, stop: int) ->
     if record.mode == GRADIENTS:
         read(record.response, first * size, size, lanes, work + (record.planes + size), size)
     tile, tables, span = work + at.tile, integers(work + at.tables), LANES if apart else 1
+    if job.narrow:
+        whole = (stop - start) // (STEP * LANES) * STEP
+        call_at(job.narrow, (record, work, first, start, whole))
+        if start + whole * LANES < stop:
+            call_at(job.narrow, (record, work, first, stop - STEP * LANES, STEP))
+        return
     while start < stop:
         rows = max(1, min(at.tile_rows, (stop - start) // span))
         row, spacing = min(start, stop - rows * span), rows if apart else 0
@@ -183,13 +191,15 @@ def map_group(record: Rows, work: Vectors, first: int, start: int, stop: int) ->
 
 @stage
 def map_rows(record: Rows, work: Vectors, task: int, fresh: bool) -> None:
-    """A task is `task_size` consecutive problems, or one segment of one."""
+    """A task is `task_size` consecutive problems, or segments of problems."""
     job = record.job
     if fresh:
         prepare(job, work)
     if job.segments:
-        problem, segment = divmod(task, job.segments)
-        map_group(record, work, problem, segment * job.segment_rows, min((segment + 1) * job.segment_rows, job.rows))
+        for part in range(task * job.task_size, min((task + 1) * job.task_size, job.count * job.segments)):
+            problem, segment = divmod(part, job.segments)
+            start = segment * job.segment_rows
+            map_group(record, work, problem, start, min(start + job.segment_rows, job.rows))
     else:
         for first in range(task * job.task_size, min((task + 1) * job.task_size, job.count), LANES):
             map_group(record, work, first, 0, job.rows)

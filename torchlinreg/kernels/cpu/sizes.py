@@ -31,13 +31,16 @@ def fit_cost(at: LayoutRecord, rows: int) -> int:
     return row_cost(at) * int(rows + at.terms + 16)
 
 
-def fills_lanes(problem: Problem, at: LayoutRecord, cost: int) -> bool:
-    """Whether a problem in each lane, at `cost` for all lanes, beats each problem's rows in the lanes."""
+def fills_lanes(problem: Problem, at: LayoutRecord, cost: int, overhead: int = routing.LAUNCH_COST) -> bool:
+    """Whether a problem in each lane, at `cost` for all lanes, beats each problem's rows in the lanes.
+
+    `overhead` is what that other way costs before it reads a row.
+    """
     if problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES:
         return False
-    if cost <= routing.LAUNCH_COST:
+    if cost <= overhead:
         return True
     # Idle lanes and threads cost as much as busy ones; each problem apart has its lanes to add up.
     rounds = problem.count / LANES / threads.available()
     apart = 1.15 * cost + routing.LAUNCH_COST + 8 * LANES * at.gram_rows * at.gram_step
-    return bool(math.ceil(rounds) * cost <= rounds * apart + routing.LAUNCH_COST)
+    return bool(math.ceil(rounds) * cost <= rounds * apart + overhead)

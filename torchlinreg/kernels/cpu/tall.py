@@ -10,10 +10,11 @@ adds them up, in a fixed order, and solves. A refinement repeats the last two. T
 import math
 
 from .job import ROWS, Job
-from .narrow import REFINEMENT, SHIFTED, STEP
+from .narrow import REFINEMENT, SHIFTED
 from .products import block_products, gram_stage
 from .simd import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, splat, sum_lanes
 from .stage import call_at, stage
+from .strided import STEP
 from .tile import clear, estimate_shift, load_tile, locate, prepare, shift_tile, subtract_fit
 
 add_gram = gram_stage(stage(block_products, "_across", out=Doubles), "_across", Doubles)
@@ -77,10 +78,10 @@ def sum_rows(job: Job, work: Vectors, task: int, fresh: bool) -> None:
         out[i] = 0.0
     work[at.state + ROWS] = splat(0.0)
     row, stop = segment * job.segment_rows, min((segment + 1) * job.segment_rows, job.rows)
-    rows = (stop - row) // (LANES * STEP) * STEP
+    rows = (stop - row) // LANES
     if job.narrow and rows >= STEP:
         clear(work + at.gram, size)  # its padding too
-        call_at(job.narrow, (job, work, row, rows, True, REFINEMENT if job.refinement else SHIFTED))
+        call_at(job.narrow, (job, work, row, rows, REFINEMENT if job.refinement else SHIFTED))
         for i in range(first * at.gram_step, size):
             out[i] = sum_lanes(work[at.gram + i])
         row += rows * LANES
