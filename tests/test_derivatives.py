@@ -99,7 +99,8 @@ def test_vmap_can_return_the_model():
 @pytest.mark.parametrize("dtype, tol", [(F32, 2e-6), (F64, 1e-11)])
 @pytest.mark.parametrize("shapes", [
     ((203, 37, 3), (203, 37, 1), (203, 37), ()), ((3, 9001, 1), (3, 9001, 1), (3, 9001), (3,)),
-    ((700, 19), (700, 3), (700,), ()), ((20, 50, 7), (20, 50, 30), (20, 50), (20,)), ((9, 12, 70), (9, 12, 5), (9, 12), (9,)),
+    ((700, 19), (700, 3), (700,), ()), ((20, 50, 7), (20, 50, 30), (20, 50), (20,)),
+    ((9, 12, 70), (9, 12, 5), (9, 12), (9,)),
 ])  # fmt: skip
 def test_larger_shapes(fit, shapes, dtype, tol):
     assert_same_gradients(results(fit), textbook, leaves(*shapes, dtype=dtype), tol)

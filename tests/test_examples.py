@@ -31,6 +31,12 @@ def test_the_diabetes_data(monkeypatch, capsys):
     assert run_example("diabetes.py", monkeypatch, capsys).count("MSE 2859.6963") == 5
 
 
+@pytest.mark.parametrize("name", ["scale_and_shift.py", "ridge_head.py"])
+def test_the_training_examples_learn(name, monkeypatch, capsys):
+    before, *_, after = map(float, re.findall(r"held-out error ([\d.]+)", run_example(name, monkeypatch, capsys)))
+    assert after < before / 2
+
+
 @pytest.mark.parametrize("name", [name for name in tlr.__all__ if ">>>" in getattr(tlr, name).__doc__])
 def test_docstrings(name):
     test = doctest.DocTestParser().get_doctest(getattr(tlr, name).__doc__, {}, name, None, None)
@@ -48,4 +54,4 @@ def test_the_docs(page, monkeypatch, tmp_path):
 
     names = {"check": check}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(re.sub(r"(?m)^(\S.*?)  # -> (.*)$", lambda m: f"check({m[1]}, {m[2]!r})", block), names)
+        exec(re.sub(r"(?m)^(\S.*?)  # -> (.*)$", lambda m: f"check(({m[1]}), {m[2]!r})", block), names)

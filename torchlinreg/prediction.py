@@ -113,7 +113,7 @@ class _Evaluate(torch.autograd.Function):
         (finite, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if torch.is_grad_enabled() or is_traced() or is_forward_mode():
             return None, *torch.func.vjp(_differentiable, *(t.double() for t in inputs))[1](gradient.double())
-        X, y, coef, centre, level = inputs
+        X, y, coef, centre, _ = inputs
         gradient = gradient if finite is None else gradient.where(finite, 0.0)
         sign, dX, d_coef, d_level = -1 if y.shape[-1] else 1, None, None, None
         if needs[0]:

@@ -38,16 +38,15 @@ def apply_inverse(
         solved, accurate = torch.zeros_like(right), torch.zeros_like(wanted)
     else:
         solved, accurate = backend.fused_inverse(problem, centre, right) or by_cholesky(problem, centre, right, backend)
-    pending = [] if wanted is None else (wanted & ~accurate).nonzero()[:, 0]
-    if not len(pending):
+    if wanted is None or not len(pending := (wanted & ~accurate).nonzero()[:, 0]):
         return Inverted(solved, None, None)
-    result = Inverted(solved, torch.zeros_like(right), torch.zeros_like(right))
+    result = (solved, torch.zeros_like(right), torch.zeros_like(right))
     also = torch.zeros_like(right) if also is None else also
     for place, part in problem.select(pending).chunks(orthogonal_numbers(problem)):
         some = pending[place]
         for whole, found in zip(result, _by_qr(part, centre[some], right[some], also[some], backend), strict=True):
             whole[some] = found
-    return result
+    return Inverted(*result)
 
 
 def orthogonal_numbers(problem: Problem) -> int:
@@ -64,8 +63,8 @@ def by_cholesky(problem: Problem, centre: Tensor, right: Tensor, backend: Backen
     mean = sums / weight if problem.intercept else torch.zeros_like(sums)
     factor, raw = Factor(gram.baddbmm(sums[..., None], mean[:, None], alpha=-1)), gram.diagonal(0, 1, 2)
     diagonal, scales = factor.inverse_diagonal, raw - mean * sums + weight * (shift[:, :features] + mean).square()
-    judged = diagonal * raw, (diagonal * scales).sqrt(), diagonal
-    contraction, usable = judge_design(*(part.sum(1) for part in judged), features, noise, problem.cutoff)
+    inflation, fragility = (diagonal * raw).sum(1), (diagonal * scales).sqrt().sum(1)
+    contraction, usable = judge_design(inflation, fragility, diagonal.sum(1), features, noise, problem.cutoff)
     drift = shift[:, :features] - centre + mean
     solved = _with_constant(problem, factor.solve(_without_constant(problem, right, drift)), right, drift, weight)
     return solved, usable & (contraction < GRADIENT_ACCURACY[problem.dtype])
@@ -89,7 +88,7 @@ def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, 
     return rows._replace(factor=R), root, rank.amax(1) if R.shape[1] else torch.zeros_like(counted)
 
 
-def _by_qr(problem: Problem, centre: Tensor, right: Tensor, also: Tensor, backend: Backend) -> Inverted:
+def _by_qr(problem: Problem, centre: Tensor, right: Tensor, also: Tensor, backend: Backend) -> tuple[Tensor, ...]:
     features = problem.features
     rows, root, rank = inverse_root(problem, backend)
     drift, weight = rows.origin[:, :features] - centre + rows.drift[:, :features], rows.weight[:, None]
@@ -97,7 +96,7 @@ def _by_qr(problem: Problem, centre: Tensor, right: Tensor, also: Tensor, backen
     half = centred @ root.mT
     unreached = torch.nn.functional.pad(centred - half @ rows.factor, (1, 0))
     also_solved = _with_constant(problem, also[..., 1:] @ root.mT @ root, torch.zeros_like(also), drift, weight)
-    return Inverted(_with_constant(problem, half @ root, right, drift, weight), unreached * low, also_solved * low)
+    return _with_constant(problem, half @ root, right, drift, weight), unreached * low, also_solved * low
 
 
 def _without_constant(problem: Problem, right: Tensor, drift: Tensor) -> Tensor:

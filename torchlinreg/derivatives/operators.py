@@ -15,7 +15,7 @@ from ..arguments import check_ridge
 from ..problem import Omit, Problem
 from ..solution import Solution
 from ..solvers import ladder
-from . import inverse, rule
+from . import batches, inverse, rule
 
 _DATA = "Tensor X, Tensor y, Tensor? weights, Tensor? ridges"
 _SETTINGS = "float ridge, bool intercept, float cutoff, bool single, str solver, str nan_policy, str device"
@@ -79,7 +79,7 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
     fitted, needs, settings = rule.Fitted(*arguments[4:11]), arguments[11], Settings(*arguments[12:])
-    found = rule.gradients(put_together(arguments[:4], settings, *fitted), fitted, needs, settings.solver)
+    found = batches.gradients(put_together(arguments[:4], settings, *fitted), fitted, needs, settings.solver)
     return tuple(arguments[0].new_empty(0) if gradient is None else gradient for gradient in found)
 
 

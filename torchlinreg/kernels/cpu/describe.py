@@ -70,7 +70,7 @@ def sources(job: JobRecord, problem: Problem, down_rows: bool) -> tuple[Source, 
     """The operands as a generated stage reads them. This also sets how far ahead it prefetches."""
     found, rows_on = [], PREFETCH_BYTES // (LANES * max(job.x.row_step, 1))
     for name, tensor in ("x", problem.X), ("y", problem.y), ("weights", problem.weights):
-        if tensor is not None and tensor.shape[-1]:
+        if tensor is not None:
             operand, columns, (row_step, column_step) = getattr(job, name), tensor.shape[-1], tensor.stride()[-2:]
             known_row_step = row_step if row_step <= columns + 3 else None
             known_column_step = 0 if columns == 1 else column_step if column_step <= 1 else None

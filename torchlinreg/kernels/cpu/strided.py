@@ -80,7 +80,7 @@ class Reader:
             lines = [b.mul(I64(c), column_step) for c in range(source.columns)]
         else:
             lines = [I64(line) for line in range(0, LANES * source.row_step * self.item, 64)]
-        for line in lines[share]:
+        for line in lines[share] if source.columns else ():
             loads.prefetch(b, b.add(address, line))
 
     def _read_group(self, distance: Any, offsets: list[int]) -> Iterator[Any]:

@@ -9,6 +9,15 @@ from .gradients import fused_evaluate, fused_inverse, row_gradients
 from .passes import centred_rows, fused_cholesky, fused_dual, moments, project, residual_products, triangle
 
 __all__ = [
-    "centred_rows", "fused_cholesky", "fused_dual", "fused_evaluate", "fused_inverse", "least_norm", "moments", "project", "residual_products",
-    "row_gradients", "triangle",
-]  # fmt: skip
+    "centred_rows",
+    "fused_cholesky",
+    "fused_dual",
+    "fused_evaluate",
+    "fused_inverse",
+    "least_norm",
+    "moments",
+    "project",
+    "residual_products",
+    "row_gradients",
+    "triangle",
+]

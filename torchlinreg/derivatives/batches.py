@@ -1,0 +1,115 @@
+"""Bring a batch to the rule in chunks, and add up the gradients of what its problems share."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..problem import Problem
+from .rule import Fitted, fill_gradients
+
+
+def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
+    """Those of X, y, weights and ridge that are needed, shaped like them."""
+    inputs = _inputs(problem)
+    if fitted.centre.shape[-2] > 1:
+        apart = Fitted(*(part.unsqueeze(-2) for part in fitted))
+        dX, dy, dw, dridge = gradients(problem.target_by_target(), apart, needs, solver)
+        found = [dX, None if dy is None else dy.squeeze(-1).mT, dw, dridge]
+    elif shared := _shared_axes(problem, fitted):
+        found = _as_targets(problem, fitted, needs, solver, shared)
+    else:
+        found = _by_chunks(problem, fitted, needs, solver)
+    return [
+        None if d is None else d.reshape(t.shape).to(t.dtype).contiguous() for d, t in zip(found, inputs, strict=True)
+    ]
+
+
+def _inputs(problem: Problem) -> list[Tensor]:
+    return [problem.X, problem.y, problem.weights, problem.ridge]  # type: ignore[list-item]
+
+
+def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:
+    """Along these the gradients of the design add up, just as they do over its targets."""
+    design = [t for t in (problem.X, problem.weights, problem.ridge) if isinstance(t, Tensor)]
+    return [
+        axis
+        for axis, size in enumerate(problem.batch)
+        if size > 1 and not problem.omit and problem.y.shape[axis] == size and all(t.shape[axis] == 1 for t in design)
+    ]
+
+
+def _as_targets(
+    problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str, shared: list[int]
+) -> list[Tensor | None]:
+    batch = problem.batch
+    own = [axis for axis in range(len(batch)) if axis not in shared]
+    kept = [1 if axis in shared else size for axis, size in enumerate(batch)]
+
+    def join(t: Tensor) -> Tensor:
+        """(B, K, n), with the shared axes moved into K."""
+        return t.expand(*batch, -1, -1).permute(*own, *shared, -2, -1).reshape(*kept, -1, t.shape[-1])
+
+    joined = Fitted(*map(join, fitted))
+    # Each problem's centre is the same mean, but may have been rounded from another sum.
+    centre = joined.centre.nan_to_num(-math.inf).amax(-2, keepdim=True)
+    moved = ((centre - joined.centre).repeat_interleave(problem.targets, -2)).double()
+    offset = joined.level[..., 1] + (moved * joined.coef).sum(-1)
+    joined = joined._replace(
+        centre=centre,
+        level=torch.stack([joined.level[..., 0].double(), offset], -1),
+        d_coef=joined.d_coef - joined.d_level[..., 1:] * moved,
+    )
+    dX, dy, dw, dridge = _by_chunks(
+        replace(problem.with_targets(join(problem.y.mT).mT), batch=tuple(kept)), joined, needs, solver
+    )
+    if dy is not None:
+        sizes = [batch[axis] for axis in (*own, *shared)]
+        dy = dy.mT.reshape(*sizes, problem.targets, problem.rows).movedim(list(range(len(batch))), own + shared).mT
+    return [dX, dy, dw, dridge]
+
+
+def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
+    """Each gradient as (count, m, n). An input that problems share gets the sum over them."""
+    inputs, backend = _inputs(problem), kernels.backend_for(problem)
+    empty = not (problem.rows and problem.targets and problem.count)
+    own = [
+        need and t.shape[:-2] == problem.batch and t.device == problem.device
+        for t, need in zip(inputs, needs, strict=True)
+    ]
+    totals = [
+        t.new_empty(math.prod(t.shape[:-2]), *t.shape[-2:], dtype=torch.promote_types(t.dtype, torch.float32))
+        if need
+        else None
+        for t, need in zip(inputs, needs, strict=True)
+    ]
+    for total, direct in zip(totals, own, strict=True):
+        if total is not None and (empty or not direct):
+            total.zero_()
+    numbers_each = (problem.features + 1) * (
+        8 * problem.targets + (problem.rows if problem.is_wide else problem.features)
+    )
+    numbers_each += sum(
+        math.prod(t.shape[1:]) for t, direct in zip(totals, own, strict=True) if t is not None and not direct
+    )
+    for place, part in [] if empty else problem.chunks(numbers_each):
+        out = [
+            None if t is None else t[place] if direct else t.new_empty(part.count, *t.shape[1:], device=part.device)
+            for t, direct in zip(totals, own, strict=True)
+        ]
+        fill_gradients(part, fitted, solver, backend, out)
+        for tensor, total, found, direct in zip(inputs, totals, out, own, strict=True):
+            if total is not None and found is not None and not direct:
+                _add_up(total, found.to(total.device), tensor.shape[:-2], problem.batch, place)
+    return totals
+
+
+def _add_up(total: Tensor, found: Tensor, shape: tuple[int, ...], batch: tuple[int, ...], place: slice) -> None:
+    if len(total) == 1:
+        total += found.sum(0)
+    else:
+        owners = torch.arange(len(total), device=total.device).reshape(shape).expand(batch).flatten()[place]
+        total.index_put_((owners,), found, accumulate=True)  # unlike index_add_, it is repeatable on CUDA
