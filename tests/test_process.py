@@ -1,10 +1,11 @@
 """Promises 6 to 8: the same bits, bounded memory, and a good citizen of its process."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -139,3 +140,42 @@ def test_a_second_process_compiles_nothing():
     run_python(code)
     log = run_python(code, NUMBA_DEBUG_CACHE="1")
     assert "data loaded" in log and "data saved" not in log
+
+
+def test_processes_can_compile_at_once(tmp_path):
+    code = "print(tlr.fit([[0], [1], [2]], [1, 3, 5]).coef.item())"
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda _: run_python(code, NUMBA_CACHE_DIR=str(tmp_path)), range(2))) == ["2.0"] * 2
+    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "2.0"
+
+
+def test_a_spawned_worker_returns_its_model():
+    X, y = randn(3, 9, 2), randn(3, 9)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert torch.equal(pool.submit(tlr.fit, X, y).result().coef, tlr.fit(X, y).coef)
+
+
+@linux_only
+def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
+    """Left alone, this call would run for hours."""
+    assert run_python("""
+        import os, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        series = torch.randn(3_000_000)
+        X, y = series.as_strided((1_000_000, 8000, 200), (1, 200, 1)), series.as_strided((1_000_000, 8000), (1, 3))
+        want = tlr.fit(X[:16], y[:16]).coef
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            tlr.fit(X, y)
+        except KeyboardInterrupt:
+            print(torch.equal(tlr.fit(X[:16], y[:16]).coef, want))
+    """) == "True"  # fmt: skip
+
+
+@linux_only
+def test_a_result_that_cannot_fit_is_refused_at_once():
+    X, y = torch.zeros(500_000, 1, 4, 2), torch.zeros(1, 500_000, 4)
+    with pytest.raises(ValueError, match=r"model would take .* GB.*X as \(500000, 1, 4, 2\).*broadcast"):
+        tlr.fit(X, y)
+    with pytest.raises(ValueError, match="predictions would take"):
+        tlr.fit(X, y[0, :, None]).predict(X.transpose(0, 1))

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import kernels
 from .arguments import broadcast_batches, with_batch_dims
 from .kernels import routing
+from .memory import check_room
 from .problem import CHUNK, Omit, Problem, spans
 from .transforms import is_forward_mode, is_traced, needs_derivative
 
@@ -41,6 +42,8 @@ def is_recorded(problem: Problem, planes: Planes) -> bool:
 
 def evaluate(problem: Problem, planes: Planes) -> Tensor:
     """(B, N, K) for the problems meant: the residuals, or the predictions if there are no targets."""
+    size = problem.count * problem.rows * planes.coef.shape[-2] * problem.dtype.itemsize
+    check_room("the predictions", size, problem.device, X=problem.X, model=planes.coef)
     if not is_recorded(problem, planes):
         return _compute(problem, planes)
     inputs = problem.X, problem.y, *planes
@@ -57,8 +60,11 @@ def _suits_a_kernel(problem: Problem, planes: Planes) -> bool:
 
 
 def _compute(problem: Problem, planes: Planes) -> Tensor:
-    targets, fused = planes.coef.shape[-2], _suits_a_kernel(problem, planes)
-    width = problem.features * planes.centre.shape[-2] + 3 * targets
+    coef, centre, level = planes
+    targets, fused = coef.shape[-2], _suits_a_kernel(problem, planes)
+    width = 3 * targets + problem.features * centre.shape[-2]
+    if not any(centre.stride()[:-2]):  # the models of a shared design share their centre, so X stays shared
+        planes = Planes(coef, centre[(slice(1),) * len(problem.batch)], level)
     if not fused and problem.index is None and problem.count * problem.rows * width <= CHUNK:
         return _from_centre(*(t.double() for t in (problem.X, problem.y, *planes))).to(problem.dtype)
     out = torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device)
@@ -68,8 +74,6 @@ def _compute(problem: Problem, planes: Planes) -> Tensor:
             continue
         for inner, part in some.chunks(problem.rows * width):
             own = [part.take(t) for t in planes]
-            if planes.centre.stride()[:-2] == (0,) * len(problem.batch):  # a shared design keeps X shared
-                own[1] = own[1][:1]
             for rows in spans(part.rows, width):
                 data = part.row_range(rows)
                 out[place][inner, rows] = _from_centre(part.take(data.X), part.take(data.y), *own)
@@ -84,7 +88,8 @@ def _as_lines(problem: Problem, planes: Planes) -> tuple[Tensor, Tensor]:
 
 def _from_centre(X: Tensor, y: Tensor, coef: Tensor, centre: Tensor, level: Tensor) -> Tensor:
     if centre.shape[-2] == 1:
-        rise = torch.einsum("...nd,...kd->...nk", X - centre, coef)
+        X = X - centre  # matmul would copy a shared design for each model, which einsum does not
+        rise = X @ coef.mT if X.shape[:-2] == coef.shape[:-2] else torch.einsum("...nd,...kd->...nk", X, coef)
     else:
         rise = ((X.unsqueeze(-2) - centre.unsqueeze(-3)) * coef.unsqueeze(-3)).sum(-1)
     base, offset = level.unsqueeze(-3).unbind(-1)

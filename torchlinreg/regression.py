@@ -7,6 +7,7 @@ from . import derivatives
 from .arguments import check_choice, to_problem, warn_if_feature_axis_is_missing
 from .faults import name_problem
 from .inputs import ArrayLike, Names, column_names
+from .memory import check_room
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
 from .solvers import descent, ladder
@@ -70,6 +71,9 @@ def fit(
     problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
+    if problem.batch:
+        size = problem.count * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
+        check_room("the model", size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights)
     names = None if isinstance(X, Tensor) else column_names(X)
     if isinstance(solver, str) and solver != "gd":
         return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, names)

@@ -37,17 +37,16 @@ def _sums(problem: Problem, planes: Planes, r2: bool, recorded: bool) -> list[Te
         return tensor.double() if problem.index is None else problem.take(tensor)
 
     residuals, r2 = evaluate(problem, planes), r2 and problem.rows > 0
-    if problem.weights is None and not problem.omit and not recorded:  # nothing to mask
-        errors = residuals.square_().sum(-2)
-        sums = [torch.full_like(errors, problem.rows), errors, torch.zeros_like(errors)]
-        if r2:
-            y = take(problem.y)
-            base, y = y[..., 0, :], y - y[..., :1, :]
-            mean = y.mean(-2)
-            sums += [t.expand_as(errors) for t in (base, mean, y.sub_(mean.unsqueeze(-2)).square_().sum(-2))]
-        return sums
+    weights = None if problem.weights is None else take(problem.weights)
+    # On the CPU it costs nothing to wait and see whether anything has to be masked.
+    if not recorded and not problem.omit and (weights is None or (weights.is_cpu and problem.rows)):
+        errors = _weighted_sum(residuals.square(), weights)
+        if weights is None or (math.isfinite(errors.sum()) and weights.numel() and weights.amin() >= 0):
+            total = errors.new_full((), problem.rows) if weights is None else weights.sum(-2)
+            sums = [total, errors, errors.new_zeros(())]
+            return sums + _spread(take(problem.y), weights, total) if r2 else sums
 
-    weights = residuals.new_ones(()) if problem.weights is None else take(problem.weights)
+    weights = residuals.new_ones(()) if weights is None else weights
     valid = (weights >= 0) & (weights < math.inf)
     weights = weights.where(valid, 0.0).expand_as(residuals)
     if problem.omit:
@@ -57,25 +56,39 @@ def _sums(problem: Problem, planes: Planes, r2: bool, recorded: bool) -> list[Te
     spoilt = squares.where(~finite & (weights != 0), 0.0).where(valid, math.nan).sum(-2)
     weights = weights.where(finite, weights.detach()) if recorded else weights
     total = weights.sum(-2)
-    sums = [total, (weights * residuals.where(finite, 0.0).square()).sum(-2), spoilt]
-    if r2:
-        y = take(problem.y).where(finite, 0.0)
-        base = y.detach().take_along_dim(weights.argmax(-2, keepdim=True), -2)
-        mean = _ratio((weights * (y - base)).sum(-2), total, 0.0)
-        sums += [base.squeeze(-2), mean, (weights * (y - base - mean.unsqueeze(-2)).square()).sum(-2)]
-    return sums
+    sums = [total, _weighted_sum(residuals.where(finite, 0.0).square(), weights), spoilt]
+    return sums + _spread(take(problem.y).where(finite, 0.0), weights, total) if r2 else sums
+
+
+def _spread(y: Tensor, weights: Tensor | None, total: Tensor) -> list[Tensor]:
+    """A row of y, the mean less that row, and the squares about the mean: exactly 0 for a constant."""
+    base = y[..., :1, :] if weights is None else y.take_along_dim(weights.argmax(-2, keepdim=True), -2)
+    y = y - base.detach()
+    mean = _ratio(_weighted_sum(y, weights), total, 0.0)
+    return [base.detach().squeeze(-2), mean, _weighted_sum((y - mean.unsqueeze(-2)).square(), weights)]
+
+
+def _weighted_sum(values: Tensor, weights: Tensor | None) -> Tensor:
+    return (values if weights is None else values * weights).sum(-2)
 
 
 def _combine(blocks: list[list[Tensor]], r2: bool) -> Tensor:
-    weights, errors, spoilt, *of_y = (torch.stack(sums) for sums in zip(*blocks, strict=True))
-    divisor = weights.sum(0)
+    divisor, errors, spoilt, *of_y = blocks[0] if len(blocks) == 1 else _merge(blocks)
+    ratio = _ratio(errors, of_y[-1] if of_y else divisor, math.nan).where(spoilt == 0, spoilt)
+    return 1 - ratio if r2 else ratio
+
+
+def _merge(blocks: list[list[Tensor]]) -> list[Tensor]:
+    """The sums over all rows. Of y's, only the spread is left."""
+    stacked = (torch.stack([t.expand_as(blocks[0][1]) for t in sums]) for sums in zip(*blocks, strict=True))
+    weights, errors, spoilt, *of_y = stacked
+    sums = [weights.sum(0), errors.sum(0), spoilt.sum(0)]
     if of_y:
         bases, means, spreads = of_y
         means = bases - bases.take_along_dim(weights.argmax(0, keepdim=True), 0) + means
-        between = weights * (means - _ratio((weights * means).sum(0), divisor, 0.0)).square()
-        divisor = (spreads + between).sum(0)
-    ratio = _ratio(errors.sum(0), divisor, math.nan).where(spoilt.sum(0) == 0, spoilt.sum(0))
-    return 1 - ratio if r2 else ratio
+        between = weights * (means - _ratio((weights * means).sum(0), sums[0], 0.0)).square()
+        sums.append((spreads + between).sum(0))
+    return sums
 
 
 def _ratio(numerator: Tensor, divisor: Tensor, otherwise: float) -> Tensor:
