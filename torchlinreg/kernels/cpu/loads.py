@@ -8,6 +8,7 @@ from llvmlite import ir
 from .simd import I32, I64, LANES, VECTOR, call_llvm, shuffle
 
 _FLOATS = {torch.float16: ir.HalfType(), torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+_SINGLES = ir.VectorType(ir.FloatType(), 2 * LANES)
 
 
 def lane_addresses(builder: Any, bases: Any, row: Any, spacing: Any, last: Any, step: Any) -> list[Any]:
@@ -72,7 +73,10 @@ def _sort(builder: Any, pieces: list[Any]) -> list[Any]:
 
 
 def _pick(builder: Any, a: Any, b: Any, labels: list[tuple[int, int]]) -> Any:
-    return shuffle(builder, a[0], b[0], [(a[1] + b[1]).index(label) for label in labels]), labels
+    picked = shuffle(builder, a[0], b[0], [(a[1] + b[1]).index(label) for label in labels])
+    if a is not b and picked.type == _SINGLES:  # or LLVM merges this shuffle into the next, making both dearer
+        picked = call_llvm(builder, f"llvm.arithmetic.fence.v{2 * LANES}f32", _SINGLES, picked)
+    return picked, labels
 
 
 def load(builder: Any, dtype: torch.dtype, length: int, address: Any) -> Any:
