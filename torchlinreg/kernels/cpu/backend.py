@@ -16,7 +16,7 @@ from .row_passes import SEGMENT_ROWS, RowPasses
 from .schedule import new_doubles, run, run_groups, task_size
 from .simd import LANES
 from .sizes import fills_lanes, fit_cost, layout_for
-from .unrolled import unrolled_for
+from .unrolled import unrolled_for, unrolled_write_for
 
 
 def fused_cholesky(problem: Problem) -> tuple[Solution, bool] | None:
@@ -46,6 +46,8 @@ def _fit_batch(problem: Problem, at: LayoutRecord, cost: int) -> tuple[Solution,
         specialise(job, problem, down_rows=False)
     if job.narrow:
         job.unrolled = unrolled_for(at.features, at.targets, problem.intercept, bool(job.single)).address
+    if job.narrow and at.targets == 1:
+        job.unrolled_write = unrolled_write_for(at.features, bool(job.single)).address
     _refine_if_free(job, cost * -(-job.count // LANES))
     run_groups("batch.fit_batch", job, job, cost, job.at.size)
     return solution, not job.unsettled

@@ -2,7 +2,7 @@
 
 `factor` takes the products in `gram`, `solve` turns its target rows into a step for `coef`, and
 `store` writes the answers out. The constant is term 0, so eliminating it centres the others.
-`unrolled` also runs all up to `solve` in the interpreter, so those must not branch on the data.
+`unrolled` traces all of that, so it must not branch on the data.
 """
 
 import math
@@ -15,7 +15,7 @@ from .job import CONTRACTION, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
 from .output import INTEGER, write
 from .products import block_products
 from .simd import BLOCK, LANES, Vectors, any_lane, doubles, fetch_add, integers, splat, sqrt, to_single, where
-from .stage import stage
+from .stage import ask_at, stage
 
 add_products = stage(block_products)
 judge_design = register_jitable(tolerances.judge_design)
@@ -178,17 +178,16 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
 
 
 @stage
-def store(job: Job, work: Vectors, first: int) -> None:
-    """Write the results of problems `first` on, and count the groups with an unsettled target."""
+def write_results(job: Job, work: Vectors, first: int, lanes: int) -> bool:
+    """Write the results of problems `first` on. Returns whether any target is unsettled."""
     at = job.at
-    features, targets, lanes = at.features, at.targets, min(LANES, job.count - first)
+    features, targets, unsettled = at.features, at.targets, splat(0.0)
     shift, rows, out = work + at.shift, work[at.state + ROWS], work + at.scratch
     write(job.out_centre, job.single, first * features, features, lanes, shift + 1, features)
     for k in range(targets):
         coef, place = work + (at.coef + k * at.terms), first * targets + k
         accepted = work[at.accepted + k] != 0.0
-        if any_lane((work[at.accepted + k] == 0.0) & (rows != 0.0)):
-            fetch_add(integers(job) + UNSETTLED_COUNT, 1)
+        unsettled = where(accepted, unsettled, rows)
         intercept = shift[at.terms + k]
         for j in range(1, at.terms):
             out[4 + j] = where(accepted, coef[j], math.nan)
@@ -200,3 +199,13 @@ def store(job: Job, work: Vectors, first: int) -> None:
         write(job.out_level, job.single, 2 * place, 2 * targets, lanes, out + 1, 2)
         write(job.out_counts, INTEGER, 2 * place, 2 * targets, lanes, out + 3, 2)
         write(job.out_coef, job.single, place * features, targets * features, lanes, out + 5, features)
+    return any_lane(unsettled != 0.0)
+
+
+@stage
+def store(job: Job, work: Vectors, first: int) -> None:
+    """Write the results of problems `first` on, and count the groups with an unsettled target."""
+    lanes = min(LANES, job.count - first)
+    unrolled = job.unrolled_write and lanes == LANES
+    if ask_at(job.unrolled_write, (job, work, first)) if unrolled else write_results(job, work, first, lanes):
+        fetch_add(integers(job) + UNSETTLED_COUNT, 1)

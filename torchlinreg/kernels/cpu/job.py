@@ -48,7 +48,9 @@ class JobRecord(ctypes.Structure):
         *((name, OperandRecord) for name in ("x", "y", "weights", "ridges")),
         # Problem i is index[i], or start + i. `axes` points to (size, four steps) for each batch
         # dimension but the first, innermost first.
-        *integer_fields("count start index axes axis_count rows intercept omit single shift_rows narrow unrolled"),
+        *integer_fields(
+            "count start index axes axis_count rows intercept omit single shift_rows narrow unrolled unrolled_write"
+        ),
         *_float_fields("ridge cutoff noise first_accuracy accuracy"),
         *integer_fields("out_coef out_intercept out_centre out_level out_counts"),
         # For kernels that go over the rows of one problem in several tasks.

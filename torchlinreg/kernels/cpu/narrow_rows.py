@@ -12,7 +12,7 @@ from .job import layout
 from .rows import GRADIENTS, Rows, RowsRecord
 from .simd import I64, LANES, Vectors, align_spills, integers, lowered
 from .stage import stage
-from .strided import STEP, Reader, Source, variant_name, write_rows
+from .strided import STEP, Reader, Source, item_size, variant_name, write_rows
 from .tracing import Cursor, Value, code_of, interpreted
 
 
@@ -45,10 +45,8 @@ def narrow_rows_for(
             for kind, address, (place, width) in zip(kinds, cgutils.unpack_tuple(b, addresses), results, strict=True):
                 for n in range(STEP) if kind is not None else ():
                     before = b.add(b.add(earlier, row), b.mul(b.add(start, I64(n)), I64(LANES)))
-                    here = b.add(address, b.mul(before, I64(width * (4 if kind else 8))))
-                    write_rows(
-                        b, here, bool(kind), [code_of(cursor[place + c * at.tile_step + n]) for c in range(width)]
-                    )
+                    here = b.add(address, b.mul(before, I64(width * item_size(kind))))
+                    write_rows(b, here, kind, [code_of(cursor[place + c * at.tile_step + n]) for c in range(width)])
 
     @intrinsic
     def run_rows(_: Any, job: Any, work: Any, bases: Any, span: Any, addresses: Any) -> Any:

@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from . import loads
 from .job import JobRecord, OperandRecord
+from .output import DOUBLE, INTEGER, SINGLE
 from .simd import I64, LANES, shuffle
 
 STEP = 4  # rows read at a time in each lane
@@ -100,9 +101,13 @@ class Reader:
             yield found[offset]
 
 
-def write_rows(builder: Any, address: Any, single: bool, columns: list[Any]) -> None:
-    """Store LANES consecutive rows, one from each lane, as float32 or float64."""
-    kind, item = (ir.FloatType(), 4) if single else (ir.DoubleType(), 8)
+def item_size(kind: int) -> int:
+    return 4 if kind == SINGLE else 8
+
+
+def write_rows(builder: Any, address: Any, kind: int, columns: list[Any]) -> None:
+    """Store LANES consecutive rows, one from each lane, as one of `output`'s kinds."""
+    item, element = item_size(kind), {SINGLE: ir.FloatType(), DOUBLE: ir.DoubleType(), INTEGER: I64}[kind]
 
     def store(value: Any, elements: Iterable[int], offset: int) -> None:
         value = shuffle(builder, value, value, list(elements))
@@ -111,7 +116,8 @@ def write_rows(builder: Any, address: Any, single: bool, columns: list[Any]) -> 
         )
 
     def narrowed(values: list[Any]) -> list[Any]:
-        return [builder.fptrunc(value, ir.VectorType(kind, LANES)) for value in values]
+        convert = builder.fptosi if kind == INTEGER else builder.fptrunc
+        return [convert(value, ir.VectorType(element, LANES)) for value in values]
 
     width = len(columns)
     if width * item <= 8 * MAX_PIECE:

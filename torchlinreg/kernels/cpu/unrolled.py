@@ -11,10 +11,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from . import cholesky, simd
+from . import cholesky, loads, simd
 from .job import Job, layout
-from .simd import BLOCK, I64, Vectors, lowered
+from .simd import BLOCK, I64, LANES, Vectors, lowered
 from .stage import stage
+from .strided import item_size, write_rows
 from .tracing import Cursor, Value, code_of, interpreted
 
 
@@ -56,3 +57,31 @@ def unrolled_for(features: int, targets: int, intercept: bool, single: bool) -> 
         return attempt(work, (job.noise, job.cutoff, job.first_accuracy))
 
     return stage(unrolled, f"_{features}_{targets}_{intercept}_{single}")
+
+
+@cache
+def unrolled_write_for(features: int, single: bool) -> Any:
+    at = layout(features, 1, 8)
+
+    def emit(builder: Any, work: Any, first: Any, addresses: Any) -> Any:
+        def write(address: Any, kind: int, start: int, step: int, lanes: int, values: Cursor, count: int) -> None:
+            size = count * item_size(kind)
+            here = builder.add(address, builder.mul(first, I64(size)))
+            for line in range(0, LANES * size, 64):
+                loads.prefetch(builder, builder.add(here, I64(line + 4 * LANES * size)))
+            write_rows(builder, here, kind, [code_of(values[i]) for i in range(count)])
+
+        names = "out_coef", "out_intercept", "out_centre", "out_level", "out_counts"
+        outputs = dict(zip(names, cgutils.unpack_tuple(builder, addresses), strict=True))
+        job, cursor = SimpleNamespace(at=at, single=int(single), **outputs), Cursor(builder, work, {})
+        return interpreted(cholesky, builder, write=write)["write_results"](job, cursor, 0, LANES).code
+
+    @intrinsic
+    def write_all(_: Any, work: Any, first: Any, addresses: Any) -> Any:
+        return lowered(types.boolean(work, first, addresses), emit)
+
+    def unrolled_write(job: Job, work: Vectors, first: int) -> bool:
+        """`write_results` for LANES problems of one target, whose results lie side by side."""
+        return write_all(work, first, (job.out_coef, job.out_intercept, job.out_centre, job.out_level, job.out_counts))
+
+    return stage(unrolled_write, f"_{features}_{single}")
