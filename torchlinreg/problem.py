@@ -1,4 +1,4 @@
-"""A batch of least-squares problems, and views of its parts. Only `take` and `load` copy data."""
+"""A batch of least-squares problems, and views of its parts. Only `take`, `load` and `uploaded` copy data."""
 
 import enum
 import math
@@ -8,8 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from . import devices
+
 # How many float64 numbers (16 MB) one piece of work may load. A few such arrays are alive at once.
 CHUNK = 2**21
+# A GPU gets this many times as much, so that an operation takes longer than its launch.
+GPU_CHUNKS = 8
 
 
 class Omit(enum.IntEnum):
@@ -53,6 +57,20 @@ class Problem:
         """Whether the rows are too few to determine the coefficients."""
         return self.rows - self.intercept < self.features
 
+    @property
+    def on_gpu(self) -> bool:
+        """Whether a GPU computes."""
+        return devices.is_gpu(self.device)
+
+    @property
+    def needs_upload(self) -> bool:
+        """Whether a GPU computes on host data."""
+        return self.X.device != self.device and self.X.is_cpu and self.on_gpu
+
+    @property
+    def work_space(self) -> int:
+        return CHUNK * GPU_CHUNKS if self.on_gpu else CHUNK
+
     def select(self, positions: range | Tensor) -> "Problem":
         """Some of the problems meant, by their position among those."""
         if self.index is None:
@@ -65,7 +83,7 @@ class Problem:
 
     def chunks(self, numbers_each: int) -> Iterator[tuple[slice, "Problem"]]:
         """Runs of problems that fit into the work space, with their place in the results."""
-        for part in spans(self.count, numbers_each):
+        for part in spans(self.count, numbers_each, self.work_space):
             yield part, self.select(range(part.start, part.stop))
 
     def row_range(self, rows: slice) -> "Problem":
@@ -73,7 +91,7 @@ class Problem:
 
     def row_chunks(self) -> Iterator["Problem"]:
         """Runs of rows, of all the problems meant, that fit into the work space."""
-        return map(self.row_range, spans(self.rows, self.count * (self.features + self.targets)))
+        return map(self.row_range, spans(self.rows, self.count * (self.features + self.targets), self.work_space))
 
     def segments(self, length: int) -> "Problem":
         """Each run of `length` rows as a problem of its own, on a new last batch dimension."""
@@ -107,6 +125,18 @@ class Problem:
 
         The result is (count, m, n), or (1, m, n) if all problems share it. It may be a view.
         """
+        return self._gather(tensor).to(self.device).double()
+
+    def uploaded(self) -> "Problem":
+        """The problems meant as a flat batch on the GPU, in the data's own dtypes."""
+        names = [name for name in ("X", "y", "weights", "ridge") if isinstance(getattr(self, name), Tensor)]
+        moved = replace(self, batch=(self.count,), index=None)
+        tensors = devices.upload([self._gather(getattr(self, name)) for name in names], self.device)
+        for name, tensor in zip(names, tensors, strict=True):
+            setattr(moved, name, tensor)
+        return moved
+
+    def _gather(self, tensor: Tensor) -> Tensor:
         matrix = tensor.shape[-2:]
         index = range(self.count) if self.index is None else self.index
         if math.prod(tensor.shape[:-2]) == 1:
@@ -118,18 +148,19 @@ class Problem:
                 index = torch.arange(index.start, index.stop, device=tensor.device)
             coordinates = unravel(index.to(tensor.device), self.batch)
             taken = tensor.expand(*self.batch, *matrix)[coordinates]
-        return taken.to(self.device).double()
+        return taken
 
     def load(self) -> tuple[Tensor, Tensor]:
         """A new array [X y] (count, N, D + K) with absent rows zeroed, and weights (count, N, 1).
 
         A weight that is negative or not finite becomes NaN, which spoils its problem.
         """
-        data = torch.cat([self.take(t).expand(self.count, -1, -1) for t in (self.X, self.y)], -1)
-        if self.weights is None:
+        here = self.uploaded() if self.needs_upload else self
+        data = torch.cat([here.take(t).expand(self.count, -1, -1) for t in (here.X, here.y)], -1)
+        if here.weights is None:
             weights = data.new_ones(()).expand(self.count, self.rows, 1)
         else:
-            weights = self.take(self.weights).expand(self.count, -1, -1)
+            weights = here.take(here.weights).expand(self.count, -1, -1)
             weights = weights.where((weights >= 0) & (weights < math.inf), math.nan)
         if self.omit:
             looked_at = data if self.omit is Omit.IN_X_OR_Y else data[..., : self.features]
@@ -139,9 +170,12 @@ class Problem:
         return data, weights
 
     def ridges(self) -> Tensor:
-        """The ridge of each problem meant, (count,)."""
+        """The ridge of each problem meant, (count,). One on a GPU is unchecked; a bad one becomes NaN."""
         if isinstance(self.ridge, Tensor):
-            return self.take(self.ridge)[:, 0, 0].expand(self.count)
+            ridge = self.take(self.ridge)[:, 0, 0]
+            if self.on_gpu:
+                ridge = ridge.where((ridge >= 0) & (ridge < math.inf), math.nan)
+            return ridge.expand(self.count)
         return torch.full((self.count,), self.ridge, dtype=torch.float64, device=self.device)
 
     @property
@@ -155,9 +189,9 @@ class Problem:
         return replace(self, X=X, y=view(self.y), weights=weights, rows=X.shape[-2])
 
 
-def spans(length: int, numbers_each: int) -> Iterator[slice]:
+def spans(length: int, numbers_each: int, work_space: int | None = None) -> Iterator[slice]:
     """Cut `length` items into runs that fit into the work space, with at least one item each."""
-    step = max(1, CHUNK // max(1, numbers_each))
+    step = max(1, (work_space or CHUNK) // max(1, numbers_each))
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 

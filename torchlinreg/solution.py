@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .problem import CHUNK, Problem
+from .problem import Problem
 
 # The rank of a target that has no answer yet. After the last rung it marks non-finite data.
 UNSETTLED = -1
@@ -98,10 +98,25 @@ class Solution(NamedTuple):
 
 def solve_in_chunks(problem: Problem, numbers_each: int, solve: Callable[[Problem], Solution]) -> Solution:
     """Give `solve` as many problems at a time as fit into the work space."""
-    if problem.count == 1 or problem.count * numbers_each <= CHUNK:
+    if problem.count == 1 or problem.count * numbers_each <= problem.work_space:
         return solve(problem).reshaped(*problem.shape)
     solution = Solution.empty(problem)
     flat = solution.flat()
     for place, part in problem.chunks(numbers_each):
         flat.put(place, solve(part))
+    return solution
+
+
+def solve_uploaded(problem: Problem, numbers_each: int, solve: Callable[[Problem], Solution]) -> Solution:
+    """The same for host data and a GPU: while it solves one chunk, the next is on its way there."""
+    solution = Solution.empty(problem)
+    flat, returning = solution.flat(), None
+    for place, part in problem.chunks(numbers_each):
+        uploaded = part.uploaded()
+        if returning:  # the upload has waited for these results
+            flat.put(*returning)
+        returning = place, Solution(*(t.to("cpu", non_blocking=True) for t in solve(uploaded)))
+    torch.cuda.current_stream(problem.device).synchronize()
+    if returning:
+        flat.put(*returning)
     return solution

@@ -8,6 +8,10 @@ from ..problem import Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..tolerances import ACCURACY, MAX_REFINEMENTS, RANGE, judge_design, judge_step
 
+# Asking a GPU whether to refine would stall it, so there the count is fixed. These settle
+# condition numbers up to about 1e3 in float32 and 1e4 in float64; other problems climb.
+GPU_REFINEMENTS = {torch.float32: 0, torch.float64: 1}
+
 
 def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
     """The solution, UNSETTLED where it cannot be certified, and a promise that it nowhere is."""
@@ -16,6 +20,13 @@ def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
     columns = problem.features + problem.targets + 1
     numbers_each = columns * max(min(problem.rows, 256), problem.features)
     return solve_in_chunks(problem, numbers_each, lambda part: _solve(part, backend)), False
+
+
+def is_last_round(problem: Problem, refinement: int, hopeful: Tensor) -> bool:
+    """Whether to stop refining, given the targets that it may yet settle."""
+    if problem.on_gpu:
+        return refinement == GPU_REFINEMENTS[problem.dtype]
+    return refinement == MAX_REFINEMENTS or not hopeful.any()
 
 
 class Factor:
@@ -71,7 +82,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
         moved = moved + (step.square() * x_raw[:, None]).sum(-1)
         size = (coef.square() * x_centred[:, None]).sum(-1).maximum(y_centred)
         accepted = usable & judge_step(contraction, moved, size, blank, ACCURACY[problem.dtype])
-        if refinement == MAX_REFINEMENTS or not (usable & ~accepted & (size < RANGE)).any():
+        if is_last_round(problem, refinement, usable & ~accepted & (size < RANGE)):
             break
         found = backend.residual_products(problem, origin, torch.cat([offset[..., None], coef], -1))
         right = found[..., 1:] - found[..., :1] * x_drift[:, None] - ridge[..., None] * coef

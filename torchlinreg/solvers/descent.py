@@ -20,6 +20,9 @@ from ..solution import Solution
 from . import ladder
 from .objective import Objective, Point
 
+# On a GPU the host looks at the result of one step in this many. A problem that has arrived stands still.
+GPU_STEPS_UNSEEN = 16
+
 
 @dataclass(frozen=True)
 class GradientDescent:
@@ -83,7 +86,7 @@ def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Desce
         converged = torch.ones(problem.count, dtype=torch.bool, device=problem.X.device)
         chunks = list(problem.chunks(problem.rows * (problem.features + problem.targets) // 2))
         histories = []
-        with _progress(settings, len(chunks)) as report:
+        with _progress(settings, len(chunks), _steps_between_looks(problem)) as report:
             for place, part in chunks if problem.rows else []:
                 objective = Objective(part, Solution(*(t[place] for t in closed)), settings.tol)
                 fitted, history, converged[place] = _descend(objective, settings, report)
@@ -102,8 +105,12 @@ def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Desce
         return Descent(solution, losses, converged)
 
 
+def _steps_between_looks(problem: Problem) -> int:
+    return GPU_STEPS_UNSEEN if problem.on_gpu else 1
+
+
 @contextmanager
-def _progress(settings: GradientDescent, chunks: int) -> Iterator[Callable[[Tensor], None]]:
+def _progress(settings: GradientDescent, chunks: int, period: int) -> Iterator[Callable[[Tensor], None]]:
     """A function to call with the losses after each step."""
     if not settings.progress:
         yield lambda losses: None
@@ -114,7 +121,8 @@ def _progress(settings: GradientDescent, chunks: int) -> Iterator[Callable[[Tens
     with tqdm(total=total, desc="descent", unit="step") as bar:
 
         def report(losses: Tensor) -> None:
-            bar.set_postfix(mse=losses.nanmean().item(), refresh=False)
+            if bar.n % period == 0:
+                bar.set_postfix(mse=losses.nanmean().item(), refresh=False)
             bar.update()
 
         yield report
@@ -140,7 +148,8 @@ def _conjugate(objective: Objective) -> Iterator[tuple[Point, Tensor]]:
     slopes = torch.zeros_like(objective.goal.slopes)
     offset = torch.zeros_like(objective.goal.offset)
     direction, before, squares_before = torch.zeros_like(slopes), torch.zeros_like(slopes), offset
-    while True:
+    period = _steps_between_looks(objective.problem)
+    for step in itertools.count():
         with torch.enable_grad():
             point = Point(slopes.requires_grad_(), offset)
             value, losses = objective(point)
@@ -148,7 +157,7 @@ def _conjugate(objective: Objective) -> Iterator[tuple[Point, Tensor]]:
         point = Point(slopes.detach(), offset)
         yield point, losses.detach()
         arrived = objective.has_arrived(point)
-        if arrived.all():
+        if step % period == 0 and arrived.all():
             return
         # Polak and Ribière's rule, which restarts by itself when progress stalls.
         memory = ((gradient * (gradient - before)).sum(-1) / squares_before).nan_to_num(0.0, 0.0, 0.0)

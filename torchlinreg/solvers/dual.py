@@ -16,7 +16,7 @@ from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Triangle
 from ..tolerances import ACCURACY, MAX_REFINEMENTS, judge_cancellation, judge_rows, judge_step, summation_noise
-from .cholesky import Factor
+from .cholesky import Factor, is_last_round
 
 
 def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
@@ -31,7 +31,7 @@ class _Design:
     """Z in runs of columns. A single run is kept; several are loaded again on each pass."""
 
     def __init__(self, problem: Problem) -> None:
-        self.runs = list(spans(problem.features, problem.count * problem.rows))
+        self.runs = list(spans(problem.features, problem.count * problem.rows, problem.work_space))
         self.parts = [replace(problem, X=problem.X[..., run], features=run.stop - run.start) for run in self.runs]
         if problem.omit and len(self.parts) > 1:  # a NaN in one run drops its row from all
             weights = torch.stack([part.load()[1] for part in self.parts]).amin(0)
@@ -96,7 +96,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
         moved = heaviest * (change.square().sum(-1) + ridge * step.square().sum(-1))
         hopeful = usable & judge_cancellation(fourths, dual.square().sum(-1), size, accuracy)
         accepted = hopeful & judge_step(contraction, moved, size, blank, accuracy)
-        if refinement == MAX_REFINEMENTS or not (hopeful & ~accepted).any():
+        if is_last_round(problem, refinement, hopeful & ~accepted):
             break
         rest = y - ridge[..., None] * dual - sum(coef[..., run] @ Z.mT for run, Z, _ in design)
 

@@ -8,27 +8,43 @@ share a factorisation does.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from .. import kernels
-from ..faults import raise_first_fault
+from ..faults import check_ridge, raise_first_fault
 from ..kernels import routing
 from ..problem import Omit, Problem, spans
-from ..solution import UNSETTLED, Solution, solve_in_chunks
+from ..solution import UNSETTLED, Solution, solve_in_chunks, solve_uploaded
 from . import cholesky, dual, orthogonal, projection, regrouping
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
 
 
 def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
+    if problem.on_gpu and not problem.needs_upload:
+        if solver == "cholesky" and nan_policy == "propagate":
+            return _arrange(problem, solver)[0]
+        if solver in ("auto", "cholesky") and (healthy := _solve_if_healthy(problem)):
+            return healthy
+        if isinstance(problem.ridge, Tensor):
+            check_ridge(problem.ridge)
     solution, settled = _arrange(problem, solver)
     if not settled and (unsettled := solution.rank == UNSETTLED).any():
         raise_first_fault(problem, unsettled, nan_policy, certain=solver != "cholesky")
         if solver != "cholesky":
             solution.rank.masked_fill_(unsettled, 0)
     return solution
+
+
+def _solve_if_healthy(problem: Problem) -> Solution | None:
+    """Queue the first rung for the whole batch, and ask the GPU once whether that settled it."""
+    if problem.omit and (problem.targets > 1 or regrouping.shared_axes(problem)):
+        problem = replace(problem, omit=Omit.IN_X)  # a target with gaps stays unsettled
+    solution, settled = _arrange(problem, "cholesky")
+    return solution if settled or int(solution.rank.amin()) != UNSETTLED else None
 
 
 def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
@@ -42,6 +58,8 @@ def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if problem.omit is Omit.IN_X_OR_Y:
         return regrouping.by_gaps(problem, together, alone), False
     if isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1:
+        if problem.on_gpu and solver == "cholesky":  # only the host could group equal ridges
+            return alone(problem.target_by_target())[0].targets_rejoined(), False
         return regrouping.by_ridge(problem, problem.ridge, together, alone), False
     if shared:
         return regrouping.as_targets(problem, shared, together), False
@@ -51,6 +69,8 @@ def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
     step = routing.targets_at_once(problem)
     if problem.targets <= step:
         return _climb(problem, solver)
+    if problem.on_gpu and solver == "cholesky":  # few launches matter more there than a small work space
+        step = max(step, problem.work_space // max(step, problem.features))
     runs = [slice(start, start + step) for start in range(0, problem.targets, step)]
     return regrouping.by_targets(problem, runs, alone), False
 
@@ -59,13 +79,19 @@ def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     backend = kernels.backend_for(problem)
     if solver in ("lstsq", "pinv"):
         return orthogonal.solve(problem, solver, backend), False
-    solution, settled = (dual if routing.is_dual(problem) else cholesky).solve(problem, backend)
+    rung = dual if routing.is_dual(problem) else cholesky
+    numbers_each = (problem.rows + 2) * (problem.features + problem.targets + 1)
+    if problem.needs_upload and numbers_each <= problem.work_space:
+        solution = solve_uploaded(problem, numbers_each, lambda part: rung.solve(part, kernels.backend_for(part))[0])
+        settled = False
+    else:
+        solution, settled = rung.solve(problem, backend)
     if settled or solver == "cholesky":
         return solution, settled
     flat = solution.flat()
-    for run in spans(problem.count, problem.targets):
+    for run in spans(problem.count, problem.targets, problem.work_space):
         pending = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
-        for some in spans(len(pending), problem.targets * (2 * problem.features + 5)):
+        for some in spans(len(pending), problem.targets * (2 * problem.features + 5), problem.work_space):
             flat.put(pending[some], orthogonal.solve(problem.select(pending[some]), solver, backend))
     return solution, False
 

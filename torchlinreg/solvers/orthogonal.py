@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..devices import is_gpu
 from ..kernels import Backend, portable, routing, threads
-from ..problem import CHUNK, Problem
+from ..problem import Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Elimination, Triangle, column_norms, merge, triangulate
 from ..tolerances import DOUBLE_CUTOFF, RANK_MARGIN, fit_slack
@@ -34,7 +35,7 @@ def reduce(problem: Problem, backend: Backend) -> Triangle:
     if problem.rows <= segment:
         return backend.triangle(problem)
     segments = problem.rows // segment
-    if segments > 1 and problem.rows * (problem.features + problem.targets) > CHUNK:
+    if segments > 1 and problem.rows * (problem.features + problem.targets) > problem.work_space:
         middle = segments // 2 * segment
         parts = [reduce(problem.row_range(half), backend) for half in (slice(middle), slice(middle, None))]
     else:
@@ -140,6 +141,8 @@ def _solve_full_rank(factor: Tensor, solver: str) -> Tensor:
         inverse = threads.map_batch(partial(torch.linalg.pinv, rtol=0.0), R)
         x = inverse @ z
         x += inverse @ (z - R @ x)  # an explicit inverse leaves a residual of eps times kappa
+    elif solver == "auto" and is_gpu(R.device):  # where lstsq loops over large triangles
+        x = torch.linalg.solve_triangular(R, z, upper=True)
     else:
         x = torch.linalg.lstsq(R, z, driver="gels").solution
     return x.mT * (scales[..., features:].mT / scales[..., :features])

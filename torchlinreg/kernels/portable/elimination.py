@@ -17,7 +17,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...summaries import Elimination, column_norms
+from ...devices import is_gpu
+from ...summaries import Elimination, column_norms, triangulate
 from ...tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE, TIE
 
 
@@ -97,6 +98,11 @@ def _solve_on_basis(design: Tensor, targets: Tensor, columns: Tensor) -> Tensor:
     unused = columns == design.shape[1]
     norms = chosen.norm(dim=-1).masked_fill(unused, 1.0)
     matrix = torch.cat([chosen / norms[..., None], torch.diag_embed(unused.double())], -1)
+    if is_gpu(matrix.device):  # where pinv loops over matrices with a side of more than 32
+        slots = columns.shape[1]
+        lines = torch.cat([matrix, torch.nn.functional.pad(targets, (0, slots))], 1)
+        R, z = triangulate(lines.mT, slots).tensor_split([slots], 2)
+        return torch.linalg.solve_triangular(R, z, upper=True).mT / norms[:, None] * ~unused[:, None]
     inverse = torch.linalg.pinv(matrix, rtol=0.0)[:, : design.shape[2]] / norms[:, None]
     solution = targets @ inverse
     return (solution + (targets - solution @ chosen) @ inverse) * ~unused[:, None]

@@ -60,7 +60,9 @@ def centred_rows(problem: Problem) -> tuple[Triangle, Tensor]:
         data -= drift
     data *= weights.sqrt()
     weights, share = weights[..., 0], share[..., 0]
-    pairs = 2 * (weights[:, 1:] * share.cumsum(1)[:, :-1]).sum(1)
+    # W - sum(w²) / W, from terms that do not cancel. A cumulative sum is not repeatable on a GPU.
+    largest, heaviest = share.max(1, keepdim=True)
+    pairs = (weights.scatter(1, heaviest, 0.0) * (1 - share + largest)).sum(1)
     return Triangle(data, origin[:, 0], drift[:, 0], weights.sum(1), pairs, weights.count_nonzero(1)), weights
 
 
@@ -68,7 +70,7 @@ def project(problem: Problem, projector: Projector) -> tuple[Solution, bool]:
     solution, features = Solution.empty(problem), problem.features
     flat, centre = solution.flat(), projector.centre[:, 0].double()
     flat.centre.copy_(projector.centre)
-    for targets in spans(problem.targets, problem.count * (problem.rows + features)):
+    for targets in spans(problem.targets, problem.count * (problem.rows + features), problem.work_space):
         y = problem.take(problem.y[..., targets]).expand(problem.count, -1, -1)
         anchor = y.take_along_dim(projector.anchor[:, None, None], 1)
         anchor = anchor if problem.intercept else torch.zeros_like(anchor)
