@@ -1,9 +1,38 @@
+import os
+import re
+
+import numpy as np
 import pytest
 import torch
 
 import torchlinreg as tlr
-from torchlinreg import kernels
+from torchlinreg import devices, kernels
 from torchlinreg.kernels import routing, threads
+
+# Triton reads this when it is imported. The tests that compile start a process without it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+CUDA_BACK_ENDS = {"cuda": "portable", "cuda-triton": "triton"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--bare", action="store_true", help="skip the test files whose peers are not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and collector.config.getoption("--bare"):
+        missing = re.search(r"No module named '(statsmodels|matplotlib|hypothesis|PIL)\b", report.longreprtext)
+        if missing:
+            report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"{missing[1]} is not installed")
+    return report
+
+
+def pytest_configure(config):
+    # `seeded_and_poisoned` turns on torch's deterministic mode for its NaN, not for its warnings on CUDA.
+    config.addinivalue_line("filterwarnings", "ignore:.*[Dd]eterministic:UserWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +49,7 @@ def solver(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "generated", "portable", "cuda"])
+@pytest.fixture(params=["cpu", "generated", "portable", *CUDA_BACK_ENDS])
 def fit(request, monkeypatch):
     """`tlr.fit` on each back end. It takes host data, and returns the model on the host.
 
@@ -30,11 +59,56 @@ def fit(request, monkeypatch):
         monkeypatch.setattr(routing, "NARROW_COST", 0)
     elif request.param == "portable":
         monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
-    elif request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
+    elif request.param in CUDA_BACK_ENDS:
+        _use_cuda(request.param, monkeypatch)
         return _fit_on_cuda
     return tlr.fit
+
+
+@pytest.fixture(params=list(CUDA_BACK_ENDS))
+def cuda(request, monkeypatch):
+    """The GPU, with each of its back ends."""
+    _use_cuda(request.param, monkeypatch)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _use_cuda(name, monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    monkeypatch.setenv(kernels.CUDA_SWITCH, CUDA_BACK_ENDS[name])
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A function that makes the solvers treat the CPU as a GPU, with the back end of that name."""
+
+    def use(name):
+        monkeypatch.setattr(devices, "GPU_TYPES", {"cpu"})
+        monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load(name))
+
+    return use
+
+
+@pytest.fixture
+def triton_device(stand_in, monkeypatch):
+    """Where the Triton kernels serve a fit: on the GPU, or without one in Triton's interpreter."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        _use_cuda("cuda-triton", monkeypatch)
+    else:
+        stand_in("cuda")
+    with np.errstate(all="ignore"):  # the interpreter computes with NumPy, which warns of every NaN
+        yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def triton_launched(triton_device, monkeypatch):
+    """The names of the Triton kernels that have run, in order."""
+    from torchlinreg.kernels.cuda import backend
+
+    names, launch = [], backend.launch
+    monkeypatch.setattr(backend, "launch", lambda k, *a, **c: names.append(k.__name__) or launch(k, *a, **c))
+    return names
 
 
 def _fit_on_cuda(*data, **options):

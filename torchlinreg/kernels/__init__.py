@@ -1,16 +1,23 @@
 """The back ends. Each is a module with the functions of `Backend`; the solvers use no others."""
 
-import importlib
+import importlib.util
+import os
 from collections.abc import Sequence
 from functools import cache
 from typing import Protocol, cast
 
+import torch
 from torch import Tensor
 
 from ..problem import Problem
 from ..solution import Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
 from . import threads  # noqa: F401  (it must notice a fork that comes before the first fit)
+
+# The environment variable that picks the back end for CUDA tensors, and its value where it is unset.
+CUDA_SWITCH, CUDA_DEFAULT = "TORCHLINREG_CUDA", "portable"
+# Older cards have no float64 matrix instructions, and the kernels are not compiled for them.
+MIN_CAPABILITY = (8, 0)
 
 
 class Backend(Protocol):
@@ -54,7 +61,20 @@ class Backend(Protocol):
 
 
 def backend_for(problem: Problem) -> Backend:
-    return load("cpu" if problem.X.is_cpu and problem.device.type == "cpu" else "portable")
+    if problem.X.is_cpu and problem.device.type == "cpu":
+        return load("cpu")
+    if problem.on_gpu and problem.X.device == problem.device:
+        return load(_name_for_gpu(os.environ.get(CUDA_SWITCH) or CUDA_DEFAULT, problem.device))
+    return load("portable")
+
+
+@cache
+def _name_for_gpu(choice: str, device: torch.device) -> str:
+    if choice not in ("portable", "triton"):
+        raise ValueError(f"the environment variable {CUDA_SWITCH} must be 'portable' or 'triton', got {choice!r}")
+    if choice == "portable" or torch.version.hip or importlib.util.find_spec("triton") is None:
+        return "portable"
+    return "cuda" if torch.cuda.get_device_capability(device) >= MIN_CAPABILITY else "portable"
 
 
 @cache

@@ -1,0 +1,105 @@
+"""Compile, with no GPU, what the real launcher launches, and print each kernel's resources as JSON.
+
+python tests/compile_triton.py 80 89 90          each block shape once, with the options in turn
+python tests/compile_triton.py --all 80 89 90    each block shape with each set of options
+"""
+
+import argparse
+import itertools
+import json
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from torchlinreg.arguments import to_problem
+from torchlinreg.kernels.cuda import backend, shapes
+from torchlinreg.summaries import Adjoint
+
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
+# (dtype, dtype of the weights, options of `fit`)
+OPTIONS = [
+    (F32, None, {}),
+    (F16, torch.bool, dict(ridge=1.0)),
+    (F64, F64, dict(nan_policy="omit")),
+    (BF16, F32, dict(intercept=False)),
+    (F32, F32, dict(nan_policy="omit", ridge=1.0)),
+    (torch.int8, None, {}),
+]
+# A batch whose problems are solved in one launch, and one of more than 2**31 rows that is split.
+MANY, TALL = (100_000, 256), (1, 2**31 + 1)
+
+
+def jobs(everything):
+    """(primitive, (count, rows, features, targets), options)"""
+    narrow = [(d, k) for d in range(1, 17) for k in range(1, 17) if shapes.for_moments(1, d, k).in_lanes]
+    if not everything:  # the most sums, and each width of a load
+        narrow = [(3, 1), (8, 1), (2, shapes.MAX_LANE_TARGETS)]
+    sizes = [(100_000, min(most, 600)) for most, _ in shapes.LANE_GROUPS]
+    lanes = itertools.product([*sizes, TALL], narrow) if everything else zip([*sizes[:2], TALL], narrow, strict=True)
+    found = [("fit", (*size, *columns)) for size, columns in lanes]
+    for width in shapes.TILES:
+        found += [("fit", (*MANY, width, 1)), ("fit", (*TALL, width - 1, 2))]
+        found += [("fit", (*TALL, width, 1)), ("fit", (*MANY, width - 2, 2))] * everything
+    widths = [2**p for p in range(2, 11)] if everything else [4, shapes.MAX_PASS_FEATURES]
+    for width in widths:
+        found += [("gradients", (1, 2**34 // width, width, 2)), *[("gradients", (100_000, 8, width, 2))] * everything]
+    if everything:
+        return [(*job, options) for job in found for options in OPTIONS]
+    return [(*job, options) for job, options in zip(found, itertools.cycle(OPTIONS))]
+
+
+def run(primitive, size, options):
+    """Meta tensors have sizes and strides, but take no memory."""
+    (count, rows, features, targets), (dtype, weights, keywords) = size, options
+    X, y = (torch.empty(count, rows, width, dtype=dtype, device="meta") for width in (features, targets))
+    problem, _ = to_problem(X, y, weights and torch.empty(count, rows, dtype=weights, device="meta"), **keywords)
+    origin, coef = (X.new_empty(count, *shape, dtype=F64) for shape in ([features + targets], [targets, 1 + features]))
+    if primitive == "gradients":
+        out = [torch.empty_like(t, dtype=problem.dtype) for t in (X, y, y[..., :1])]
+        backend.row_gradients(problem, Adjoint(origin, coef, coef), out)
+    elif not backend.fused_cholesky(problem):
+        backend.moments(problem)
+        backend.residual_products(problem, origin, coef)
+
+
+def resources(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    instructions = sorted(set(re.findall(r"\b(?:mma|atom|red|ld\.global)\.[\w.]+", compiled.asm["ptx"])))
+    return dict(registers=registers, stack=stack, shared=compiled.metadata.shared, instructions=instructions)
+
+
+def compile_for(arch, work):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: arch,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+    for job in work:
+
+        def launch(kernel, programs, device, *arguments, job=job, **constants):
+            compiled = kernel.warmup(*arguments, grid=(programs,), **constants, **backend.COMPILER_OPTIONS)
+            facts = dict(arch=arch, kernel=kernel.__name__, programs=programs, constants=constants, job=str(job))
+            print(json.dumps(facts | resources(compiled)), flush=True)
+
+        backend.launch = launch
+        run(*job)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architectures", type=int, nargs="+")
+    parser.add_argument("--all", action="store_true")
+    given = parser.parse_args()
+    for arch in given.architectures:
+        compile_for(arch, jobs(given.all))

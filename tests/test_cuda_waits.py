@@ -1,0 +1,144 @@
+"""How often the host waits for a GPU, and what it loops over. The CPU stands in for one here."""
+
+import pytest
+import test_accuracy as accuracy
+import test_rank as rank
+import torch
+from reference import F32, F64, NAN, assert_close, assert_promised, conditioned, constructed, randn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchlinreg as tlr
+
+# They return a number to the host, or a size that depends on the data, or check their own result.
+WAITS = {
+    "_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "unique_dim", "_unique2",
+    "unique_consecutive", "repeat_interleave", "_linalg_check_errors", "linalg_lstsq", "linalg_pinv", "_linalg_svd",
+    "_linalg_eigh",
+}  # fmt: skip
+
+
+class Watch(TorchDispatchMode):
+    """Records the operations that would make the host wait, and those that would loop over a batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits, self.loops = [], []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        by_mask = name.startswith("index") and isinstance(args[1], list | tuple)
+        if name in WAITS or (by_mask and any(t is not None and t.dtype is torch.bool for t in args[1])):
+            self.waits.append(name)
+        most_rows = dict(geqrf=256, linalg_lstsq=0, linalg_pinv=0, _linalg_svd=0, linalg_qr=0).get(name)
+        if most_rows is not None and args[0].shape[-2] > most_rows and args[0].shape[:-2].numel() >= 16:
+            self.loops.append(name)
+        return operation(*args, **kwargs or {})
+
+
+# X, y and the options of healthy batches. A shape among the options stands for a tensor.
+HEALTHY = {
+    "plain": ((3, 20, 3), (3, 20), {}),
+    "one tall problem": ((700, 9), (700,), {}),
+    "weights": ((3, 20, 3), (3, 20), dict(weights=(3, 20))),
+    "a number as ridge": ((3, 20, 3), (3, 20), dict(ridge=0.5, intercept=False)),
+    "a scalar tensor as ridge": ((3, 20, 3), (3, 20), dict(ridge=())),
+    "a ridge for each problem": ((3, 20, 3), (3, 20), dict(ridge=(3,))),
+    "a ridge for each target": ((2, 20, 3), (2, 20, 8), dict(ridge=(2, 8))),
+    "wide": ((3, 6, 40), (3, 6), {}),
+    "wide with weights and ridge": ((3, 6, 40), (3, 6), dict(weights=(3, 6), ridge=(3,))),
+    "a shared design": ((1, 20, 3), (5, 20), {}),
+    "a shared design with own weights": ((1, 20, 3), (5, 20), dict(weights=(5, 20))),
+    "very many targets": ((20, 3), (20, 700), {}),
+    "two batch dimensions": ((2, 1, 20, 3), (1, 3, 20), dict(weights=(2, 3, 20))),
+}
+
+
+def healthy(name, dtype, device="cpu"):
+    x, y, options = HEALTHY[name]
+    options = {k: torch.rand(v, device=device) + 0.1 if isinstance(v, tuple) else v for k, v in options.items()}
+    return randn(*x, dtype=dtype).to(device), randn(*y, dtype=dtype).to(device), options
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize(
+    "back_end, dtype", [("portable", F32), ("portable", F64), ("chunks", F64), ("cuda", F32)], ids=str
+)
+def test_cuda_waits_once_by_default_and_never_on_request(request, stand_in, name, back_end, dtype):
+    X, y, options = healthy(name, dtype)
+    want = tlr.fit(X, y, solver="pinv", **options)
+    policies = [("auto", "raise", 1), ("cholesky", "propagate", 0), ("auto", "omit", 1)]
+    if back_end == "cuda":
+        if request.getfixturevalue("triton_device").type == "cuda":
+            pytest.skip("the GPU counts its own waits")
+        policies.pop()
+    else:
+        stand_in("portable")
+    if back_end == "chunks":
+        request.getfixturevalue("small_work_space")
+    for solver, policy, waits in policies:
+        with Watch() as watch:
+            model = tlr.fit(X, y, solver=solver, nan_policy=policy, **options)
+        assert len(watch.waits) == waits, watch.waits
+        assert_close(model.coef, want.coef, 1e-6 if dtype == F32 else 1e-12)
+
+
+def test_cuda_names_a_bad_ridge_after_its_one_wait(stand_in):
+    stand_in("portable")
+    X, y, ridge = randn(2, 20, 3), randn(2, 20), torch.tensor([1.0, -0.5])
+    for solver in "auto", "cholesky", "lstsq", "gd":
+        with pytest.raises(ValueError, match=r"ridge must be finite and at least 0, got -0\.5"):
+            tlr.fit(X, y, ridge=ridge, solver=solver)
+    assert tlr.fit(X, y, ridge=ridge, solver="cholesky", nan_policy="propagate").rank.tolist() == [3, -1]
+
+
+@pytest.mark.parametrize("rows, features, deficient", [(700, 32, True), (300, 40, False), (300, 130, False)])
+def test_cuda_climbs_in_batches(stand_in, rows, features, deficient):
+    X, y = map(torch.stack, zip(*(conditioned(rows, features, 1e7, noise=0) for _ in range(16)), strict=True))
+    if deficient:
+        X[..., 0] = X[..., 1]
+    want = tlr.fit(X, y, solver="lstsq")
+    stand_in("portable")
+    with Watch() as watch:
+        model = tlr.fit(X, y)
+    assert len(watch.waits) > 1 and not watch.loops
+    assert (model.rank == features - deficient).all()
+    assert_close(model.coef, want.coef, 1e-7)
+
+
+@pytest.mark.parametrize("solver", ["auto", "lstsq"])
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_the_upper_rungs_for_cuda_keep_the_promises(stand_in, solver, dtype):
+    stand_in("portable")
+    rank.test_every_rank_in_one_batch(tlr.fit, solver, dtype, True, 25, 6)
+    rank.test_every_rank_in_one_batch(tlr.fit, solver, dtype, False, 5, 9)
+    rank.test_the_norm_is_least_in_the_callers_units(tlr.fit, solver, dtype, 30)
+    accuracy.test_every_condition_number(tlr.fit, solver, dtype, 1e5)
+
+
+def test_cuda_settles_a_gap_in_one_target_after_the_first_try(stand_in):
+    stand_in("portable")
+    X, y = randn(15, 2), randn(15, 3)
+    y[4, 1] = NAN
+    model = tlr.fit(X[None], y.T, nan_policy="omit")
+    assert model.n_rows.tolist() == [15, 14, 15]
+    assert_promised(model[1], X, y[:, 1], weights=y[:, 1].isfinite())
+
+
+@pytest.mark.parametrize("optimizer", [None, lambda p: torch.optim.SGD(p, lr=0.1)], ids=["conjugate", "SGD"])
+def test_cuda_descent_does_not_wait_at_each_step(stand_in, optimizer):
+    stand_in("portable")
+    (X, y), waits = conditioned(80, 25, 1e4), []
+    for steps in 0, 64:
+        with Watch() as watch:
+            model = tlr.fit(X, y, solver=tlr.GradientDescent(steps, optimizer=optimizer))
+        waits.append(len(watch.waits))
+    assert len(model.losses) == 65 and waits[1] - waits[0] <= 4
+
+
+def test_cuda_descent_stands_still_once_it_has_arrived(stand_in):
+    X, y, _, _ = constructed((3,), 41, 3)
+    want = tlr.fit(X, y, solver="gd")
+    stand_in("portable")
+    model = tlr.fit(X, y, solver="gd")
+    assert_close(model.coef, want.coef)
+    assert_close(model.losses[len(want.losses) :], want.losses[-1].expand(17 - len(want.losses), 3))

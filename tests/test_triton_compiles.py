@@ -1,0 +1,40 @@
+"""What the launcher picks compiles for each architecture, and fits into it. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+# The most shared memory that a program may have, in bytes.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+KERNELS = {"fit_lanes", "fit_tiles", "solve_sums", "find_anchors", "sum_residuals", "fill_gradients"}
+MAX_SPILL = 1024  # bytes of a thread's stack; a solve that has lost its layout takes several times that
+
+
+def compile_for(arch):
+    here = Path(__file__).parent
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, here / "compile_triton.py", str(arch), *["--all"] * ("COMPILE_ALL" in os.environ)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def test_triton_kernels_compile_within_each_architecture():
+    pytest.importorskip("triton")
+    with ThreadPoolExecutor(len(SHARED_MEMORY)) as pool:
+        compiled = dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
+    for arch, launches in compiled.items():
+        assert {launch["kernel"] for launch in launches} == KERNELS
+        for launch in launches:
+            instructions = " ".join(launch["instructions"])
+            assert launch["shared"] <= SHARED_MEMORY[arch] and launch["programs"] < 2**31, launch
+            assert "atom." not in instructions and "red." not in instructions and "tf32" not in instructions, launch
+            if arch != 89:  # it has no float64 tensor cores to speak of
+                assert launch["stack"] <= MAX_SPILL, launch
+                assert "mma." in instructions or launch["kernel"] != "fit_tiles", launch

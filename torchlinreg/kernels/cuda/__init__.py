@@ -1,0 +1,13 @@
+"""The Triton back end, for CUDA. Only `backend` allocates and launches.
+
+A program writes to places of its own and reads nothing that its launch writes. So there are no
+atomics and no barriers of ours, and the same call gives the same bits.
+"""
+
+from ..portable import fused_dual, fused_inverse, least_norm, project, triangle
+from .backend import fused_cholesky, moments, residual_products, row_gradients
+
+__all__ = [
+    "fused_cholesky", "fused_dual", "fused_inverse", "least_norm", "moments", "project", "residual_products",
+    "row_gradients", "triangle",
+]  # fmt: skip

@@ -1,0 +1,49 @@
+"""Tensors of any strides as the kernels take them, without a copy. `loads` describes the form."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...problem import Problem, unravel
+
+Operand = tuple[Any, ...]
+
+LOAD_BYTES = 16  # the widest load of a thread, and the alignment for which Triton specialises
+
+
+def describe_data(problem: Problem) -> tuple[tuple[Operand, Operand, Operand | None], int]:
+    """The operands X, y and weights, and V: how many numbers of a row of X one load may take."""
+    X, batch_step, row_step, column_step, *places = describe(problem, problem.X)
+    width = 1
+    if column_step == 1 and X.data_ptr() % LOAD_BYTES == 0:
+        width = math.gcd(problem.features, batch_step, row_step, 4, LOAD_BYTES // X.element_size())
+    x = X, batch_step // width, row_step // width, column_step, *places
+    w = None if problem.weights is None else describe(problem, problem.weights)
+    return (x, describe(problem, problem.y), w), width
+
+
+def describe(problem: Problem, tensor: Tensor) -> Operand:
+    """A (B, m, n) tensor, for the problems meant."""
+    tensor = tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+    *steps, row_step, column_step = (
+        step if size > 1 else 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    index, batch = problem.index, problem.batch
+    step = next((step for step, size in zip(steps[::-1], batch[::-1], strict=True) if size > 1), 0)
+    even = all(size == 1 or steps[axis] == step * math.prod(batch[axis + 1 :]) for axis, size in enumerate(batch))
+    if even and (index is None or not step):
+        return tensor, step, row_step, column_step
+    if not isinstance(index, Tensor):
+        index = range(problem.count) if index is None else index
+        index = torch.arange(index.start, index.stop, device=tensor.device)
+    if not even:
+        step = math.gcd(*steps)
+        index = torch.stack([at * (size // step) for at, size in zip(unravel(index, batch), steps, strict=True)]).sum(0)
+    return tensor, step, row_step, column_step, index.contiguous()
+
+
+def describe_each(values: Tensor) -> Operand:
+    """A vector with a number for each problem meant."""
+    return values, values.stride(0), 0, 0

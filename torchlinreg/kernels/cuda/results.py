@@ -1,0 +1,58 @@
+"""The certificate and the results of one target, for both layouts of the solve."""
+
+import types
+
+import torch
+import triton
+import triton.language as tl
+
+from ... import solution, tolerances
+
+UNSETTLED = tl.constexpr(solution.UNSETTLED)
+ACCURACY = tl.constexpr(tolerances.ACCURACY[torch.float32])
+
+
+def _jit(function):
+    """A function of `tolerances` as device code, which may only see constexpr globals."""
+    scope = {name: tl.constexpr(value) for name, value in vars(tolerances).items() if isinstance(value, float)}
+    scope |= {"math": tl, "Any": tl.tensor, "__name__": function.__module__}
+    return triton.jit(types.FunctionType(function.__code__, scope))
+
+
+judge_design, judge_step = _jit(tolerances.judge_design), _jit(tolerances.judge_step)
+
+
+@triton.jit
+def reciprocal_of_pivot(pivot):
+    """NaN, which no certificate passes, unless the matrix is positive definite."""
+    return 1 / tl.where(pivot > 0, pivot, float("nan"))
+
+
+@triton.jit
+def certify(design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff):
+    """Whether a float32 result needs no refinement; `solvers.cholesky` has the same in torch.
+
+    design: (inflation, fragility, magnitude), see `tolerances.judge_design`.
+    explained, moved: the squared coefficients, times the columns' centred and raw squares.
+    """
+    each = tl.zeros_like(moved)  # in a tile, one design serves a vector of targets
+    inflation, fragility, magnitude = design[0] + each, design[1] + each, design[2] + each
+    contraction, usable = judge_design(inflation, fragility, magnitude, features + each, noise, cutoff)
+    size = tl.maximum(explained, y_square - y_mean * y_sum)
+    return usable & judge_step(contraction, moved + y_square, size, (y_square == 0) & (y_sum == 0), ACCURACY)
+
+
+@triton.jit
+def store_target(out, place, inside, accepted, rows, features, y_shift, y_mean, at_centre, rise):
+    """All of a `Solution` but its coef and centre; see `Solution.through`.
+
+    at_centre, rise: coef times the rounded centre, and times what the rounding added to it.
+    """
+    y_centre = (y_shift + y_mean).to(tl.float32)
+    offset = tl.where(accepted, (y_shift - y_centre) + y_mean + rise, float("nan"))
+    rank = tl.where(accepted, features, tl.where(rows > 0, UNSETTLED, 0))
+    tl.store(out[1] + place, y_centre - at_centre + offset, inside)
+    tl.store(out[3] + 2 * place, y_centre, inside)
+    tl.store(out[3] + 2 * place + 1, offset, inside)
+    tl.store(out[4] + 2 * place, rank, inside)
+    tl.store(out[4] + 2 * place + 1, rows, inside)

@@ -1,0 +1,150 @@
+"""More columns: a program multiplies tiles of T rows on the float64 tensor cores.
+
+Only X is padded to the tile's P columns. The constant and the Q padded targets are kept beside it,
+or 16 features would need a tile of 32 and four times the work.
+"""
+
+import triton
+import triton.language as tl
+
+from .loads import anchor_row, load_rows, load_tile, locate, rows_before
+from .results import certify, reciprocal_of_pivot, store_target
+
+
+@triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets"])
+def fit_tiles(
+    x, y, w, anchors, ridges, out, partial, rows, run, segments, pieces, targets, noise, cutoff,
+    P: tl.constexpr, Q: tl.constexpr, V: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Sum `run` rows of one problem of `pieces * V` features. Solve it into `out`, or store `partial` sums."""
+    program, features = tl.program_id(0).to(tl.int64), pieces * V
+    problem, segment = program // segments, program % segments
+    X, Y = locate(x, problem, V), locate(y, problem, 1)
+    anchor, shifted = anchor_row(anchors, problem), tl.full((1,), INTERCEPT, tl.int1)
+    x_shift, y_shift = load_tile(X, anchor, shifted, features, P), load_tile(Y, anchor, shifted, targets, Q)
+
+    # What no tensor core sums is kept row by row, so that threads exchange it only after the loop.
+    gram, cross = tl.zeros((P, P), tl.float64), tl.zeros((T if Q == 1 else Q, P), tl.float64)
+    x_sums, y_sums, y_squares = tl.zeros((T, P), tl.float64), tl.zeros((T, Q), tl.float64), tl.zeros((T, Q), tl.float64)
+    weights, used = tl.zeros((T,), tl.float64), tl.zeros((T,), tl.int32)
+    stop = tl.minimum(segment * run + run, rows)
+    for start in tl.range(segment * run, stop, T, num_stages=STAGES):
+        z, t, weight = load_rows(X, Y, w, problem, start, rows_before(stop, start, T), features, targets, P, Q, OMIT)
+        present = weight != 0
+        z, t = tl.where(present[:, None], z - x_shift, 0.0), tl.where(present[:, None], t - y_shift, 0.0)
+        wz, wt = z, t
+        if w is not None:
+            wz, wt = z * weight[:, None], t * weight[:, None]
+        gram = tl.dot(tl.trans(wz), z, gram, out_dtype=tl.float64)
+        if Q == 1:
+            cross += wt * z
+        else:
+            cross = tl.dot(tl.trans(wt), z, cross, out_dtype=tl.float64)
+        x_sums += wz
+        y_sums += wt
+        y_squares += wt * t
+        weights += weight
+        used += present.to(tl.int32)
+
+    right = tl.sum(cross, 0)[None, :] if Q == 1 else cross
+    sums = gram, right, tl.sum(x_sums, 0), tl.sum(y_sums, 0), tl.sum(y_squares, 0), tl.sum(weights), tl.sum(used)
+    shifts = tl.sum(x_shift, 0), tl.sum(y_shift, 0)
+    if partial is None:
+        _solve(out, problem, sums, shifts, ridges, features, targets, noise, cutoff, P, Q, INTERCEPT)
+    else:
+        pointers, masks = _places_of_sums(partial[0], program, features, targets, P, Q)
+        for i in tl.static_range(7):
+            tl.store(pointers[i], sums[i], masks[i])
+        x_place, y_place = _places_of_shifts(partial[1], problem, features, targets, P, Q)
+        if segment == 0:
+            tl.store(x_place, shifts[0], masks[2])
+            tl.store(y_place, shifts[1], masks[3])
+
+
+@triton.jit(do_not_specialize=["features", "targets"])
+def solve_sums(
+    totals, shift, ridges, out, features, targets, noise, cutoff,
+    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr,
+):  # fmt: skip
+    """Solve one problem from the total of its partial sums."""
+    problem = tl.program_id(0).to(tl.int64)
+    pointers, masks = _places_of_sums(totals, problem, features, targets, P, Q)
+    row, column = tl.arange(0, P)[:, None], tl.arange(0, P)[None, :]
+    mirrored = pointers[0] + tl.maximum(column - row, 0) * (features + 1)  # only the lower triangle is there
+    gram = tl.load(mirrored, (row < features) & (column < features), 0.0)
+    # Adding a product of zeros puts it into the tensor cores' layout, in which the solve needs fewest registers.
+    nothing = tl.zeros((P, 16), tl.float64)
+    sums = (tl.dot(nothing, tl.trans(nothing), gram, out_dtype=tl.float64),)
+    for i in tl.static_range(1, 7):
+        sums += (tl.load(pointers[i], masks[i], 0.0),)
+    x_place, y_place = _places_of_shifts(shift, problem, features, targets, P, Q)
+    shifts = tl.load(x_place, masks[2], 0.0), tl.load(y_place, masks[3], 0.0)
+    _solve(out, problem, sums, shifts, ridges, features, targets, noise, cutoff, P, Q, INTERCEPT)
+
+
+@triton.jit
+def _places_of_sums(blocks, number, features, targets, P: tl.constexpr, Q: tl.constexpr):
+    """Pointers and masks. A block is `Moments.products` with a last column for the squares and the rows."""
+    c, k, step = tl.arange(0, P), tl.arange(0, Q), features + 2
+    block = blocks + number * (1 + features + targets) * step
+    x_lines, y_lines = block + (1 + c) * step, block + (1 + features + k) * step
+    in_x, in_y, always = c < features, k < targets, number >= 0
+    gram, right = x_lines[:, None] + 1 + c[None, :], y_lines[:, None] + 1 + c[None, :]
+    lower = in_x[:, None] & (c[:, None] >= c[None, :])
+    return (
+        (gram, right, x_lines, y_lines, y_lines + features + 1, block, block + features + 1),
+        (lower, in_y[:, None] & in_x[None, :], in_x, in_y, in_y, always, always),
+    )
+
+
+@triton.jit
+def _places_of_shifts(shift, problem, features, targets, P: tl.constexpr, Q: tl.constexpr):
+    start = shift + problem * (features + targets)
+    return start + tl.arange(0, P), start + features + tl.arange(0, Q)
+
+
+@triton.jit
+def _solve(
+    out, problem, sums, shifts, ridges, features, targets, noise, cutoff,
+    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr,
+):  # fmt: skip
+    gram, right, x_sum, y_sum, y_square, weight, rows = sums
+    c, k = tl.arange(0, P), tl.arange(0, Q)
+    on_diagonal = (c[:, None] == c[None, :]) & (c[None, :] < features)
+    if ridges is not None:
+        gram += tl.where(on_diagonal, tl.load(locate(ridges, problem, 1)[0]), 0.0)
+    raw = tl.sum(tl.where(on_diagonal, gram, 0.0), 0)
+    x_mean, y_mean = tl.zeros_like(x_sum), tl.zeros_like(y_sum)
+    if INTERCEPT:
+        x_mean, y_mean = x_sum / weight, y_sum / weight
+        gram -= x_sum[:, None] * x_mean[None, :]
+        right -= y_sum[:, None] * x_mean[None, :]
+    centred, origin = raw - x_mean * x_sum, shifts[0] + x_mean
+
+    # Symmetric Gauss-Jordan. With a unit diagonal no pivot exceeds 1, so that a whole step, with its
+    # pivot's row and column, is one update of rank 1 that cancels nothing. It leaves 2I - inv(gram).
+    scale = tl.where(c < features, tl.sqrt(reciprocal_of_pivot(centred)), 0.0)
+    gram, right = gram * scale[:, None] * scale[None, :], right * scale[None, :]
+    for j in range(features):
+        unit = (c == j).to(tl.float64)
+        column = tl.sum(gram * unit[None, :], 1)
+        reciprocal = reciprocal_of_pivot(tl.sum(column * unit))
+        column -= unit
+        line = column[None, :] * reciprocal
+        gram -= column[:, None] * line
+        right -= tl.sum(right * unit[None, :], 1)[:, None] * line
+    right *= scale[None, :]
+
+    diagonal = tl.sum(tl.where(on_diagonal, 2 - gram, 0.0), 0) * scale * scale
+    fragility = tl.sum(tl.sqrt(diagonal * (centred + weight * origin * origin)))
+    design = tl.sum(diagonal * raw), fragility, tl.sum(diagonal) + 1 / weight
+    explained, moved = tl.sum(right * right * centred[None, :], 1), tl.sum(right * right * raw[None, :], 1)
+    accepted = certify(design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff)
+
+    centre, place = origin.to(tl.float32), problem * targets + k
+    at_centre, rise = tl.sum(right * centre[None, :], 1), tl.sum(right * (centre - shifts[0] - x_mean)[None, :], 1)
+    store_target(out, place, k < targets, accepted, rows, features, shifts[1], y_mean, at_centre, rise)
+    tl.store(out[2] + problem * features + c, centre, c < features)
+    inside = (k < targets)[:, None] & (c < features)[None, :]
+    tl.store(out[0] + place[:, None] * features + c[None, :], tl.where(accepted[:, None], right, float("nan")), inside)
