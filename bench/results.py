@@ -32,7 +32,9 @@ def describe_machine(device):
     vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in cpu["flags"]), "no SIMD")
     hardware = f"{cpu.get('brand_raw', platform.machine())} ({vectors}), {torch.get_num_threads()} threads"
     blas = {pool["architecture"] for pool in threadpool_info() if pool["internal_api"] == "openblas"}
-    software = [f"{package} {version(package)}" for package in ("torch", "numpy", "numba")]
+    software = [
+        f"{package} {version(package)}" for package in ("torch", "numpy", "numba" if device == "cpu" else "triton")
+    ]
     return {
         "hardware": hardware if device == "cpu" else f"{torch.cuda.get_device_name()}; {hardware}",
         "software": ", ".join(software + [f"OpenBLAS kernel {kernel}" for kernel in sorted(blas)]),

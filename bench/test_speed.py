@@ -1,7 +1,8 @@
 """Time every contender on every case, and check its answer."""
 
 import time
-from functools import lru_cache
+from functools import cache, lru_cache
+from statistics import median
 
 import numpy as np
 import pytest
@@ -20,13 +21,29 @@ def built(key):
     torch.manual_seed(0)
     job = CASES[key].build()
     time.sleep(PAUSE)
-    return job, min(seconds(lambda: [t.detach().sum() for t in job.inputs])[0] for _ in range(7))
+    return job, min(seconds(lambda: [t.detach().sum() for t in job.inputs], CASES[key].device)[0] for _ in range(7))
 
 
-def seconds(call):
-    start = time.perf_counter()
+def seconds(call, device):
+    """On a GPU the time is that between two events, and includes what the host takes to launch."""
+    if device == "cpu":
+        start = time.perf_counter()
+        result = call()
+        return time.perf_counter() - start, result
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize()
+    start.record()
     result = call()
-    return time.perf_counter() - start, result
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1e3, result
+
+
+@cache
+def copy_rate():
+    """The bytes that the GPU reads and writes in a second, while it copies a gigabyte."""
+    source, target = torch.randn(2, 2**28, device="cuda")
+    return 2 * source.nbytes / min(seconds(lambda: target.copy_(source), "cuda")[0] for _ in range(20))
 
 
 @pytest.mark.parametrize(
@@ -39,12 +56,16 @@ def seconds(call):
 )
 def test_speed(benchmark, rows, key, contender):
     case, ours = CASES[key], contender.startswith("tlr")
+    if case.device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
     job, read = built(key)
     call = case.contenders[contender](job.data)
     row = {"case": case.name, "contender": contender, "device": case.device, "read_ms": f"{read * 1e3:.4g}"}
+    if case.device == "cuda":
+        row |= {"gb_per_s": "", "copy_gb_per_s": f"{copy_rate() / 1e9:.4g}"}
     time.sleep(PAUSE)
     try:
-        first, result = seconds(call)
+        first, result = seconds(call, case.device)
     except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
         assert not ours
         rows[key[0]].append(row | {"best_ms": "", "median_ms": "", "error": "raises"})
@@ -52,11 +73,13 @@ def test_speed(benchmark, rows, key, contender):
     error = job.error(result)
     assert not ours or error <= (case.tolerance[contender] if isinstance(case.tolerance, dict) else case.tolerance)
 
-    estimate = seconds(call)[0] if ours or first < BUDGET else first  # our first call may compile
+    estimate = seconds(call, case.device)[0] if ours or first < BUDGET else first  # our first call may compile
     benchmark.group = f"{key[0]}: {case.name}"
-    benchmark.pedantic(call, rounds=max(1 + (estimate < 4 * BUDGET), int(BUDGET / estimate)))
-    stats = benchmark.stats.stats
-    best = min(stats.min, estimate)
+    rounds, times = max(1 + (estimate < 4 * BUDGET), int(BUDGET / estimate)), []
+    benchmark.pedantic(lambda: times.append(seconds(call, case.device)[0]), rounds=rounds)
+    best = min(*times, estimate)
+    if case.device == "cuda":
+        row["gb_per_s"] = f"{sum(t.nbytes for t in job.inputs) / best / 1e9:.4g}"
     rows[key[0]].append(
-        row | {"best_ms": f"{best * 1e3:.4g}", "median_ms": f"{stats.median * 1e3:.4g}", "error": f"{error:.1e}"}
+        row | {"best_ms": f"{best * 1e3:.4g}", "median_ms": f"{median(times) * 1e3:.4g}", "error": f"{error:.1e}"}
     )
