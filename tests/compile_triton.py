@@ -62,6 +62,7 @@ def run(primitive, size, options):
     if primitive == "gradients":
         out = [torch.empty_like(t, dtype=problem.dtype) for t in (X, y, y[..., :1])]
         backend.row_gradients(problem, Adjoint(origin, coef, coef), out)
+        backend.fused_evaluate(problem if weights else problem.with_targets(y[..., :0]), origin, coef, out[1])
     elif not backend.fused_cholesky(problem):
         backend.moments(problem)
         backend.residual_products(problem, origin, coef)

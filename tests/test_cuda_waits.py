@@ -12,7 +12,7 @@ import torchlinreg as tlr
 # They return a number to the host, or a size that depends on the data, or check their own result.
 WAITS = {
     "_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "unique_dim", "_unique2",
-    "unique_consecutive", "repeat_interleave", "_linalg_check_errors", "linalg_lstsq", "linalg_pinv", "_linalg_svd",
+    "unique_consecutive", "_linalg_check_errors", "linalg_lstsq", "linalg_pinv", "_linalg_svd",
     "_linalg_eigh",
 }  # fmt: skip
 
@@ -80,6 +80,19 @@ def test_cuda_waits_once_by_default_and_never_on_request(request, stand_in, name
             model = tlr.fit(X, y, solver=solver, nan_policy=policy, **options)
         assert len(watch.waits) == waits, watch.waits
         assert_close(model.coef, want.coef, 1e-6 if dtype == F32 else 1e-12)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_training_step_on_cuda_need_not_wait(stand_in, name):
+    stand_in("portable")
+    X, y, options = healthy(name, F32)
+    inputs = [t.requires_grad_() for t in (X, y, *options.values()) if torch.is_tensor(t)]
+    with torch.profiler.profile() as profile:  # a dispatch mode does not see into the fit's operator
+        model = tlr.fit(X, y, solver="cholesky", nan_policy="propagate", **options)
+        gradients = torch.autograd.grad(model.coef.square().sum(), inputs)
+    operations = {event.name.removeprefix("aten::") for event in profile.events()}
+    assert "linalg_cholesky_ex" in operations and not operations & WAITS
+    assert all(gradient.isfinite().all() and gradient.any() for gradient in gradients)
 
 
 def test_cuda_names_a_bad_ridge_after_its_one_wait(stand_in):

@@ -11,7 +11,7 @@ import pytest
 
 # The most shared memory that a program may have, in bytes.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-KERNELS = {"fit_lanes", "fit_tiles", "solve_sums", "find_anchors", "sum_residuals", "fill_gradients"}
+KERNELS = {"fit_lanes", "fit_tiles", "solve_sums", "find_anchors", "sum_residuals", "fill_gradients", "evaluate_rows"}
 MAX_SPILL = 1024  # bytes of a thread's stack; a solve that has lost its layout takes several times that
 
 

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
+from test_derivatives import assert_same_gradients, leaves, results, textbook
 from test_routes import LAYOUTS
 
 import torchlinreg as tlr
 from torchlinreg import kernels
 from torchlinreg.arguments import to_problem
+from torchlinreg.kernels import routing
 from torchlinreg.summaries import Adjoint
 
 LANES, TILES, SOLVE = "fit_lanes", "fit_tiles", "solve_sums"
@@ -154,12 +156,36 @@ def test_row_gradients(triton_device, triton_launched, wanted, rows, features, t
     X, y, weights = randn(2, rows, features, dtype=dtype), randn(2, rows, targets, dtype=dtype), torch.rand(2, rows)
     X[0, 1, 2], y[1, 2, 0], weights[0, 1], weights[1, 3] = NAN, INF, 0, 0
     tables = randn(2, features + targets), randn(2, lines, 1 + features), randn(2, lines, 1 + features)
-    results = []
+    found = []
     for name, device in ("cuda", triton_device), ("portable", "cpu"):
         problem, _ = to_problem(X.to(device), y.to(device), weights.to(device) if "w" in wanted else None)
         like = dict(X=X, y=y, w=y[..., :1])
         out = [t.new_full(t.shape, NAN, device=device) if key in wanted else None for key, t in like.items()]
         kernels.load(name).row_gradients(problem, Adjoint(*(t.to(device) for t in tables)), out)
-        results.append(torch.cat([t for t in out if t is not None], 2))
-    assert triton_launched == ["fill_gradients"] and results[0].isfinite().all()
-    assert_close(*results, 1e-6 if dtype == F32 else 1e-12)
+        found.append(torch.cat([t for t in out if t is not None], 2))
+    assert triton_launched == ["fill_gradients"] and found[0].isfinite().all()
+    assert_close(*found, 1e-6 if dtype == F32 else 1e-12)
+
+
+@pytest.mark.parametrize("dtype, tol", [(F32, 1e-5), (F64, 1e-11)])
+@pytest.mark.parametrize("shapes", [((3, 30, 3), (3, 30, 1), (3, 30), (3,)), ((1, 40, 10), (2, 40, 2), (2, 40))])
+def test_the_backward_pass_of_a_fit(triton_device, triton_launched, shapes, dtype, tol):
+    def fit(X, y, weights, ridge):
+        ridge = ridge.to(triton_device) if torch.is_tensor(ridge) else ridge
+        return tlr.fit(X.to(triton_device), y.to(triton_device), weights=weights.to(triton_device), ridge=ridge).to(
+            "cpu"
+        )
+
+    assert_same_gradients(results(fit), textbook, leaves(*shapes, dtype=dtype), tol)
+    assert "fill_gradients" in triton_launched
+
+
+@pytest.mark.parametrize("rows, features, targets", [(21, 3, 1), (70, 20, 3)])
+def test_predictions_and_residuals(triton_device, triton_launched, monkeypatch, rows, features, targets):
+    monkeypatch.setattr(routing, "MIN_ROW_NUMBERS", 0)
+    X, y, coef, intercept = (t.to(triton_device) for t in constructed((2,), rows, features, targets, F32))
+    model, want = tlr.fit(X, y), X.double() @ coef.double() + intercept[:, None]
+    X[1, 2, 0], want[1, 2] = NAN, NAN
+    assert_close(model.predict(X), want, 1e-4)
+    assert_close(model.residuals(X, y), y - want, 1e-4)
+    assert triton_launched[1:] == ["evaluate_rows"] * 2

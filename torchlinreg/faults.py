@@ -27,12 +27,6 @@ def raise_first_fault(problem: Problem, suspects: Tensor, nan_policy: str, certa
         )
 
 
-def check_ridge(ridge: Tensor) -> None:
-    valid = (ridge >= 0) & (ridge < math.inf)
-    if not valid.all():
-        raise ValueError(f"ridge must be finite and at least 0, got {ridge[~valid][0].item()}")
-
-
 def _check_rows(part: Problem, index: Tensor, first_row: int, nan_policy: str) -> None:
     X, y = (part.take(t).expand(part.count, -1, -1) for t in (part.X, part.y))
     weights = torch.ones_like(y[..., :1])

@@ -14,7 +14,8 @@ from functools import partial
 from torch import Tensor
 
 from .. import kernels
-from ..faults import check_ridge, raise_first_fault
+from ..arguments import check_ridge
+from ..faults import raise_first_fault
 from ..kernels import routing
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution, solve_in_chunks, solve_uploaded

@@ -5,9 +5,9 @@ atomics and no barriers of ours, and the same call gives the same bits.
 """
 
 from ..portable import fused_dual, fused_inverse, least_norm, project, triangle
-from .backend import fused_cholesky, moments, residual_products, row_gradients
+from .backend import fused_cholesky, fused_evaluate, moments, residual_products, row_gradients
 
 __all__ = [
-    "fused_cholesky", "fused_dual", "fused_inverse", "least_norm", "moments", "project", "residual_products",
-    "row_gradients", "triangle",
+    "fused_cholesky", "fused_dual", "fused_evaluate", "fused_inverse", "least_norm", "moments", "project",
+    "residual_products", "row_gradients", "triangle",
 ]  # fmt: skip

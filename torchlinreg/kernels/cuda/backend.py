@@ -4,6 +4,7 @@ Nothing here waits for the GPU. What the kernels do not cover goes to the portab
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,6 +78,20 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
         passes.fill_gradients, problem.count * each, problem.device, *data, *tables, *out,
         problem.rows, each, problem.features // width, problem.targets, adjoint.fit.shape[1], V=width, **sizes,
     )  # fmt: skip
+
+
+def fused_evaluate(problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> bool:
+    lines = fit.shape[1]
+    if not _has_kernel(replace(problem, targets=lines), shapes.MAX_PASS_FEATURES):
+        return False
+    ((x, y, _), width), sizes = describe_data(problem), shapes.for_pass(problem.rows, problem.features)
+    each = -(-problem.rows // sizes["T"])
+    launch(
+        passes.evaluate_rows, problem.count * each, problem.device, x, y if problem.targets else None,
+        origin.contiguous(), fit.contiguous(), out, problem.rows, each, problem.features // width, lines,
+        V=width, **sizes,
+    )  # fmt: skip
+    return True
 
 
 def _has_kernel(problem: Problem, max_features: int = shapes.MAX_FEATURES) -> bool:

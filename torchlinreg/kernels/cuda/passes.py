@@ -90,3 +90,24 @@ def fill_gradients(
     if dw is not None:
         rounded = w_gradient.to(dw.dtype.element_ty)
         tl.store(dw + place, tl.where(tl.abs(rounded) < INF, rounded, 0.0), inside)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "pieces", "lines"])
+def evaluate_rows(
+    x, y, origin, fit, out, rows, tiles, pieces, lines, P: tl.constexpr, V: tl.constexpr, T: tl.constexpr
+):
+    """`Backend.fused_evaluate` for one tile: residuals, or predictions if `y` is None."""
+    program, features, c = tl.program_id(0).to(tl.int64), pieces * V, tl.arange(0, P)
+    problem, start = program // tiles, program % tiles * T
+    row, inside = start + tl.arange(0, T), rows_before(rows, start, T)
+    origin += problem * (features + lines)
+    z = load_tile(locate(x, problem, V), start, inside, features, P) - tl.load(origin + c, c < features, 0.0)[None, :]
+    for j in range(lines):
+        line, base = fit + (problem * lines + j) * (1 + features), tl.load(origin + features + j)
+        rise = tl.sum(z * tl.load(line + 1 + c, c < features, 0.0)[None, :], 1) + tl.load(line)
+        if y is None:
+            value = rise + base
+        else:
+            Y = locate(y, problem, 1)
+            value = widen(tl.load(Y[0] + row * Y[1] + j * Y[2], inside, 0)) - base - rise
+        tl.store(out + (problem * rows + row) * lines + j, value, inside)
