@@ -10,6 +10,7 @@ import json
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -31,7 +32,7 @@ OPTIONS = [
     (torch.int8, None, {}),
 ]
 # A batch whose problems are solved in one launch, and one of more than 2**31 rows that is split.
-MANY, TALL = (100_000, 256), (1, 2**31 + 1)
+MANY, TALL = (100_000, 256), (2, 2**31 + 1)
 
 
 def jobs(everything):
@@ -58,6 +59,8 @@ def run(primitive, size, options):
     (count, rows, features, targets), (dtype, weights, keywords) = size, options
     X, y = (torch.empty(count, rows, width, dtype=dtype, device="meta") for width in (features, targets))
     problem, _ = to_problem(X, y, weights and torch.empty(count, rows, dtype=weights, device="meta"), **keywords)
+    if "nan_policy" in keywords:  # these also stand for other strides, and for a part of a batch
+        problem = replace(problem, X=X.mT.contiguous().mT).select(torch.arange(count, device="meta"))
     origin, coef = (X.new_empty(count, *shape, dtype=F64) for shape in ([features + targets], [targets, 1 + features]))
     if primitive == "gradients":
         out = [torch.empty_like(t, dtype=problem.dtype) for t in (X, y, y[..., :1])]

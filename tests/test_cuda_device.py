@@ -85,7 +85,7 @@ def test_more_than_two_to_the_31_numbers(cuda, features, tall):
 @pytest.mark.parametrize("tall", [True, False])
 def test_host_data_takes_a_bounded_share_of_the_card(cuda, tall):
     X, y, coef, _ = constructed((), 1000, 15, 1, F32)
-    X, y = (t.repeat(40_000, 1) if tall else t.repeat(40_000, 1, 1) for t in (X, y))
+    X, y = (t.repeat(80_000, 1) if tall else t.repeat(80_000, 1, 1) for t in (X, y))
     torch.cuda.reset_peak_memory_stats()
     before, model = torch.cuda.memory_allocated(), tlr.fit(X, y, device=cuda)
     assert model.coef.is_cpu and 0 < torch.cuda.max_memory_allocated() - before < X.nbytes / 2

@@ -60,7 +60,7 @@ class Problem:
     @property
     def on_gpu(self) -> bool:
         """Whether a GPU computes."""
-        return devices.is_gpu(self.device)
+        return self.device.type in devices.GPU_TYPES
 
     @property
     def needs_upload(self) -> bool:

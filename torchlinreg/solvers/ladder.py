@@ -81,8 +81,7 @@ def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if solver in ("lstsq", "pinv"):
         return orthogonal.solve(problem, solver, backend), False
     rung = dual if routing.is_dual(problem) else cholesky
-    numbers_each = (problem.rows + 2) * (problem.features + problem.targets + 1)
-    if problem.needs_upload and numbers_each <= problem.work_space:
+    if problem.needs_upload and (numbers_each := _numbers_uploaded(problem)) <= problem.work_space:
         solution = solve_uploaded(problem, numbers_each, lambda part: rung.solve(part, kernels.backend_for(part))[0])
         settled = False
     else:
@@ -95,6 +94,11 @@ def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
         for some in spans(len(pending), problem.targets * (2 * problem.features + 5), problem.work_space):
             flat.put(pending[some], orthogonal.solve(problem.select(pending[some]), solver, backend))
     return solution, False
+
+
+def _numbers_uploaded(problem: Problem) -> int:
+    """For each problem: its rows with their weights, and its results."""
+    return (problem.rows + 2) * (problem.features + problem.targets + 1)
 
 
 def _without_rows(problem: Problem) -> Solution:

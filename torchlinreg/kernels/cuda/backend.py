@@ -120,13 +120,14 @@ class _Sums:
     ) -> None:
         problem, rows = self.problem, (self.problem.rows, self.run, self.segments)
         if self.shape.in_lanes:
-            kernel, sizes = lanes.fit_lanes, [problem.count, *rows]
+            kernel, sizes, constants = lanes.fit_lanes, [problem.count, *rows], self.shape.constants
         else:
             kernel, sizes = tiles.fit_tiles, [*rows, problem.features // self.width, problem.targets]
+            constants = self.shape.constants | {"SHORT": any(t and t[0].element_size() < 4 for t in self.data)}
         launch(
             kernel, self.groups * self.segments, problem.device, *self.data, self._anchors(), ridges, out, partial,
             *sizes, self.noise, problem.cutoff,
-            V=self.width, INTERCEPT=problem.intercept, OMIT=int(problem.omit), **self.shape.constants,
+            V=self.width, INTERCEPT=problem.intercept, OMIT=int(problem.omit), **constants,
         )  # fmt: skip
 
     def totals(self) -> tuple[Tensor, Tensor]:

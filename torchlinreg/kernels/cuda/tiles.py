@@ -15,7 +15,7 @@ from .results import certify, reciprocal_of_pivot, store_target
 def fit_tiles(
     x, y, w, anchors, ridges, out, partial, rows, run, segments, pieces, targets, noise, cutoff,
     P: tl.constexpr, Q: tl.constexpr, V: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr,
-    T: tl.constexpr, STAGES: tl.constexpr,
+    T: tl.constexpr, STAGES: tl.constexpr, SHORT: tl.constexpr,
 ):  # fmt: skip
     """Sum `run` rows of one problem of `pieces * V` features. Solve it into `out`, or store `partial` sums."""
     program, features = tl.program_id(0).to(tl.int64), pieces * V
@@ -33,6 +33,8 @@ def fit_tiles(
         z, t, weight = load_rows(X, Y, w, problem, start, rows_before(stop, start, T), features, targets, P, Q, OMIT)
         present = weight != 0
         z, t = tl.where(present[:, None], z - x_shift, 0.0), tl.where(present[:, None], t - y_shift, 0.0)
+        if SHORT:
+            z, t, weight = _untraced(z), _untraced(t), _untraced(weight)
         wz, wt = z, t
         if w is not None:
             wz, wt = z * weight[:, None], t * weight[:, None]
@@ -70,17 +72,27 @@ def solve_sums(
     """Solve one problem from the total of its partial sums."""
     problem = tl.program_id(0).to(tl.int64)
     pointers, masks = _places_of_sums(totals, problem, features, targets, P, Q)
-    row, column = tl.arange(0, P)[:, None], tl.arange(0, P)[None, :]
-    mirrored = pointers[0] + tl.maximum(column - row, 0) * (features + 1)  # only the lower triangle is there
-    gram = tl.load(mirrored, (row < features) & (column < features), 0.0)
-    # Adding a product of zeros puts it into the tensor cores' layout, in which the solve needs fewest registers.
-    nothing = tl.zeros((P, 16), tl.float64)
-    sums = (tl.dot(nothing, tl.trans(nothing), gram, out_dtype=tl.float64),)
+    # Multiplied by the identity, 16 rows at a time, the matrix arrives in the tensor cores' layout. In
+    # that the solve needs fewest registers, and all of it at once would not fit into shared memory.
+    gram, c, step = tl.zeros((P, P), tl.float64), tl.arange(0, P), features + 2
+    corner = totals + (problem * (1 + features + targets) + 1) * step + 1
+    for first in range(0, features, 16):
+        row = first + tl.arange(0, 16)
+        lower = tl.maximum(row[:, None], c[None, :]) * step + tl.minimum(row[:, None], c[None, :])
+        some = tl.load(corner + lower, (row < features)[:, None] & (c < features)[None, :], 0.0)
+        gram = tl.dot((c[:, None] == row[None, :]).to(tl.float64), some, gram, out_dtype=tl.float64)
+    sums = (gram,)
     for i in tl.static_range(1, 7):
         sums += (tl.load(pointers[i], masks[i], 0.0),)
     x_place, y_place = _places_of_shifts(shift, problem, features, targets, P, Q)
     shifts = tl.load(x_place, masks[2], 0.0), tl.load(y_place, masks[3], 0.0)
     _solve(out, problem, sums, shifts, ridges, features, targets, noise, cutoff, P, Q, INTERCEPT)
+
+
+@triton.jit
+def _untraced(values):
+    """Triton 3.6 cannot multiply float64 that it traces to a load below 32 bits. A sum of one term ends the trace."""
+    return tl.sum(tl.expand_dims(values, -1), -1)
 
 
 @triton.jit
