@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .devices import is_gpu
 from .inputs import HALF_OR_SINGLE, ArrayLike, check_row_indexes, to_tensor
 from .problem import Omit, Problem
 from .tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
@@ -151,9 +152,10 @@ def _to_ridge(value: ArrayLike, batch: tuple[int, ...], targets: int | None, dev
     if isinstance(value, int | float) and 0 <= value < math.inf:
         return float(value)
     ridge = to_tensor("ridge", value).double()
-    if not is_traced():  # else the operator checks it
+    # The operator checks a traced ridge. One on a GPU spoils its problem if it is bad, and the ladder then names it.
+    if not is_traced() and not (is_gpu(ridge.device) and is_gpu(device)):
         check_ridge(ridge)
-    ridge = ridge.to(device)
+    ridge = ridge.to(device, non_blocking=is_gpu(device))
     if ridge.ndim == 0:
         return ridge.reshape([1] * (len(batch) + 2))
     if ridge.ndim == len(batch):

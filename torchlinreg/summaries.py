@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# QR takes this many rows at a time, in a tree. On repetitive data LAPACK's longer sums round the
-# same way at every step, and miss the promised accuracy.
-QR_BLOCK = 256
+from .batched_qr import block_rows, top_rows
 
 
 class Moments(NamedTuple):
@@ -76,12 +74,12 @@ def triangulate(data: Tensor, features: int) -> Tensor:
     """The top rows of the QR factor of (b, n, D + K). A non-finite column comes out as NaN."""
     # LAPACK's blocked updates would carry a NaN from one target into the others.
     poison = data.sum(1, keepdim=True) * 0
-    data, block = data.nan_to_num(0.0, 0.0, 0.0), max(QR_BLOCK, 8 * features)
+    data, block = data.nan_to_num(0.0, 0.0, 0.0), block_rows(features, data.device)
     while features and data.shape[1] > block:
         count = -(-data.shape[1] // block)
         padded = torch.nn.functional.pad(data, (0, 0, 0, -data.shape[1] % count))
-        data = torch.geqrf(padded.unflatten(1, (count, -1)))[0][:, :, :features].triu().flatten(1, 2)
-    return torch.geqrf(data)[0][:, :features].triu() + poison
+        data = top_rows(padded.unflatten(1, (count, -1)), features).flatten(1, 2)
+    return top_rows(data, features) + poison
 
 
 def merge(parts: Sequence[Triangle], count: int, features: int) -> Triangle:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..arguments import check_ridge
+from ..devices import is_gpu
 from ..problem import Omit, Problem
 from ..solution import Solution
 from ..solvers import ladder
@@ -65,7 +66,7 @@ def _fit_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 def _fit(*arguments: Any) -> tuple[Tensor, ...]:
     settings = Settings(*arguments[4:])
     problem = put_together(arguments[:4], settings)
-    if isinstance(problem.ridge, Tensor):
+    if isinstance(problem.ridge, Tensor) and not is_gpu(problem.ridge.device):  # there the ladder checks it
         check_ridge(problem.ridge)
     solution = ladder.solve(problem, settings.solver, settings.nan_policy)
     centre = solution.centre.expand_as(solution.coef) if has_targets_apart(problem) else solution.centre
