@@ -28,8 +28,8 @@ bench: .venv/bench
 # This one runs on the Python that is there. Several processes share the compiling of the kernels.
 gpu-check:
 	$(PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests --bare -q -n 12 --dist worksteal -p no:benchmark -W ignore::DeprecationWarning -k "cuda or triton" $(ARGS)
-	BENCH_SUITES=cuda $(PYTHON) -m pytest -q bench/test_speed.py -W ignore::DeprecationWarning --benchmark-quiet --benchmark-columns=min,median,rounds
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests -q -n 12 --dist worksteal -p no:benchmark -W ignore::DeprecationWarning -k "cuda or triton" $(ARGS)
+	BENCH_SUITES="training cuda" TORCHLINREG_CUDA=triton $(PYTHON) -m pytest -q bench/test_speed.py -k cuda -W ignore::DeprecationWarning --benchmark-quiet --benchmark-columns=min,median,rounds
 
 # A stamp for each extra of pyproject.toml.
 .venv/demo .venv/dev .venv/bench: pyproject.toml constraints.txt

@@ -16,20 +16,6 @@ if not torch.cuda.is_available():
 CUDA_BACK_ENDS = {"cuda": "portable", "cuda-triton": "triton"}
 
 
-def pytest_addoption(parser):
-    parser.addoption("--bare", action="store_true", help="skip the test files whose peers are not installed")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    if report.failed and collector.config.getoption("--bare"):
-        missing = re.search(r"No module named '(statsmodels|matplotlib|hypothesis|PIL)\b", report.longreprtext)
-        if missing:
-            report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"{missing[1]} is not installed")
-    return report
-
-
 def pytest_configure(config):
     # `seeded_and_poisoned` turns on torch's deterministic mode for its NaN, not for its warnings on CUDA.
     config.addinivalue_line("filterwarnings", "ignore:.*[Dd]eterministic:UserWarning")
