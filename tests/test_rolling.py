@@ -1,0 +1,189 @@
+"""`fit_rolling` gives each window the fit of its own rows."""
+
+import pytest
+import torch
+from other_shapes import DATA, assert_same_fit, copies, on_each_back_end  # noqa: F401
+from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, randn
+from torch.nn.functional import pad
+
+import torchlinreg as tlr
+from torchlinreg.solvers import windows
+
+
+def one_by_one(X, y, window, min_rows, weights=None, ridge=0.0, **options):
+    """Every window of (B, N, D) and (B, N, K) as a problem of `fit`."""
+    window = window or X.shape[1]
+    weights = torch.ones(X.shape[:2]) if weights is None else weights
+    X, y, weights = (pad(t, (0, 0, window - 1, 0)).unfold(1, window, 1).mT for t in (X, y, weights[..., None]))
+    ridge = ridge[:, None] if torch.is_tensor(ridge) else ridge
+    model = tlr.fit(X, y, weights=weights[..., 0], ridge=ridge, **options)
+    short = model.n_rows < min_rows
+    model.coef.mT[short], model.intercept[short], model.rank[short] = NAN, NAN, 0
+    return model
+
+
+@pytest.mark.parametrize("window", [7, 70, 131, 420, 1000, None])
+@pytest.mark.parametrize("variant", ["plain", "no intercept", "weights", "gaps", "ridges", "propagate"])
+def test_each_window_is_a_fit_of_its_rows(on, window, variant):
+    X, y, options = randn(2, 530, 2) + 3, randn(2, 530, 2), dict(intercept=variant != "no intercept")
+    if variant == "weights":
+        options["weights"] = torch.rand(2, 530, dtype=F64) * (torch.rand(2, 530) < 0.7)
+        options["weights"][0, 100:260] = 0
+        X[options["weights"] == 0] = INF
+    elif variant in ("gaps", "propagate"):
+        X[0, 300, 1] = y[1, 5, 0] = y[1, 200:210, 1] = NAN
+        options["nan_policy"] = "omit" if variant == "gaps" else "propagate"
+    elif variant == "ridges":
+        options["ridge"] = torch.tensor([[0.0, 2.0], [50.0, 1e12]])
+    min_rows = None if variant == "plain" else 2
+    model = on(tlr.fit_rolling)(X, y, window, min_rows=min_rows, **options)
+    assert_same_fit(model, one_by_one(X, y, window, min_rows or window or 3, **options), 1e-8)
+
+
+@pytest.mark.parametrize("window", [9, 100, 300, None])
+def test_a_long_series_in_small_pieces(small_work_space, window):
+    X, y = randn(2, 2, 700).mT.float(), randn(2, 700, 1).float()
+    X[1, 350] = NAN
+    model = tlr.fit_rolling(X, y, window, min_rows=5, nan_policy="omit")
+    want = one_by_one(X, y, window, 5, nan_policy="omit")
+    assert_same_fit(model, want, 1e-5)
+
+
+@pytest.mark.parametrize("window", [100, 400, None])
+@pytest.mark.parametrize(
+    "dtype, kappa, offset, unit",
+    [
+        (F32, 1e3, 0, 1),
+        (F32, 1, 1e4, 1),
+        (F64, 1e10, 0, 1),
+        (F64, 1, 1e11, 1),
+        (F64, 10, 1, 1e180),
+        (F64, 10, 1, 1e-170),
+    ],
+)
+def test_the_promises_hold(on, window, dtype, kappa, offset, unit):
+    X, y = conditioned(600, 3, kappa, dtype)
+    X = (X + offset) * unit
+    model = on(tlr.fit_rolling)(X, y, window)
+    for t in 431, 599:
+        rows = slice(t + 1 - window if window else 0, t + 1)
+        assert_promised(model[t], X[rows], y[rows])
+
+
+@pytest.mark.parametrize("window", [20, 100, 300])
+def test_a_spike_leaves_no_trace(on, window):
+    X, y, weights = randn(700, 2), randn(700), torch.ones(700, dtype=F64)
+    calm = on(tlr.fit_rolling)(X, y, window, weights=weights)
+    X[128, 0], y[127], weights[126] = 1e150, -1e100, 1e200
+    assert_same_fit(on(tlr.fit_rolling)(X, y, window, weights=weights)[128 + window :], calm[128 + window :], 1e-13)
+
+
+def test_a_light_outlier_costs_no_digits(on):
+    X, y, weights = randn(200, 2), randn(200), torch.ones(200, dtype=F64)
+    X[0], weights[0] = 1e12, 1e-30
+    assert_promised(on(tlr.fit_rolling)(X, y, weights=weights)[50], X[:51], y[:51], weights=weights[:51])
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_windows_of_low_rank(on, dtype):
+    X, y = randn(1, 900, 3, dtype=dtype), randn(1, 900, 1, dtype=dtype)
+    X[0, :400, 2], X[0, 500:850, 1] = 0.1, 3 * X[0, 500:850, 0]
+    for window in 150, 300, None:
+        model = on(tlr.fit_rolling)(X, y, window)
+        assert_same_fit(model, one_by_one(X, y, window, window or 4), 1e-5 if dtype == F32 else 1e-9)
+        assert model.rank[0, 399] == 2 and model.rank[0, 899] == 3
+
+
+def test_the_kernel_settles_ordinary_windows(launched, monkeypatch):
+    monkeypatch.setattr(windows, "_solve_by_scans", None)
+    X, y = randn(3, 1000, 4).cumsum(1) + 1e6, randn(3, 1000)
+    for window in 65, 500, None:
+        assert tlr.fit_rolling(X, y, window).rank[:, 500:].eq(4).all()
+    assert "fit_windows" in launched
+
+
+@pytest.mark.parametrize("lag", [0, 1, 4, 99])
+def test_predictions_and_scores(lag):
+    X, y, weights = randn(2, 30, 2) + 1e8, randn(2, 30), torch.rand(2, 30, dtype=F64)
+    model, want = tlr.fit_rolling(X, y, 8), torch.full((2, 30), NAN, dtype=F64)
+    for t in range(7 + lag, 30):
+        want[:, t] = tlr.fit(X[:, t - lag - 7 : t - lag + 1], y[:, t - lag - 7 : t - lag + 1]).predict(X[:, t, None])[
+            :, 0
+        ]
+    assert_close(model.predict(X, lag), want)
+    assert_close(model.residuals(X, y, lag=lag), y - want)
+    assert_close(model[0].predict(X, lag)[0], want[0])
+    w, errors, later = weights[:, 7 + lag :], (y - want)[:, 7 + lag :] ** 2, y[:, 7 + lag :]
+    spread = (w * (later - (w * later).sum(1, True) / w.sum(1, True)) ** 2).sum(1)
+    assert_close(model.mse(X, y, lag, weights=weights), (w * errors).sum(1) / w.sum(1))
+    assert_close(model.r2(X, y, lag, weights=weights), 1 - (w * errors).sum(1) / spread)
+
+
+def test_scores_of_gaps_and_their_gradients():
+    X, y = randn(30, 2), randn(30)
+    y[20] = NAN
+    model = tlr.fit_rolling(X, y, 8, min_rows=6, nan_policy="omit")
+    assert model.mse(X, y, nan_policy="propagate").isnan()
+    with pytest.raises(ValueError, match="y holds NaN at row 20"):
+        model.mse(X, y)
+    assert_close(model.mse(X, y, 1, nan_policy="omit"), model.residuals(X, y, 1).square().nanmean())
+    assert torch.autograd.gradcheck(lambda X: model.r2(X, y, 1, nan_policy="omit"), X.requires_grad_(), fast_mode=True)
+
+
+def test_the_model():
+    X, y = randn(2, 20, 2), randn(2, 20)
+    model = tlr.fit_rolling(X, y, 5)
+    for copy in copies(model):
+        assert type(copy) is tlr.RollingModel and torch.equal(copy.mse(X, y, 1), model.mse(X, y, 1))
+    for series in (
+        model[0],
+        model[:, 3:],
+        model[..., 3:],
+        model[[1, 0]],
+        model[0, ...],
+        model[torch.tensor([True, False])],
+    ):
+        assert type(series) is tlr.RollingModel
+    for single in model[:, -1], model[..., 7], model[0][3], model[:, [4, 9]], model[model.rank > 0], model[0, 5, ...]:
+        assert type(single) is tlr.LinearModel
+    assert_close(model[..., -1].predict(X[:, :3]), tlr.fit(X[:, -5:], y[:, -5:]).predict(X[:, :3]))
+    assert "RollingModel" in repr(model)
+
+
+def test_odd_shapes(on):
+    assert on(tlr.fit_rolling)(randn(0, 2), randn(0), 3).coef.shape == (0, 2)
+    y = randn(2, 3, 200)
+    assert_close(on(tlr.fit_rolling)(randn(200, 0), y[0, 0], 90).intercept[89:], y[0, 0].unfold(0, 90, 1).mean(1))
+    X = randn(2, 1, 200, 2)
+    assert_same_fit(on(tlr.fit_rolling)(X, y, 90)[1, 2], tlr.fit_rolling(X[1, 0], y[1, 2], 90))
+    X, y = randn(1, 30, 40), randn(1, 30, 1)
+    assert_same_fit(on(tlr.fit_rolling)(X, y, 10), one_by_one(X, y, 10, 10))
+
+
+def test_bad_input():
+    X, y = randn(2, 20, 2), randn(2, 20)
+    model = tlr.fit_rolling(X, y, 5)
+    for error, match, call in [
+        (ValueError, "window must be at least 1", lambda: tlr.fit_rolling(X, y, 0)),
+        (TypeError, "window must be a whole number", lambda: tlr.fit_rolling(X, y, "5D")),
+        (ValueError, "min_rows is 6", lambda: tlr.fit_rolling(X, y, 5, min_rows=6)),
+        (
+            ValueError,
+            "weights holds -1",
+            lambda: tlr.fit_rolling(X, y, weights=-torch.ones(20), nan_policy="propagate"),
+        ),
+        (ValueError, "fit_rolling cannot be differentiated", lambda: tlr.fit_rolling(X.clone().requires_grad_(), y)),
+        (ValueError, "lag must be at least 0", lambda: model.predict(X, -1)),
+        (ValueError, "X has 3 rows", lambda: model.predict(X[:, :3])),
+    ]:
+        with pytest.raises(error, match=match):
+            call()
+    y[1, 2] = INF
+    with pytest.raises(ValueError, match=r"y holds infinity \(inf\) in problem 1 at row 2"):
+        tlr.fit_rolling(X, y, 30, nan_policy="omit")
+
+
+def test_a_saved_model_still_opens():
+    model = torch.load(DATA / "rolling_model_format_1.pt")
+    assert model.min_rows == 2
+    assert_close(model.predict(torch.arange(4.0)[:, None], lag=1), [NAN, NAN, 2.0, 7.0])

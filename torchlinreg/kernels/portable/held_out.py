@@ -1,0 +1,20 @@
+"""The primitive behind cross-validation."""
+
+import torch
+from torch import Tensor
+
+from ...problem import spans
+
+
+def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float) -> Tensor:
+    """(b, A, K): for each of A ridges, the sum over the rows of `(gains * (y - (scores * filters) @ coef))²`.
+
+    scores: (b, n, r).  y: (b, n, K).  coef: (b, r, K).  filters: (b, A, r).  gains: (b, A, n).
+    A back end may change each filter by the share `slack`, if that saves work.
+    """
+    (count, rows, rank), targets, errors = scores.shape, y.shape[2], []
+    for ridges in spans(filters.shape[1], count * max(rows, rank) * targets):
+        filtered = filters[:, ridges].mT[..., None] * coef[:, :, None]
+        fitted = (scores @ filtered.flatten(2)).unflatten(2, filtered.shape[2:])
+        errors.append(fitted.sub_(y[:, :, None]).mul_(gains[:, ridges].mT[..., None]).square_().sum(1))
+    return torch.cat(errors, 1)

@@ -1,0 +1,192 @@
+"""`fit_rolling`: one regression for each window of a series."""
+
+import math
+import numbers
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import derivatives, prediction
+from .arguments import broadcast_batches, to_design, to_problem, with_batch_dims
+from .faults import raise_first_fault
+from .inputs import ArrayLike, Names, column_names, pick_columns
+from .model import LinearModel
+from .problem import Omit, Problem
+from .solution import Solution
+from .solvers import windows
+
+
+class RollingModel(LinearModel):
+    """The fits of all windows, with time as the last batch dimension. `torchlinreg.fit_rolling` returns it.
+
+    Its methods take the whole series, and pair row t with entry t - `lag`. An index that picks single
+    times, such as `model[..., -1]`, gives an ordinary `LinearModel`.
+
+    Attributes:
+        min_rows: an entry with fewer usable rows is NaN.
+    """
+
+    _CONTEXT = (*LinearModel._CONTEXT, "min_rows")
+
+    def __init__(self, solution: Solution, many_targets: bool, feature_names: Names | None, min_rows: int) -> None:
+        super().__init__(solution, many_targets, feature_names)
+        self.min_rows = min_rows
+
+    def predict(self, X: ArrayLike, lag: int = 0) -> Tensor:
+        """Row t of `X` (B, N, D) by entry t - `lag`, as (B, N) or (B, N, K). `lag=1` is out of sample."""
+        X = to_design(pick_columns(X, self.feature_names), self.coef.device)
+        return self._like_y(self._evaluate(to_problem(X, X.detach()[..., :0])[0], lag))
+
+    def residuals(self, X: ArrayLike, y: ArrayLike, lag: int = 0) -> Tensor:
+        """`y - predict(X, lag)`, without the rounding of the prediction."""
+        return self._like_y(self._evaluate(self._problem(X, y, None, "propagate"), lag))
+
+    def mse(
+        self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
+    ) -> Tensor:
+        """Each series' weighted mean squared residual, (B,) or (B, K), over the rows whose entry had enough rows."""
+        return self._like_y(self._score(self._problem(X, y, weights, nan_policy), lag, nan_policy, r2=False))
+
+    def r2(
+        self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
+    ) -> Tensor:
+        """`1 - mse / (the weighted variance of y)` over the same rows."""
+        return self._like_y(self._score(self._problem(X, y, weights, nan_policy), lag, nan_policy, r2=True))
+
+    def __getitem__(self, index: Any) -> Any:
+        picked = super().__getitem__(index)
+        if _keeps_last_axis(index, len(self.batch_shape)):
+            return picked
+        return LinearModel._from_leaves(picked._leaves(), (self.feature_names,))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"min_rows": self.min_rows}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.min_rows = state["min_rows"]
+
+    def _evaluate(self, series: Problem, lag: int) -> Tensor:
+        """Each row is a problem of its own."""
+        lag, rows = min(_to_count("lag", lag, 0), series.rows), self.batch_shape[-1]
+        if series.rows != rows:
+            raise ValueError(
+                f"X has {series.rows} rows, but the model has an entry for each of {rows}; "
+                "pass the whole series, or predict new rows with the last fit, model[..., -1]"
+            )
+        batch = broadcast_batches(X=series.X, y=series.y, model=self._level[..., :0, 0])
+        X, y = (with_batch_dims(t, batch)[..., lag:, None, :] for t in (series.X, series.y))
+        each = replace(series, X=X, y=y, weights=None, omit=Omit.NOWHERE, rows=1)
+        earlier = self[(None,) * (len(batch) + 1 - len(self.batch_shape)) + (..., slice(rows - lag))]
+        values = prediction.evaluate(*earlier._line_up(each)).squeeze(-2)
+        return torch.nn.functional.pad(values, (0, 0, lag, 0), value=math.nan) if lag else values
+
+    def _score(self, series: Problem, lag: int, nan_policy: str, r2: bool) -> Tensor:
+        residuals = self._evaluate(replace(series, dtype=torch.float64), lag)
+        _check_values(series, nan_policy)
+        lag, y = min(lag, series.rows), series.y.double().expand_as(residuals)
+        counted = self._counts[..., : series.rows - lag, :, 1] >= max(self.min_rows, 1)
+        counted = torch.nn.functional.pad(counted, (0, 0, lag, 0))
+        if series.omit:
+            counted = counted & ~(y.isnan() | series.X.isnan().any(-1, keepdim=True))
+        weights = (counted * (1.0 if series.weights is None else series.weights)).double().expand_as(residuals)
+        finite = residuals.detach().square().isfinite()
+        defined = (finite | (weights == 0)).all(-2) & (weights != 0).any(-2)
+        weights = weights.where(finite, 0.0)
+        error, divisor = (weights * residuals.where(finite, 0.0).square()).sum(-2), weights.sum(-2)
+        if r2 and series.rows:
+            y = y.where(finite, 0.0)
+            y = y - y.detach().take_along_dim(weights.argmax(-2, keepdim=True), -2)
+            mean = (weights * y).sum(-2) / divisor.where(defined, 1.0)
+            divisor = (weights * (y - mean.unsqueeze(-2)).square()).sum(-2)
+            defined = defined & (divisor != 0)
+        ratio = (error / divisor.where(defined, 1.0)).where(defined, math.nan)
+        return (1 - ratio if r2 else ratio).to(torch.promote_types(series.dtype, self.coef.dtype))
+
+
+def fit_rolling(
+    X: ArrayLike,
+    y: ArrayLike,
+    window: int | None = None,
+    *,
+    min_rows: int | None = None,
+    intercept: bool = True,
+    weights: ArrayLike = None,
+    ridge: ArrayLike = 0.0,
+    nan_policy: str = "raise",
+) -> RollingModel:
+    """Fit a regression to every window of a series, or of a batch of series.
+
+    Entry t minimises `sum(weights * (X @ coef + intercept - y)²) + ridge * sum(coef²)` over the
+    `window` rows that end at row t. The time does not grow with the window.
+
+    Args:
+        X: (B, N, D), with the rows in order of time.
+        y: (B, N) or (B, N, K).
+        window: how many rows a window spans, absent ones included. None takes all rows up to t.
+        min_rows: an entry with fewer usable rows is NaN with rank 0. The default is `window`, or
+            without one the number of parameters.
+        intercept, weights, ridge, nan_policy: as for `fit`. A ridge holds for a whole series.
+
+    Returns:
+        A model whose `coef` is (B, N, D) or (B, N, D, K). It cannot be differentiated.
+
+    Example:
+        >>> import torch, torchlinreg as tlr
+        >>> X = torch.arange(5.0)[:, None]
+        >>> model = tlr.fit_rolling(X, X[:, 0] ** 2, window=2)
+        >>> model.coef[:, 0]
+        tensor([nan, 1., 3., 5., 7.])
+        >>> model.predict(X, lag=1)
+        tensor([nan, nan,  2.,  7., 14.])
+    """
+    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy)
+    derivatives.refuse(problem, "fit_rolling")
+    window = None if window is None else _to_count("window", window, 1)
+    if min_rows is None:
+        min_rows = window or problem.features + problem.intercept
+    min_rows = _to_count("min_rows", min_rows, 0)
+    if window and min_rows > window:
+        raise ValueError(f"min_rows is {min_rows}, but a window has only {window} rows; pass at most that")
+    _check_values(problem, nan_policy)
+
+    apart = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
+    if problem.omit and problem.targets > 1:
+        apart = apart or bool(problem.y.isnan().any())
+        problem.omit = problem.omit if apart else Omit.IN_X
+    solution = windows.solve(problem.target_by_target() if apart else problem, window or problem.rows, min_rows)
+    if apart:
+        axis = len(problem.batch)
+        solution = Solution(*(part.transpose(axis, axis + 1) for part in solution)).targets_rejoined()
+    return RollingModel(solution, many_targets, column_names(X), min_rows)
+
+
+def _to_count(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number of rows, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def _check_values(problem: Problem, nan_policy: str) -> None:
+    """A NaN result is ordinary here, so the data is looked at instead. Finite sums clear it at once."""
+    total = torch.nansum if problem.omit else torch.sum
+    data = (problem.X, problem.y) if nan_policy != "propagate" else ()
+    clean = all(total(t.detach()).isfinite() for t in data if t.is_floating_point())
+    if (weights := problem.weights) is not None and weights.dtype.is_signed and weights.numel():
+        clean = clean and bool(weights.min() >= 0) and bool(weights.max() < math.inf)
+    if not clean:
+        raise_first_fault(problem, torch.ones(problem.count, 1, dtype=torch.bool), nan_policy, certain=False)
+
+
+def _keeps_last_axis(index: Any, dims: int) -> bool:
+    """Whether a valid index leaves the last of `dims` axes last, and at most slices it."""
+    items = index if isinstance(index, tuple) else (index,)
+    arrays = [torch.as_tensor(item) for item in items if not (item is None or item is ... or isinstance(item, slice))]
+    used = sum(a.ndim if a.dtype is torch.bool else 1 for a in arrays) + sum(isinstance(item, slice) for item in items)
+    if any(item is ... for item in items[:-1]) or used == dims:
+        return isinstance([item for item in items if item is not ...][-1], slice)
+    return True
