@@ -1,0 +1,210 @@
+"""`fit_groups`: one regression for each label of a long table."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import derivatives, prediction, scoring
+from .arguments import to_design, to_problem
+from .inputs import ArrayLike, Names, check_row_indexes, column_names, pick_columns
+from .labels import LabelTable, encode, look_up
+from .model import LinearModel
+from .problem import Problem, spans
+from .solution import Solution
+from .solvers.ragged import map_groups
+
+
+class GroupModel(LinearModel):
+    """One regression for each of G labels. `torchlinreg.fit_groups` returns it.
+
+    Its methods take the label of each row. One group's model, such as `model[0]`, needs none.
+    """
+
+    _TENSORS = (*LinearModel._TENSORS, "_label_positions")
+    _CONTEXT = (*LinearModel._CONTEXT, "_table")
+
+    def __init__(self, solution: Solution, many_targets: bool, feature_names: Names | None, labels: np.ndarray) -> None:
+        super().__init__(solution, many_targets, feature_names)
+        self._table, self._label_positions = LabelTable(labels), torch.arange(len(labels), device=self.coef.device)
+
+    @property
+    def labels(self) -> Any:
+        """The label of each fit: a NumPy array of `batch_shape`."""
+        return self._table.values[self._label_positions.numpy(force=True)]
+
+    def predict(self, X: ArrayLike, groups: ArrayLike = None) -> Tensor:
+        """Each row of `X` (N, D) by the fit of its label in `groups` (N,), as (N,) or (N, K)."""
+        if groups is None and not self.batch_shape:
+            return super().predict(X)
+        check_row_indexes(X=X, groups=groups)
+        X = to_design(pick_columns(X, self.feature_names), self.coef.device)
+        return self._evaluate(*self._table_of(to_problem(X, X.detach()[..., :0])[0], groups))
+
+    def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike = None) -> Tensor:
+        """`y - predict(X, groups)`, without the rounding of the prediction."""
+        if groups is None and not self.batch_shape:
+            return super().residuals(X, y)
+        return self._evaluate(*self._labelled(X, y, groups, None, "propagate"))
+
+    def mse(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        groups: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+        nan_policy: str = "raise",
+    ) -> Tensor:
+        """Each group's weighted mean squared error, shaped like `intercept`; NaN for one with no rows here."""
+        if groups is None and not self.batch_shape:
+            return super().mse(X, y, weights=weights, nan_policy=nan_policy)
+        return self._score(*self._labelled(X, y, groups, weights, nan_policy), nan_policy, r2=False)
+
+    def r2(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        groups: ArrayLike = None,
+        *,
+        weights: ArrayLike = None,
+        nan_policy: str = "raise",
+    ) -> Tensor:
+        """Each group's R², about its own mean, shaped like `intercept`."""
+        if groups is None and not self.batch_shape:
+            return super().r2(X, y, weights=weights, nan_policy=nan_policy)
+        return self._score(*self._labelled(X, y, groups, weights, nan_policy), nan_policy, r2=True)
+
+    def to_frame(self) -> Any:
+        """A DataFrame of the intercept and the slopes, by label. With K targets its columns are (target, term)."""
+        import pandas
+
+        coef = self._flat_planes().coef
+        table = torch.cat([self.intercept.reshape(*coef.shape[:2], 1), coef], -1).flatten(1)
+        columns = pandas.Index(["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))])
+        if self._many_targets:
+            columns = pandas.MultiIndex.from_product([range(coef.shape[1]), columns], names=["target", "term"])
+        return pandas.DataFrame(table.numpy(force=True), pandas.Index(self._flat_labels(), name="group"), columns)
+
+    def __repr__(self) -> str:
+        labels = np.array2string(np.asarray(self.labels), threshold=8, separator=", ", max_line_width=1000)
+        return super().__repr__().replace(",\n", f",\n  labels={labels},\n", 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = torch.arange(self.batch_shape.numel(), device=self.coef.device).reshape(self.batch_shape)
+        return super().__getstate__() | {"label_positions": own, "labels": LabelTable(self._flat_labels()).to_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._table = LabelTable.from_state(state["labels"])
+
+    def _flat_labels(self) -> np.ndarray:
+        return self._table.values[self._label_positions.flatten().numpy(force=True)]
+
+    def _flat_planes(self) -> prediction.Planes:
+        return prediction.Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in self._planes()))
+
+    def _labelled(
+        self, X: ArrayLike, y: ArrayLike, groups: ArrayLike, weights: ArrayLike, nan_policy: str
+    ) -> tuple[Problem, Tensor]:
+        check_row_indexes(X=X, y=y, groups=groups, weights=weights)
+        return self._table_of(self._problem(X, y, weights, nan_policy), groups)
+
+    def _table_of(self, problem: Problem, groups: ArrayLike) -> tuple[Problem, Tensor]:
+        """The checked rows, and the position of each row's fit."""
+        if groups is None:
+            raise TypeError("groups is missing; pass the label of each row, or pick one group's model, as in model[0]")
+        _refuse_batch(problem)
+        dtype = self._line_up(problem)[0].dtype
+        labels, codes = encode("groups", groups, problem.rows, problem.device)
+        positions = look_up(labels, self._flat_labels())
+        if len(unknown := labels[positions < 0]):
+            shown = np.array2string(unknown[:5], separator=", ")
+            raise ValueError(
+                f"groups holds {len(unknown)} unknown label(s) that the model has no fit for, first {shown}; "
+                "keep only the rows whose label is in model.labels"
+            )
+        return replace(problem, dtype=dtype), torch.from_numpy(positions).to(codes.device).index_select(0, codes)
+
+    def _evaluate(self, problem: Problem, fits: Tensor) -> Tensor:
+        """Each row is a problem of its own, with a copy of its group's planes."""
+        planes, results = self._flat_planes(), []
+        numbers_each = 0 if prediction.is_recorded(problem, planes) else 4 * sum(t.shape[1:].numel() for t in planes)
+        for rows in list(spans(problem.rows, numbers_each)) or [slice(0)]:
+            X, y = problem.X[rows, None], problem.y[rows, None]
+            own = prediction.Planes(*(t.index_select(0, fits[rows]) for t in planes))
+            results.append(prediction.evaluate(replace(problem, X=X, y=y, batch=(len(X),), rows=1), own)[:, 0])
+        return self._like_y(torch.cat(results))
+
+    def _score(self, problem: Problem, fits: Tensor, nan_policy: str, r2: bool) -> Tensor:
+        planes = self._flat_planes()
+
+        def score(batch: Problem, members: Tensor) -> Tensor:
+            return scoring.score(batch, prediction.Planes(*(t[members] for t in planes)), nan_policy, r2)
+
+        scores, places = map_groups(
+            problem, fits, len(planes.coef), nan_policy, prediction.is_recorded(problem, planes), score
+        )
+        return torch.cat(scores)[places].reshape(self.intercept.shape)
+
+
+def fit_groups(
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike,
+    *,
+    intercept: bool = True,
+    weights: ArrayLike = None,
+    ridge: ArrayLike = 0.0,
+    nan_policy: str = "raise",
+) -> GroupModel:
+    """Fit one regression to the rows of each label. It is differentiable, like `fit`.
+
+    Each group minimises `sum(weights * (X @ coef + intercept - y)²) + ridge * sum(coef²)` over its rows.
+
+    Args:
+        X: (N, D).
+        y: (N,) or (N, K).
+        groups: (N,) labels in any order: integers, strings, dates or categories. None may be missing.
+        intercept, weights, nan_policy: as for `fit`.
+        ridge: a number, (G,) or (G, K), in the order of the sorted labels.
+
+    Returns:
+        A model with a batch of G fits, in the order of the sorted `model.labels`.
+
+    Example:
+        >>> import torch, torchlinreg as tlr
+        >>> X = torch.tensor([[0.0], [0.0], [1.0], [1.0]])
+        >>> model = tlr.fit_groups(X, torch.tensor([1.0, 0.0, 3.0, 5.0]), ["b", "a", "b", "a"])
+        >>> model.labels.tolist(), model.coef[:, 0]
+        (['a', 'b'], tensor([5., 2.]))
+        >>> model.predict(X[2:], ["a", "b"])
+        tensor([5., 3.])
+    """
+    check_row_indexes(X=X, y=y, groups=groups, weights=weights)
+    problem, many_targets = to_problem(X, y, weights, 0.0, intercept, nan_policy)
+    _refuse_batch(problem)
+    labels, codes = encode("groups", groups, problem.rows, problem.device)
+    by_group = problem.X.expand(len(labels), -1, -1), problem.y.expand(len(labels), -1, -1)
+    problem.ridge = to_problem(*by_group, ridge=ridge)[0].ridge
+    if isinstance(problem.ridge, Tensor) and len(problem.ridge) not in (1, len(labels)):
+        raise ValueError(f"ridge has {len(problem.ridge)} values, but groups has one label; pass a number")
+
+    def solve(batch: Problem, _: Tensor) -> Solution:
+        return derivatives.solve(batch, "auto", nan_policy)
+
+    parts, places = map_groups(problem, codes, len(labels), nan_policy, derivatives.is_recording(problem), solve)
+    centres = max(part.centre.shape[1] for part in parts)
+    parts = [part._replace(centre=part.centre.expand(-1, centres, -1)) for part in parts]
+    solution = Solution(*(torch.cat(fields).index_select(0, places) for fields in zip(*parts, strict=True)))
+    return GroupModel(solution, many_targets, column_names(X), labels)
+
+
+def _refuse_batch(problem: Problem) -> None:
+    if problem.batch:
+        raise ValueError(
+            f"X, y and weights have the batch dimensions {problem.batch}, but groups label the rows of one table; "
+            "pass X as (N, D), and tell the problems apart by their labels"
+        )

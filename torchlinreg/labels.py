@@ -1,0 +1,126 @@
+"""Labels as users hold them become sorted distinct values and a number for each row."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .inputs import ArrayLike, is_pandas
+
+# Integers are counted instead of sorted if they span at most this many values for each row.
+MAX_SPAN_PER_ROW = 4
+
+
+class Encoded(NamedTuple):
+    labels: np.ndarray  # (G,), sorted
+    codes: Tensor  # (N,), int64: each row's position in `labels`
+
+
+def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Encoded:
+    """Integers, strings, dates or categories. Ordered categories keep their order."""
+    if isinstance(value, Tensor) and not (value.is_floating_point() or value.dtype in (torch.bool, torch.uint64)):
+        _check_shape(name, tuple(value.shape), rows)
+        return _encode_integers(value.to(device, torch.int64))
+    if is_pandas(value, "Series", "Index", "Categorical") and not isinstance(value.dtype, np.dtype):
+        # Categories, and pandas' own types of text, zoned times and nullable numbers.
+        return _encode_categories(name, sys.modules["pandas"].Categorical(value), rows, device)
+    array = _to_array(value)
+    _check_shape(name, array.shape, rows)
+    if np.ma.is_masked(value):
+        _check_present(name, value.mask)
+    if array.dtype.kind in "iu" and np.can_cast(array.dtype, np.int64):
+        return _encode_integers(torch.from_numpy(np.require(array, np.int64, ["C", "W"])).to(device))
+    try:
+        if array.dtype.kind == "O" and (pandas := sys.modules.get("pandas")):  # it hashes, where NumPy sorts
+            codes, labels = pandas.factorize(array)
+            _check_present(name, codes < 0)
+            return _sorted(labels, codes, device)
+        missing = array != array
+        _check_present(name, missing | np.equal(array, np.array(None)) if array.dtype.kind == "O" else missing)
+        labels, codes = np.unique(array, return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"{name} holds labels that cannot be sorted ({error}); give them all one type") from error
+    return Encoded(labels, torch.from_numpy(codes).to(device))
+
+
+def look_up(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """The position in `known` of each label, or -1."""
+    if not len(known):
+        return np.full(len(wanted), -1)
+    try:
+        if "M" in (wanted.dtype.kind, known.dtype.kind) and "O" in (wanted.dtype.kind, known.dtype.kind):
+            wanted, known = wanted.astype("M8[us]"), known.astype("M8[us]")
+        order = known.argsort(kind="stable")
+        positions = order[np.searchsorted(known[order], wanted).clip(max=len(known) - 1)]
+        return np.where(known[positions] == wanted, positions, -1)
+    except (TypeError, ValueError):  # labels of another kind, none of which is known
+        return np.full(len(wanted), -1)
+
+
+class LabelTable:
+    """Labels that can be hashed and compared as a whole, as a pytree's context must."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, LabelTable) and np.array_equal(self.values, other.values))
+
+    def __hash__(self) -> int:
+        return len(self.values)
+
+    def to_state(self) -> dict[str, Any]:
+        """Plain Python values: `torch.load` refuses NumPy arrays."""
+        values = self.values.view(np.int64) if self.values.dtype.kind in "Mm" else self.values
+        dtype = "O" if self.values.dtype.kind == "T" else self.values.dtype.str
+        return {"dtype": dtype, "values": values.tolist()}
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "LabelTable":
+        return LabelTable(np.fromiter(state["values"], state["dtype"], len(state["values"])))
+
+
+def _to_array(value: ArrayLike) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return (value.double() if value.is_floating_point() else value).numpy(force=True)
+    array = np.asarray(value)
+    # NumPy turns every item of a list into text if one is text, NaN too.
+    return np.array(value, object) if array.dtype.kind == "U" and not hasattr(value, "dtype") else array
+
+
+def _encode_integers(values: Tensor) -> Encoded:
+    low, high = map(int, values.aminmax()) if len(values) else (0, 0)
+    if high - low >= MAX_SPAN_PER_ROW * len(values):
+        labels, codes = values.unique(return_inverse=True)
+        return Encoded(labels.numpy(force=True), codes)
+    codes = values - low if low else values
+    present = torch.zeros(high - low + 1, dtype=torch.bool, device=values.device).index_fill_(0, codes, True)
+    labels = present.nonzero()[:, 0]
+    if len(labels) < len(present):
+        codes = (present.cumsum(0) - 1).index_select(0, codes)
+    return Encoded((labels + low).numpy(force=True), codes)
+
+
+def _encode_categories(name: str, column: Any, rows: int, device: torch.device) -> Encoded:
+    _check_shape(name, column.shape, rows)
+    _check_present(name, column.codes < 0)
+    used, codes = _encode_integers(torch.from_numpy(column.codes.astype(np.int64)))
+    labels = column.categories[used].to_numpy()
+    return Encoded(labels, codes.to(device)) if column.ordered else _sorted(labels, codes.numpy(), device)
+
+
+def _sorted(labels: np.ndarray, codes: np.ndarray, device: torch.device) -> Encoded:
+    order = labels.argsort(kind="stable")
+    return Encoded(labels[order], torch.from_numpy(order.argsort()[codes]).to(device))
+
+
+def _check_shape(name: str, shape: tuple[int, ...], rows: int) -> None:
+    if shape != (rows,):
+        raise ValueError(f"{name} has shape {shape}, but X has {rows} rows; pass one label for each row, as ({rows},)")
+
+
+def _check_present(name: str, missing: np.ndarray) -> None:
+    if missing.any():
+        raise ValueError(f"{name} has a missing label at row {missing.argmax()}; drop such rows, or give them a label")
