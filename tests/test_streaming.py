@@ -1,0 +1,147 @@
+"""An `Accumulator` gives the fit of all its rows, however they were split up."""
+
+import copy
+import io
+import pickle
+
+import pandas as pd
+import pytest
+import torch
+from other_shapes import DATA, assert_same_fit, on_each_back_end  # noqa: F401
+from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
+
+import torchlinreg as tlr
+from torchlinreg.solvers import stream, triangles
+
+
+def streamed(X, y, size, weights=None, ridge=0.0, **settings):
+    accumulator, axis = tlr.Accumulator(**settings), X.ndim - 2
+    pieces = [t.split(size, axis) for t in (X, y, weights) if t is not None]
+    for piece in zip(*pieces, strict=True):
+        accumulator.update(*piece)
+    return accumulator.fit(ridge)
+
+
+@pytest.mark.parametrize("size", [1, 7, 40, 3000])
+@pytest.mark.parametrize("dtype, kappa, offset", [(F32, 1e4, 0), (F32, 1, 1e4), (F64, 1e10, 0), (F64, 1, 1e11)])
+def test_the_promises_hold(on, size, dtype, kappa, offset):
+    X, y = conditioned(150 if size == 1 else 3000, 4, kappa, dtype)
+    assert_promised(on(streamed)(X + offset, y, size), X + offset, y)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("ridge", [0.0, 3.0])
+def test_low_rank_weights_and_outliers(on, dtype, intercept, ridge):
+    X, y = torch.randint(-50, 50, (900, 5)).to(dtype), randn(900, dtype=dtype)
+    weights = torch.rand(900, dtype=dtype)
+    X[100, 0], X[:, 4], weights[300:420], weights[700] = 2**22, 7, 0, 1e9
+    X[:, 3] = X[:, 1] - 2 * X[:, 2]
+    options = dict(weights=weights, ridge=ridge, intercept=intercept)
+    assert_promised(on(streamed)(X, y, 100, **options), X, y, **options)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("nan_policy", ["omit", "propagate"])
+def test_batches_targets_and_gaps(on, dtype, nan_policy):
+    X, y = randn(2, 3, 200, 2, dtype=dtype), randn(2, 3, 200, 2, dtype=dtype)
+    X[0, 0, 10, 0] = y[1, 1, 120, 1] = NAN
+    for ridge in 0.0, torch.rand(2, 3) * 9, torch.rand(2, 3, 2) * 9:
+        want = tlr.fit(X, y, ridge=ridge, nan_policy=nan_policy)
+        assert_same_fit(
+            on(streamed)(X, y, 50, ridge=ridge, nan_policy=nan_policy), want, 1e-5 if dtype == F32 else 1e-12
+        )
+
+
+@pytest.mark.parametrize("size, targets", [(1000, 1), (30_000, 1), (9000, 12)])
+def test_float32_chunks_need_no_qr(launched, monkeypatch, size, targets):
+    X, y, coef, _ = constructed((), 100_000, 5, targets, F32)
+    monkeypatch.setattr(triangles, "of_rows", None)
+    assert_close(streamed(X, y, size).coef, coef, 1e-6)
+    assert "pack_sums" in launched
+
+
+def test_a_long_stream_stays_small_and_exact(monkeypatch):
+    monkeypatch.setattr(stream, "MAX_FAN", 4)
+    X, y = torch.tensor([[0.1, 0.3], [0.2, 0.6], [0.7, 0.7 * 3]], dtype=F64), randn(3)
+    accumulator = tlr.Accumulator().update(X, y)
+    size = len(pickle.dumps(accumulator))
+    for _ in range(1000):
+        accumulator.update(X, y)
+    assert sum(map(len, accumulator._contents.stream.levels)) <= 15 and len(pickle.dumps(accumulator)) < size + 100
+    assert accumulator.fit().rank == 1
+    assert_close(accumulator.fit().coef, tlr.fit(X, y).coef, 1e-13)
+
+
+def test_few_rows_and_none(on):
+    X, y = randn(6, 40), randn(6)
+    for ridge in 0.0, 2.0:
+        assert_same_fit(on(streamed)(X, y, [2, 0, 4], ridge=ridge), tlr.fit(X, y, ridge=ridge))
+    assert_same_fit(on(streamed)(X[:0], y[:0], 1), tlr.fit(X[:0], y[:0]))
+    assert_same_fit(on(streamed)(X[:, :0], y, 2), tlr.fit(X[:, :0], y))
+
+
+def test_merging_and_saving():
+    X, y = randn(90, 3), randn(90, 2)
+    y[70, 1] = NAN
+    frame = pd.DataFrame(X, columns=list("abc"))
+    first, second, empty = (tlr.Accumulator(nan_policy="omit") for _ in range(3))
+    first.update(frame[:20], y[:20]).update(frame[20:50][list("cab")], y[20:50])
+    second.update(X[50:], y[50:])
+    with pytest.raises(ValueError, match=r"infinity \(inf\) at row 0, target 1"):
+        second.update(X[:1], [[0.0, INF]])
+    want = tlr.fit(X, y, nan_policy="omit")
+    for one, other in (first, second), (second, first):
+        merged = copy.copy(empty).merge(one).merge(other).merge(empty)
+        file = io.BytesIO()
+        torch.save(merged.state_dict(), file)
+        loaded = tlr.Accumulator().load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        for each in merged, loaded, pickle.loads(pickle.dumps(merged)):
+            assert_same_fit(each.fit(), want)
+            assert each.fit().feature_names == ("a", "b", "c") and each.nan_policy == "omit"
+    assert first.fit().n_rows.tolist() == [50, 50]
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_a_refused_chunk_leaves_no_trace(dtype):
+    X, y = randn(50, 2, dtype=dtype), randn(50, dtype=dtype)
+    accumulator = tlr.Accumulator().update(X, y)
+    before, row = accumulator.fit(), torch.arange(50) == 17
+    for match, piece in [
+        ("y holds NaN at row 17", (X, y.masked_fill(row, NAN))),
+        ("X holds infinity", (X.masked_fill(row[:, None], INF), y)),
+        ("weights holds -1", (X, y, 1 - 2.0 * row)),
+        ("1 features", (X[:, :1], y)),
+        ("1 targets", (X, y[:, None])),
+        ("cannot be differentiated", (X.clone().requires_grad_(), y)),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            accumulator.update(*piece)
+    X.zero_()
+    assert torch.equal(accumulator.fit().coef, before.coef) and accumulator.fit().n_rows == 50
+
+
+def test_bad_input():
+    X, y = randn(9, 2), randn(9)
+    accumulator = tlr.Accumulator().update(pd.DataFrame(X, columns=["a", "b"]), y)
+    state = accumulator.state_dict()
+    for match, call in [
+        ("no data", tlr.Accumulator().fit),
+        ("nan_policy must be", lambda: tlr.Accumulator(nan_policy="drop")),
+        ("same intercept", lambda: accumulator.merge(tlr.Accumulator(intercept=False))),
+        ("same shapes", lambda: accumulator.merge(tlr.Accumulator().update(X[:, :1], y))),
+        ("same order", lambda: accumulator.merge(tlr.Accumulator().update(pd.DataFrame(X, columns=["b", "a"]), y))),
+        ("upgrade", lambda: accumulator.load_state_dict(state | {"format_version": 99})),
+        ("not an accumulator's", lambda: accumulator.load_state_dict({})),
+        (r"state\['origin'\]", lambda: accumulator.load_state_dict(state | {"origin": state["origin"][:, 1:]})),
+        ("process group", accumulator.all_reduce),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            call()
+    assert_same_fit(accumulator.fit(), tlr.fit(X, y))
+
+
+def test_a_saved_state_still_opens():
+    accumulator = tlr.Accumulator().load_state_dict(torch.load(DATA / "accumulator_format_1.pt"))
+    model = accumulator.update([[9.0]], [19.0]).fit()
+    assert_close(torch.stack([model.coef[0], model.intercept, model.n_rows]), [2.0, 1.0, 5.0])
