@@ -1,0 +1,63 @@
+"""One singular value decomposition of a design, which serves all ridges and all targets."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..problem import Problem
+from ..summaries import Triangle, column_norms
+from ..tolerances import ACCURACY, DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
+
+
+class Spectrum(NamedTuple):
+    """The slopes for ridge a are `basis @ (filters[a] * (basis^T Z^T y))`.
+
+    The filters are NaN for data whose squares float64 cannot hold.
+    """
+
+    left: Tensor  # (b, m, r), the left singular vectors of the factor
+    basis: Tensor  # (b, D, r), the right ones
+    norms: Tensor  # (b, D), of the centred columns
+    scales: Tensor  # (b, D), of the columns' rounding
+    squares: Tensor  # (b, A, r), of the singular values; 0 where the rank rule cuts a direction
+    filters: Tensor  # (b, A, r), 1 / (square + ridge); 0 where it is cut
+
+
+def decompose(rows: Triangle, ridges: Tensor, cutoff: float, noise: float) -> Spectrum:
+    """`rows` has no targets. No singular value up to `noise` is real."""
+    poison = (rows.factor.sum((1, 2)) * 0 + rows.weight * 0)[:, None, None]
+    factor = rows.factor.nan_to_num(0.0, 0.0, 0.0)
+    norms = column_norms(factor) if factor.numel() else torch.zeros_like(rows.origin)
+    # With the largest columns first, the small singular values of a graded matrix keep their digits.
+    order = norms.argsort(dim=1, descending=True, stable=True)
+    graded = factor.take_along_dim(order[:, None], 2)
+    if graded.shape[1] < graded.shape[2]:
+        left, values, basis = torch.linalg.svd(graded, full_matrices=False)
+        basis = basis.mT
+    else:
+        Q, R = torch.linalg.qr(graded)
+        basis, values, left = torch.linalg.svd(R.mT)
+        left = Q @ left.mT
+    basis, values = basis.take_along_dim(order.argsort(1)[..., None], 1), values[:, None]
+
+    scales = norms.hypot(rows.origin * rows.pair_weight.sqrt()[:, None])
+    rounding, size = (torch.stack([scales * cutoff, norms], 1) @ basis.abs()).tensor_split(2, 1)
+    cut = (values.hypot(ridges.sqrt()[:, None]) <= rounding) | (values <= DOUBLE_CUTOFF * size + noise)
+    squares = values.square().masked_fill(cut, 0.0) + poison
+    held = squares + ridges[:, None]
+    filters = held.reciprocal().where((held > 1 / RANGE) & (held < RANGE), torch.nan).masked_fill(cut, 0.0) + poison
+    return Spectrum(left, basis, norms, scales, squares, filters)
+
+
+def certify(spectrum: Spectrum, ridges: Tensor, problem: Problem) -> Tensor:
+    """(b, A): whether the slopes of a tall problem have full rank and keep the promised accuracy.
+
+    They solve the normal equations in the caller's units, so their error is the rounding of the
+    products times the squared condition number, and times the ratio of the columns' norms once scaled.
+    """
+    least, most = (squares + ridges for squares in spectrum.squares.aminmax(dim=2))
+    thinnest, thickest = (norm.hypot(ridges.sqrt()) for norm in spectrum.norms.aminmax(dim=1, keepdim=True))
+    error = 4 * summation_noise(problem.rows / 64) * (most / least) * (thickest / thinnest)
+    full_rank = spectrum.scales.square().sum(1, True) * (problem.cutoff / RANK_MARGIN) ** 2 < least
+    return (error <= ACCURACY[problem.dtype]) & full_rank & (least > 1 / RANGE) & (most < RANGE)
