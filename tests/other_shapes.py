@@ -14,14 +14,16 @@ from torchlinreg import kernels
 DATA = Path(__file__).parent / "data"
 
 
-@pytest.fixture(params=["cpu", "portable", "cuda"], name="on")
-def on_each_back_end(request, monkeypatch):
+@pytest.fixture(params=["cpu", "portable", "cuda", "cuda-triton"], name="on")
+def on_each_back_end(request, monkeypatch, stand_in):
     """`on(call)` is `call` with its tensor arguments moved to the device of one back end."""
     if request.param == "portable":
-        monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
-    elif request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    device = "cuda" if request.param == "cuda" else "cpu"
+        stand_in("portable")
+    device = "cuda" if request.param.startswith("cuda") else "cpu"
+    if device == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        monkeypatch.setenv(kernels.CUDA_SWITCH, "triton" if request.param == "cuda-triton" else "portable")
 
     def on(call):
         def moved(*data, **options):
