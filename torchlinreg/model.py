@@ -29,6 +29,8 @@ class LinearModel:
 
     # In the order of the pytree's leaves. See `Solution` for the three private ones.
     _TENSORS: ClassVar[tuple[str, ...]] = ("coef", "intercept", "_centre", "_level", "_counts")
+    # What else a copy of the model must carry. It can be compared and hashed.
+    _CONTEXT: ClassVar[tuple[str, ...]] = ("feature_names",)
 
     def __init__(self, solution: Solution, many_targets: bool, feature_names: Names | None) -> None:
         coef, intercept, self._centre, self._level, self._counts = solution
@@ -152,6 +154,9 @@ class LinearModel:
     def _data(
         self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str
     ) -> tuple[Problem, prediction.Planes]:
+        return self._line_up(self._problem(X, y, weights, nan_policy))
+
+    def _problem(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> Problem:
         check_row_indexes(X=X, y=y, weights=weights)
         X = to_design(pick_columns(X, self.feature_names), self.coef.device)
         problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets)
@@ -160,7 +165,7 @@ class LinearModel:
                 f"y has {problem.targets} targets, but the model has {self._level.shape[-2]}; "
                 "pass the same targets as in the fit"
             )
-        return self._line_up(problem)
+        return problem
 
     def _line_up(self, problem: Problem) -> tuple[Problem, prediction.Planes]:
         if problem.features != self._centre.shape[-1]:
@@ -177,26 +182,29 @@ class LinearModel:
     def _leaves(self) -> list[Tensor]:
         return [getattr(self, name) for name in self._TENSORS]
 
+    def _context(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self._CONTEXT)
+
     @classmethod
-    def _from_leaves(cls, leaves: Any, feature_names: Names | None) -> Self:
+    def _from_leaves(cls, leaves: Any, context: tuple[Any, ...]) -> Self:
         model = cls.__new__(cls)
-        model.__dict__.update(zip(cls._TENSORS, leaves, strict=True), feature_names=feature_names)
+        model.__dict__.update(zip((*cls._TENSORS, *cls._CONTEXT), (*leaves, *context), strict=True))
         return model
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        return self._from_leaves(map(function, self._leaves()), self.feature_names)
+        return self._from_leaves(map(function, self._leaves()), self._context())
 
 
 def _register(cls: type[LinearModel]) -> None:
     """Make a model class a pytree, and let `torch.load` read it with its default settings."""
     pytree.register_pytree_node(
         cls,
-        lambda model: (model._leaves(), model.feature_names),
+        lambda model: (model._leaves(), model._context()),
         cls._from_leaves,
         serialized_type_name=f"torchlinreg.{cls.__name__}",
         flatten_with_keys_fn=lambda model: (
             [(pytree.GetAttrKey(name), getattr(model, name)) for name in cls._TENSORS],
-            model.feature_names,
+            model._context(),
         ),
     )
     torch.serialization.add_safe_globals([cls])

@@ -150,6 +150,11 @@ class Problem:
             taken = tensor.expand(*self.batch, *matrix)[coordinates]
         return taken
 
+    def only(self, tensor: Tensor) -> Tensor:
+        """The same where one problem is meant, as a (1, m, n) view in the tensor's own dtype."""
+        position = torch.as_tensor(0 if self.index is None else self.index[0])
+        return tensor.expand(*self.batch, -1, -1)[tuple(map(int, unravel(position, self.batch)))][None]
+
     def load(self) -> tuple[Tensor, Tensor]:
         """A new array [X y] (count, N, D + K) with absent rows zeroed, and weights (count, N, 1).
 

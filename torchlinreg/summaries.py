@@ -1,7 +1,7 @@
 """The summaries that stand in for the rows of a problem, between the solvers and the back ends."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,9 +82,11 @@ def triangulate(data: Tensor, features: int) -> Tensor:
     return top_rows(data, features) + poison
 
 
-def merge(parts: Sequence[Triangle], count: int, features: int) -> Triangle:
+def merge(
+    parts: Sequence[Triangle], count: int, features: int, triangulate: Callable[[Tensor, int], Tensor] = triangulate
+) -> Triangle:
     """Join the triangles of runs of rows. Each part lists its runs problem by problem."""
-    factor = torch.cat([part.factor.reshape(count, -1, part.factor.shape[-1]) for part in parts], 1)
+    factor = torch.cat([part.factor.unflatten(0, (count, -1)).flatten(1, 2) for part in parts], 1)
     origin, drift, weight, pair_weight, rows = (
         torch.cat([field.unflatten(0, (count, -1)) for field in fields], 1)
         for fields in list(zip(*parts, strict=True))[1:]

@@ -2,6 +2,7 @@
 
 from .backend import fused_cholesky, fused_dual, least_norm, moments, project, residual_products, triangle
 from .derivatives import fused_evaluate, fused_inverse, row_gradients
+from .shapes import counting_sort, fused_windows, held_out_errors, multiply_targets, packed_sums
 
 __all__ = [
     "fused_cholesky",
@@ -15,3 +16,4 @@ __all__ = [
     "row_gradients",
     "triangle",
 ]
+__all__ += ["counting_sort", "fused_windows", "held_out_errors", "multiply_targets", "packed_sums"]
