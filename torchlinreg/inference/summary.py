@@ -1,0 +1,268 @@
+"""The result of `summarize`."""
+
+import math
+import numbers
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..extras import require
+from ..inputs import ArrayLike, Names, is_pandas, to_tensor
+from ..model import LinearModel
+from . import table
+
+FORMAT_VERSION = 1
+
+# However uncertain a contrast is, no more than this share of it may lie in the null space.
+MAX_LEAK = 1e-2
+# A contrast depends on a row of leverage 1 if the row has this share of its classical variance.
+BLIND_SHARE = 1e-12
+
+
+class Estimates(NamedTuple):
+    """All in float64. With a = c @ root, a contrast c has the variance scale² a^T filling a.
+
+    Variances are never stored in the caller's coordinates, where a contrast's would cancel.
+    The last four have size 1 in place of K where the targets use the same rows.
+    """
+
+    params: Tensor  # (B, K, P)
+    scale: Tensor  # (B, K), like the next six
+    residual_std: Tensor
+    r2: Tensor
+    adj_r2: Tensor
+    fvalue: Tensor
+    df_resid: Tensor
+    df_tests: Tensor
+    filling: Tensor  # (B, K, P, P), or (B, K, 0, 0) for the identity
+    root: Tensor  # (B, K, P, P)
+    null: Tensor  # (B, K, P, D); if |c @ null| <= |a|, the rounding of X explains c's part in the null space
+    reach: Tensor  # (B, K, P, 1), the size of each parameter in the units of `null`
+    blind: Tensor  # like `filling`; see `Sandwich`
+
+
+class TTest(NamedTuple):
+    """Each is (B,) for one contrast and (B, M) for M of them, with a last axis K if `y` had it."""
+
+    effect: Tensor
+    stderr: Tensor
+    tvalue: Tensor
+    pvalue: Tensor
+
+
+class Summary:
+    """Statistics of one fit, or of a batch. `torchlinreg.summarize` returns it.
+
+    The P parameters are the intercept, if there is one, and then the slopes. Results have the
+    model's dtype, but p-values are float64: float32 ends at 1e-45.
+
+    Attributes:
+        model: the fit.
+        cov: the kind of standard error.
+    """
+
+    def __init__(
+        self, model: LinearModel, estimates: Estimates, cov: str, intercept: bool, target_names: Names | None
+    ) -> None:
+        self.model, self.cov = model, cov
+        self._estimates, self._intercept, self._target_names = estimates, intercept, target_names
+
+    @property
+    def names(self) -> Names:
+        """Of the parameters: "intercept", then a DataFrame's columns or "x0", "x1" and so on."""
+        features = self._estimates.null.shape[-1]
+        return ("intercept",) * self._intercept + (self.model.feature_names or tuple(f"x{j}" for j in range(features)))
+
+    @property
+    def params(self) -> Tensor:
+        """(B, P) or (B, P, K), like the next three."""
+        return self._lines(self._estimates.params)
+
+    @property
+    def stderr(self) -> Tensor:
+        """NaN for a parameter that the data cannot identify."""
+        return self._lines(self._stderr)
+
+    @property
+    def tvalues(self) -> Tensor:
+        return self._lines(self._estimates.params / self._stderr)
+
+    @cached_property
+    def pvalues(self) -> Tensor:
+        """Two-sided, from Student's t with `df_tests` degrees of freedom."""
+        return self._pvalues(self._estimates.params / self._stderr)
+
+    @property
+    def r2(self) -> Tensor:
+        """(B,) or (B, K), like the rest. Without an intercept it is uncentred."""
+        return self._single(self._estimates.r2)
+
+    @property
+    def adj_r2(self) -> Tensor:
+        return self._single(self._estimates.adj_r2)
+
+    @property
+    def residual_std(self) -> Tensor:
+        """The estimated standard deviation of the error of a row of weight 1."""
+        return self._single(self._estimates.residual_std)
+
+    @property
+    def df_resid(self) -> Tensor:
+        """The rows used, less the rank and the intercept."""
+        return self.model._like_y(self._estimates.df_resid).long()
+
+    @property
+    def df_tests(self) -> Tensor:
+        """`df_resid`, or for clustered errors the number of clusters less one."""
+        return self.model._like_y(self._estimates.df_tests).long()
+
+    @property
+    def fvalue(self) -> Tensor:
+        """Of the test, under `cov`, that all slopes are zero."""
+        return self._single(self._estimates.fvalue)
+
+    @property
+    def f_pvalue(self) -> Tensor:
+        rank = self.model._counts[..., 0].double()
+        return self.model._like_y(_special("fdtrc", rank, self._estimates.df_tests, self._estimates.fvalue))
+
+    def conf_int(self, level: float = 0.95) -> Tensor:
+        """Shaped like `params`, with a last axis for the lower and the upper end."""
+        if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
+            raise ValueError(f"level must be a number between 0 and 1, such as 0.95; got {level!r}")
+        distinct, which = self._estimates.df_tests.unique(return_inverse=True)
+        quantiles = _special("stdtrit", distinct, distinct.new_tensor((1 - level) / 2))
+        params, half = self._estimates.params, -quantiles[which][..., None] * self._stderr
+        return torch.stack([self._lines(params - half), self._lines(params + half)], -1)
+
+    def t_test(self, contrast: ArrayLike, value: float = 0.0) -> TTest:
+        """Test whether `contrast @ params` equals `value`.
+
+        Args:
+            contrast: (P,), or (M, P) for M separate tests, or a dict from `names` to factors.
+        """
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"value must be a number, got {value!r}")
+        contrast = self._to_contrast(contrast)
+        lines, of = torch.atleast_2d(contrast), self._estimates
+        effect = of.params @ lines.mT
+        stderr = self._stderr_of(lines @ of.root, lines @ of.null, lines.abs() @ of.reach)
+        tvalue = (effect - value) / stderr
+        results = *map(self._lines, (effect, stderr, tvalue)), self._pvalues(tvalue)
+        axis = len(self.model.batch_shape)
+        return TTest(*(result if contrast.ndim == 2 else result.squeeze(axis) for result in results))
+
+    def to_frame(self, level: float = 0.95) -> Any:
+        """A DataFrame with a row for each problem, target and parameter."""
+        pandas = require("pandas", "stats", "to_frame")
+        batch = self.model.batch_shape
+        levels: dict[str, Any] = {
+            "problem" if len(batch) == 1 else f"problem_{axis}": range(size) for axis, size in enumerate(batch)
+        }
+        if self.model._many_targets:
+            levels["target"] = self._target_labels()
+        names = pandas.Index(self.names, name="parameter", tupleize_cols=False)
+        index = pandas.MultiIndex.from_product([*levels.values(), names], names=[*levels, names.name])
+        columns = {name: column.cpu().flatten().numpy() for name, column in self._columns(level).items()}
+        return pandas.DataFrame(columns, index if levels else names)
+
+    def __getitem__(self, index: Any) -> "Summary":
+        """Some of the batch, indexed as the model is."""
+        model, batch = self.model[index], self.model.batch_shape
+        axes = (torch.arange(size, device=model.coef.device) for size in batch)
+        chosen = tuple(grid[index] for grid in torch.meshgrid(*axes, indexing="ij"))
+        estimates = Estimates(*(part[chosen] for part in self._estimates))
+        return Summary(model, estimates, self.cov, self._intercept, self._target_names)
+
+    def __repr__(self) -> str:
+        batch, targets = tuple(self.model.batch_shape), self._target_labels()
+        total, blocks = math.prod(batch) * len(targets), []
+        for position in range(min(total, table.MAX_FITS)):
+            *where, target = map(int, np.unravel_index(position, (*batch, len(targets))))
+            one = self[tuple(where)] if batch else self
+            title = [f"problem {where[0] if len(where) == 1 else tuple(where)}"] if batch else []
+            title += [f"target {targets[target]}"] * self.model._many_targets
+            facts = one.model.n_rows, one.df_resid, one.residual_std, one.r2, one.adj_r2, one.fvalue, one.f_pvalue
+            columns = {name: column[target].tolist() for name, column in one._columns(0.95).items()}
+            blocks.append(table.of_fit(title, [fact.flatten()[target].item() for fact in facts], self.names, columns))
+        return table.of_batch(self.cov, total, blocks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        estimates = {name: part.clone() for name, part in self._estimates._asdict().items()}
+        return dict(
+            format_version=FORMAT_VERSION, model=self.model, estimates=estimates,
+            cov=self.cov, intercept=self._intercept, target_names=self._target_names,
+        )  # fmt: skip
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"this summary has the newer format {state['format_version']}; upgrade torchlinreg")
+        self.model, self.cov, self._estimates = state["model"], state["cov"], Estimates(**state["estimates"])
+        self._intercept, self._target_names = state["intercept"], state["target_names"]
+
+    @cached_property
+    def _stderr(self) -> Tensor:
+        return self._stderr_of(self._estimates.root, self._estimates.null, self._estimates.reach)
+
+    def _stderr_of(self, root: Tensor, null: Tensor, reach: Tensor) -> Tensor:
+        """(B, K, M), from M contrasts times the fields of these names."""
+        of, reach = self._estimates, reach.where(reach > 0, 1.0)
+        root, null = root / reach, null / reach  # so that squares stay in range
+        variance = classical = root.square().sum(-1)
+        known = null.square().sum(-1) <= classical.clamp(max=MAX_LEAK**2)
+        if of.filling.shape[-1]:
+            variance = (root @ of.filling * root).sum(-1).clamp(min=0)
+            known = known & ((root @ of.blind * root).sum(-1) <= BLIND_SHARE * classical)
+        return (variance.sqrt() * reach[..., 0] * of.scale[..., None]).where(known, math.nan)
+
+    def _to_contrast(self, contrast: ArrayLike) -> Tensor:
+        names = self.names
+        if isinstance(contrast, dict) or is_pandas(contrast, "Series"):
+            if unknown := [name for name, _ in contrast.items() if names.count(name) != 1]:
+                raise ValueError(f"contrast names {unknown}, but the parameters are {list(names)}; use each name once")
+            contrast = [contrast.get(name, 0.0) for name in names]
+        contrast = to_tensor("contrast", contrast).to(self._estimates.params)
+        if contrast.ndim not in (1, 2) or contrast.shape[-1] != len(names):
+            raise ValueError(
+                f"contrast has shape {tuple(contrast.shape)}; pass ({len(names)},) or (M, {len(names)}), "
+                f"with a factor for each parameter{', the intercept first' * self._intercept}"
+            )
+        if contrast.requires_grad and torch.is_grad_enabled():
+            raise ValueError("contrast requires grad, but a test cannot be differentiated; pass contrast.detach()")
+        if not contrast.isfinite().all():
+            raise ValueError("contrast holds NaN or infinity; pass finite factors")
+        return contrast
+
+    def _pvalues(self, tvalues: Tensor) -> Tensor:
+        # The lower tail keeps its digits where 1 - cdf would be 0.
+        tail = _special("stdtr", self._estimates.df_tests[..., None], -tvalues.abs())
+        return self.model._like_y(2 * tail.mT)
+
+    def _columns(self, level: float) -> dict[str, Tensor]:
+        """Each (B, K, P)."""
+        columns = self.params, self.stderr, self.tvalues, self.pvalues, *self.conf_int(level).unbind(-1)
+        return {
+            name: column.mT if self.model._many_targets else column.unsqueeze(-2)
+            for name, column in zip(("estimate", "stderr", "t", "p", "lower", "upper"), columns, strict=True)
+        }
+
+    def _target_labels(self) -> Any:
+        return self._target_names or range(self._estimates.params.shape[-2])
+
+    def _single(self, by_target: Tensor) -> Tensor:
+        return self.model._like_y(by_target).to(self.model.coef.dtype)
+
+    def _lines(self, by_target: Tensor) -> Tensor:
+        return self._single(by_target.mT)
+
+
+torch.serialization.add_safe_globals([Summary])
+
+
+def _special(name: str, *arguments: Tensor) -> Tensor:
+    """A function of `scipy.special`, which runs on the host."""
+    function = getattr(require("scipy.special", "stats", "a p-value or an interval"), name)
+    return torch.as_tensor(function(*(part.cpu().numpy() for part in arguments)), device=arguments[0].device)
