@@ -1,0 +1,73 @@
+"""`fit_logistic`: from the caller's arrays to a model, or to the reason why there is none."""
+
+import torch
+
+from ..arguments import to_problem, warn_if_feature_axis_is_missing
+from ..derivatives import refuse
+from ..faults import name_problem
+from ..inputs import ArrayLike, column_names
+from ..model import ConvergenceError
+from . import newton
+from .labels import finish, regress
+from .model import LogisticModel
+from .newton import Outcome
+
+_REASONS = {
+    Outcome.ONE_CLASS: "y holds one class only{where}, so the intercept has no finite value, with or without a ridge; "
+    "add rows of the other class",
+    Outcome.SEPARABLE: "a plane separates the classes{where}, wholly or but for rows that lie on it, so the "
+    "coefficients grow without limit; pass a ridge above 0, such as ridge=1.0",
+    Outcome.RUNNING: f"Newton's method did not converge in {newton.MAX_STEPS} steps{{where}}, because the classes are "
+    "nearly separable or the columns nearly collinear; pass a larger ridge",
+}
+
+
+def fit_logistic(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    intercept: bool = True,
+    weights: ArrayLike = None,
+    ridge: ArrayLike = 0.0,
+    nan_policy: str = "raise",
+) -> LogisticModel:
+    """Fit one logistic regression, or a batch of them, by Newton's method.
+
+    Each problem minimises `sum(weights * cross_entropy) + ridge / 2 * sum(coef²)`. Where that leaves
+    `coef` open, it is the one of least norm.
+
+    Args:
+        X, intercept, weights, nan_policy: as in `fit`.
+        y: (B, N), or (B, N, K) for K separate questions. Labels are 0 and 1, -1 and +1, or bool.
+        ridge: a number, (B,) or (B, K); scikit-learn's `1 / C`.
+
+    Raises:
+        ConvergenceError: if a problem has no minimum, because its classes are separable and there is
+            no ridge, or because it has one class. The error's `model` has the answers of all other
+            problems, and `model.converged` says which those are.
+
+    Example:
+        >>> import torchlinreg as tlr
+        >>> model = tlr.fit_logistic([[0], [0], [0], [1], [1], [1], [1]], [0, 0, 1, 0, 1, 1, 1])
+        >>> model.predict_proba([[0], [1]]), model.predict([[0], [1]])
+        (tensor([0.3333, 0.7500], dtype=torch.float64), tensor([0, 1]))
+    """
+    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy)
+    if many_targets:
+        warn_if_feature_axis_is_missing(problem)
+    refuse(problem, "fit_logistic")
+    # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
+    start = regress(problem, nan_policy, ridge_factor=4.0)
+    planes, outcomes = newton.solve(start, problem.dtype)
+    converged = outcomes == Outcome.CONVERGED
+    solution = finish(start, planes, problem.dtype)
+    model = LogisticModel(solution, many_targets, column_names(X), start.classes, converged)
+    if not converged.all():
+        failed = torch.nonzero(~converged)[:, 0]
+        where = f" in problem {name_problem(failed[0] // problem.targets, problem.batch)}" if problem.batch else ""
+        where += f" for target {int(failed[0]) % problem.targets}" * many_targets
+        message = _REASONS[Outcome(int(outcomes[failed[0]]))].format(where=where)
+        if len(outcomes) > 1:
+            message += f". {len(failed)} of {len(outcomes)} fits failed; see this error's model.converged"
+        raise ConvergenceError(message, model)
+    return model
