@@ -1,0 +1,107 @@
+"""`torchlinreg.sklearn` against scikit-learn's own estimators and checks."""
+
+import numpy as np
+import pytest
+import torch
+from reference import array, assert_close, exact, randn
+from sklearn import linear_model
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from torchlinreg import sklearn as ours
+
+ALPHAS = np.logspace(-1, 3, 9)
+SETTINGS = [
+    ("LinearRegression", {}),
+    ("Ridge", dict(alpha=3.0)),
+    ("Ridge", dict(solver="svd")),
+    ("RidgeCV", dict(alphas=ALPHAS)),
+    ("RidgeCV", dict(alphas=ALPHAS, alpha_per_target=True)),
+    ("RidgeCV", dict(alphas=ALPHAS[::3], cv=3)),
+    ("RidgeCV", dict(cv=KFold(2, shuffle=True, random_state=0), scoring="neg_mean_absolute_error")),
+]
+
+
+def data(*targets):
+    X = randn(40, 4) + 1
+    return array(X), array(X @ randn(4, *targets) + 3 * randn(40, *targets))
+
+
+@parametrize_with_checks([ours.LinearRegression(), ours.Ridge(), ours.RidgeCV()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("name, options", SETTINGS)
+@pytest.mark.parametrize("targets", [(), (1,), (3,)])
+@pytest.mark.parametrize("intercept, weighted", [(True, False), (True, True), (False, True)])
+def test_attributes_and_predictions(name, options, targets, intercept, weighted):
+    (X, y), weights = data(*targets), array(0.5 + 2 * torch.rand(40)) if weighted else None
+    got, want = (
+        getattr(module, name)(fit_intercept=intercept, **options).fit(X, y, weights) for module in (ours, linear_model)
+    )
+    assert isinstance(got.predict(X), np.ndarray)
+    assert_close(got.predict(X), want.predict(X))
+    for attribute in "coef_", "intercept_", "rank_", "alpha_", "best_score_":
+        if hasattr(want, attribute):
+            assert_close(getattr(got, attribute), getattr(want, attribute))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ours.__all__)
+def test_devices_and_float32(name, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    X, y = data(2)
+    got = getattr(ours, name)(device=device).fit(X.astype(np.float32), y)
+    assert got.coef_.dtype == got.predict(X.astype(np.float32)).dtype == np.float32
+    assert_close(got.coef_, getattr(linear_model, name)().fit(X, y).coef_, 1e-5)
+
+
+def test_an_alpha_for_each_target():
+    X, y = data(3)
+    assert_close(ours.Ridge([0, 1, 50]).fit(X, y).coef_, linear_model.Ridge(np.array([0, 1, 50])).fit(X, y).coef_)
+
+
+def test_a_search_over_a_pipeline():
+    X, y = data()
+    got, want = (
+        GridSearchCV(make_pipeline(StandardScaler(), module.Ridge()), {"ridge__alpha": ALPHAS[::2]}, cv=3).fit(X, y)
+        for module in (ours, linear_model)
+    )
+    assert_close(got.cv_results_["mean_test_score"], want.cv_results_["mean_test_score"])
+
+
+def test_predictions_keep_their_digits_but_follow_changed_attributes():
+    X, y = data()
+    X, y = (X + 1e5).astype(np.float32), y.astype(np.float32)
+    fitted = ours.LinearRegression().fit(X, y)
+    assert_close(y - fitted.predict(X), exact(X, y).residuals(X, y), 1e-5)
+    fitted.coef_[:], fitted.intercept_ = 0, 2.0
+    assert (fitted.predict(X) == 2).all()
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("LinearRegression", dict(positive=True)),
+        ("LinearRegression", dict(n_jobs=4)),
+        ("LinearRegression", dict(tol=0.1)),
+        ("LinearRegression", dict(device="abacus")),
+        ("Ridge", dict(solver="sag")),
+        ("Ridge", dict(max_iter=5)),
+        ("Ridge", dict(alpha=-1)),
+        ("Ridge", dict(alpha=[1, 2])),
+        ("RidgeCV", dict(alphas=[])),
+        ("RidgeCV", dict(scoring="r2")),
+        ("RidgeCV", dict(gcv_mode="eigen")),
+        ("RidgeCV", dict(store_cv_results=True)),
+        ("RidgeCV", dict(alpha_per_target=True, cv=3)),
+        ("RidgeCV", dict(device="abacus")),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(name, options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))}"):
+        getattr(ours, name)(**options).fit(*data())

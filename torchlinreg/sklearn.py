@@ -1,0 +1,212 @@
+"""scikit-learn estimators on top of `fit` and `ridge_cv`. NumPy goes in, and NumPy comes out.
+
+They take scikit-learn's parameters, plus `device`. One that they cannot honour is refused by `fit`.
+"""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+
+from .extras import require
+
+require("sklearn", "sklearn", "torchlinreg.sklearn")
+
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.validation import _check_sample_weight, assert_all_finite, check_is_fitted, validate_data
+
+from .arguments import to_problem
+from .inputs import ArrayLike, to_tensor
+from .model import LinearModel
+from .regression import fit
+from .selection import ridge_cv
+
+__all__ = ["LinearRegression", "Ridge", "RidgeCV"]
+
+Device = torch.device | str | None
+_FLOATS = (np.float64, np.float32)
+_DIRECT = "the solution is direct, and as accurate as the data allows"
+_UNCONSTRAINED = ((False,), "coefficients cannot be constrained")
+
+
+class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    # parameter -> the values that can be honoured, and why no other can
+    _LIMITS: ClassVar[dict[str, tuple[tuple[Any, ...], str]]]
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """`X @ coef_.T + intercept_`, taken from the mean of the training data to keep its digits."""
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=_FLOATS, reset=False)
+        model = self.model_
+        if not (np.array_equal(self.coef_, self._coef(model)) and np.array_equal(self.intercept_, self._offset(model))):
+            return X @ self.coef_.T + self.intercept_  # the caller has changed them
+        predictions = model.predict(X).numpy()
+        return predictions.reshape(len(X), *self.coef_.shape[:-1])
+
+    def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Any, Any, Any]:
+        for name, (allowed, reason) in self._LIMITS.items():
+            if (value := getattr(self, name)) not in allowed:
+                choices = " or ".join(map(repr, allowed))
+                raise ValueError(f"{name}={value!r} is not supported: {reason}; pass {name}={choices}")
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
+        # A scan of X for NaN would take as long as the fit, which shows them anyway.
+        X, y = validate_data(self, X, y, dtype=_FLOATS, ensure_all_finite=False, multi_output=True, y_numeric=True)
+        if weights is not None:
+            weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
+        return X, y, weights
+
+    def _keep(self, model: LinearModel, X: np.ndarray) -> Self:
+        if not model.intercept.isfinite().all():
+            assert_all_finite(X, input_name="X")
+            raise ValueError("the fit is not finite; check that sample_weight is not all zero, and X and y not huge")
+        self.model_ = model.to("cpu", torch.float32 if X.dtype == np.float32 else torch.float64)
+        self.coef_, self.intercept_ = self._coef(self.model_).copy(), self._offset(self.model_)
+        return self
+
+    def _coef(self, model: LinearModel) -> np.ndarray:
+        """scikit-learn's ridges drop the axis of a single target."""
+        return model.coef.numpy().T.reshape(-1) if model.intercept.numel() == 1 else model.coef.numpy().T
+
+    def _offset(self, model: LinearModel) -> Any:
+        return model.intercept.numpy().copy()[()] if self.fit_intercept else 0.0
+
+    def _fit(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, ridge: ArrayLike = 0.0, **options: Any) -> Self:
+        options |= dict(intercept=self.fit_intercept, weights=weights, nan_policy="propagate", device=self.device)
+        if X.shape == y.shape:  # with a batch dimension on y, fit does not suspect a missing feature axis
+            return self._keep(fit(X, y[None], ridge=ridge if np.ndim(ridge) == 0 else ridge[None], **options)[0], X)
+        return self._keep(fit(X, y, ridge=ridge, **options), X)
+
+
+class LinearRegression(_Regressor):
+    """Least squares: minimises `sum(sample_weight * (X @ coef_.T + intercept_ - y)²)`.
+
+    `X` is never written to, whatever `copy_X` says. `device` is where to compute.
+
+    Attributes:
+        coef_: (D,), or (K, D) for a `y` of shape (N, K).
+        intercept_: a number, or (K,).
+        rank_: of the centred `X`.
+        model_: the `torchlinreg.LinearModel`.
+
+    Example:
+        >>> from torchlinreg.sklearn import LinearRegression
+        >>> LinearRegression().fit([[0], [1], [2]], [1, 3, 5]).predict([[3]])
+        array([7.])
+    """
+
+    _LIMITS = {
+        "positive": _UNCONSTRAINED,
+        "tol": ((1e-6,), "the rank is decided from the rounding of X"),
+        "n_jobs": ((None,), "torch.set_num_threads sets the threads"),
+    }
+
+    def __init__(
+        self, *, fit_intercept: bool = True, copy_X: bool = True, tol: float = 1e-6, n_jobs: int | None = None,
+        positive: bool = False, device: Device = None,
+    ) -> None:  # fmt: skip
+        self.fit_intercept, self.copy_X, self.tol, self.n_jobs = fit_intercept, copy_X, tol, n_jobs
+        self.positive, self.device = positive, device
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+        self._fit(*self._checked(X, y, sample_weight))
+        self.rank_ = int(self.model_._counts[0, 0])
+        return self
+
+    def _coef(self, model: LinearModel) -> np.ndarray:
+        return model.coef.numpy().T
+
+
+class Ridge(_Regressor):
+    """Least squares plus `alpha * sum(coef_²)`, with one `alpha` or one for each target.
+
+    It has the attributes of `LinearRegression` but `rank_`. As with scikit-learn's direct solvers,
+    nothing is random, so every `random_state` gives the same result.
+    """
+
+    _LIMITS = {
+        "positive": _UNCONSTRAINED,
+        "solver": (("auto", "cholesky", "svd"), _DIRECT),
+        "max_iter": ((None,), _DIRECT),
+        "tol": ((1e-4,), _DIRECT),
+    }
+
+    def __init__(
+        self, alpha: ArrayLike = 1.0, *, fit_intercept: bool = True, copy_X: bool = True, max_iter: int | None = None,
+        tol: float = 1e-4, solver: str = "auto", positive: bool = False, random_state: Any = None,
+        device: Device = None,
+    ) -> None:  # fmt: skip
+        self.alpha, self.fit_intercept, self.copy_X, self.max_iter = alpha, fit_intercept, copy_X, max_iter
+        self.tol, self.solver, self.positive, self.random_state = tol, solver, positive, random_state
+        self.device = device
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+        X, y, weights = self._checked(X, y, sample_weight)
+        alpha, targets = _penalties("alpha", self.alpha), y.size // len(y)
+        if len(alpha) not in (1, targets):
+            raise ValueError(f"alpha has {len(alpha)} values, but y has {targets} targets; pass one, or one for each")
+        self.n_iter_ = 1
+        ridge = alpha[0] if len(alpha) == 1 else alpha
+        return self._fit(X, y, weights, ridge=ridge, solver="pinv" if self.solver == "svd" else "auto")
+
+
+class RidgeCV(_Regressor):
+    """`Ridge` with the best of `alphas`: by exact leave-one-out MSE, or by a grid search over `cv`.
+
+    Attributes:
+        alpha_, best_score_: numbers, or (K,) with `alpha_per_target`. The rest is as in `Ridge`.
+    """
+
+    _LIMITS = {
+        "gcv_mode": ((None, "auto"), "the factorisation is chosen from the shape of X"),
+        "store_cv_results": ((False,), "only the mean error of each alpha is kept, in model_.cv_mse"),
+    }
+
+    def __init__(
+        self, alphas: ArrayLike = (0.1, 1.0, 10.0), *, fit_intercept: bool = True, scoring: Any = None, cv: Any = None,
+        gcv_mode: str | None = None, store_cv_results: bool = False, alpha_per_target: bool = False,
+        device: Device = None,
+    ) -> None:  # fmt: skip
+        self.alphas, self.fit_intercept, self.scoring, self.cv = alphas, fit_intercept, scoring, cv
+        self.gcv_mode, self.store_cv_results, self.alpha_per_target = gcv_mode, store_cv_results, alpha_per_target
+        self.device = device
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+        X, y, weights = self._checked(X, y, sample_weight)
+        assert_all_finite(X, input_name="X")
+        alphas = _penalties("alphas", self.alphas)
+        return (self._leave_one_out if self.cv is None else self._search)(X, y, weights, alphas)
+
+    def _leave_one_out(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, alphas: np.ndarray) -> Self:
+        if self.scoring not in (None, "neg_mean_squared_error"):
+            raise ValueError(f"scoring={self.scoring!r} is not supported with cv=None; pass a cv, or scoring=None")
+        if len(X) < 2:
+            raise ValueError("X has 1 sample, so none can be left out; pass more rows, or use Ridge")
+        design = to_tensor("X", X, to_problem(X, y, device=self.device)[0].device)
+        model = ridge_cv(
+            design, y, alphas, per_target=bool(self.alpha_per_target), intercept=self.fit_intercept, weights=weights
+        )
+        errors, chosen = model.cv_mse.cpu().double().numpy().reshape(len(alphas), -1), model.ridge.cpu().numpy()
+        errors = errors * (1.0 if weights is None else weights.mean())  # scikit-learn divides by N
+        chosen = alphas[np.abs(alphas[:, None] - chosen.reshape(-1)).argmin(0)]  # as given, not rounded to float32
+        apart = self.alpha_per_target and y.ndim > 1
+        self.alpha_ = chosen if apart and len(chosen) > 1 else float(chosen[0])
+        self.best_score_ = -np.nanmin(errors if apart else errors.mean(1), 0)
+        return self._keep(model, X)
+
+    def _search(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, alphas: np.ndarray) -> Self:
+        if self.alpha_per_target:
+            raise ValueError("alpha_per_target=True is not supported with a cv; pass cv=None")
+        ridge = Ridge(fit_intercept=self.fit_intercept, device=self.device)
+        search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring, error_score="raise")
+        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+        self.alpha_, self.best_score_ = float(search.best_params_["alpha"]), search.best_score_
+        return self._keep(search.best_estimator_.model_, X)
+
+
+def _penalties(name: str, value: ArrayLike) -> np.ndarray:
+    penalties = to_tensor(name, value).double().numpy(force=True)
+    if penalties.ndim > 1 or not penalties.size or not (np.isfinite(penalties) & (penalties >= 0)).all():
+        raise ValueError(f"{name} must be a finite number of at least 0, or a list of them; got {value!r}")
+    return penalties.reshape(-1)
