@@ -89,6 +89,7 @@ def test_shared_designs_and_missing_data_in_chunks(cov, designs, gaps, small_wor
 def test_one_design_for_many_problems_and_a_tall_one(cov):
     X, y = randn(1, 40, 2), randn(600, 40)
     assert_matches(tlr.summarize(X, y, **options(cov, 40))[599], peer(X[0], y[599], **options(cov, 40)))
+    assert_matches(tlr.summarize(X[0], y.T, **options(cov, 40)), peer(X[0], y[599], **options(cov, 40)), 599)
     X, y = randn(5000, 2), randn(5000)
     assert_matches(tlr.summarize(X, y, **options(cov, 5000)), peer(X, y, **options(cov, 5000)))
 

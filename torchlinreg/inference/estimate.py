@@ -1,7 +1,7 @@
 """`summarize`: fit, whiten each design once, and take the residuals and scores in one more pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -23,6 +23,8 @@ from .summary import Estimates, Summary
 
 # A filling with a Cholesky pivot this far below its trace is singular, and gives no F statistic.
 SINGULAR = 1e-14
+# Each run of rows adds to every filling, which is negligible beside the work on this many rows.
+LONG_RUN = 512
 
 
 def summarize(
@@ -84,6 +86,7 @@ def _estimate(problem: Problem, solution: Solution, covariance: Covariance) -> E
     effects = effects / unit[..., None]
     base, offset = solution.level.unbind(-1)
     offset = offset + ((design.origin - solution.centre + design.drift) * solution.coef).sum(-1)
+    # (B, K, 5 + D): all that the pass over the rows needs of a fit, as one matrix for `Problem.take`.
     planes = torch.cat([torch.stack([unit, base, offset, n_rows, df_resid], -1), solution.coef], -1)
 
     estimator = covariance.estimator()
@@ -126,20 +129,31 @@ def _read_rows(
     size = terms if estimator else 0
     errors, df_tests = planes.new_zeros(2, problem.count, targets)
     filling, blind = (planes.new_zeros(problem.count, lines, size, size) for lines in (targets, 1))
-    width = routing.cache_factor(problem) * (problem.features + targets * (size + 2) + 1)
-    for place, part in problem.chunks((problem.rows + size) * width):
-        own, fitted = Whitening(*map(part.take, design)), part.take(planes)
-        sandwich = estimator(filling[place]) if estimator else None
-        for run in spans(part.rows, part.count * width):
+    for place, some, part in _pieces(problem, size):
+        own, fitted = Whitening(*map(part.take, design)), part.take(planes[..., some, :])
+        sandwich = estimator(filling[place, some]) if estimator else None
+        for run in spans(part.rows, part.count * _row_width(part, size)):
             rows = _whitened_rows(part.row_range(run), run, own, fitted, sandwich is not None)
-            errors[place] += rows.residuals.square().sum(-1)
+            errors[place, some] += rows.residuals.square().sum(-1)
             if sandwich:
                 sandwich.add(rows)
-        n_rows, df_tests[place] = fitted[..., 3], fitted[..., 4]
+        n_rows, df_tests[place, some] = fitted[..., 3], fitted[..., 4]
         if sandwich:
-            filling[place], df_tests[place] = sandwich.finish(n_rows, fitted[..., 4])
+            filling[place, some], df_tests[place, some] = sandwich.finish(n_rows, fitted[..., 4])
             blind[place] = sandwich.blind
     return tuple(part.reshape(*problem.batch, *part.shape[1:]) for part in (errors, df_tests, filling, blind))
+
+
+def _pieces(problem: Problem, size: int) -> Iterator[tuple[slice, slice, Problem]]:
+    """Runs of problems and of targets, so that a long run of rows still fits into the work space."""
+    for some in spans(problem.targets, routing.cache_factor(problem) * min(problem.rows, LONG_RUN) * (size + 2)):
+        group = problem.with_targets(problem.y[..., some])
+        for place, part in group.chunks((group.rows + size) * _row_width(group, size)):
+            yield place, some, part
+
+
+def _row_width(problem: Problem, size: int) -> int:
+    return routing.cache_factor(problem) * (problem.features + problem.targets * (size + 2) + 1)
 
 
 def _whitened_rows(part: Problem, run: slice, design: Whitening, planes: Tensor, regressors: bool) -> Rows:
