@@ -7,6 +7,7 @@ BIN = .venv/bin
 demo: .venv/demo
 	$(BIN)/python examples/photograph.py
 	$(BIN)/python examples/diabetes.py
+	$(BIN)/python examples/three_models.py
 
 test: .venv/dev
 	$(BIN)/python -m pytest $(ARGS)

@@ -58,3 +58,8 @@ def is_projected(problem: Problem) -> bool:
     small_design = problem.rows * problem.features <= CHUNK
     many_targets = problem.targets >= max(256, 8 * min(problem.features, problem.rows))
     return small_design and many_targets and problem.count * 32 <= problem.targets
+
+
+def cache_factor(problem: Problem) -> int:
+    """By how much to shrink the work space of many torch calls in a row: a CPU wants it in its cache."""
+    return 2 if problem.device.type == "cpu" else 1
