@@ -1,5 +1,4 @@
 import os
-import re
 
 import numpy as np
 import pytest

@@ -1,6 +1,8 @@
 """Linear regression on PyTorch: one fit or millions, fast and accurate by default."""
 
+from .classification import LinearClassifier, LogisticModel, fit_logistic, fit_perceptron
 from .groups import GroupModel, fit_groups
+from .inference import Summary, summarize
 from .model import ConvergenceError, DescentModel, LinearModel
 from .regression import fit
 from .rolling import RollingModel, fit_rolling
@@ -8,6 +10,9 @@ from .selection import RidgeCVModel, ridge_cv
 from .solvers.descent import GradientDescent
 from .streaming import Accumulator
 
-__all__ = ["ConvergenceError", "DescentModel", "GradientDescent", "LinearModel", "fit"]
-__all__ += ["Accumulator", "GroupModel", "RidgeCVModel", "RollingModel", "fit_groups", "fit_rolling", "ridge_cv"]
+__all__ = [
+    "Accumulator", "ConvergenceError", "DescentModel", "GradientDescent", "GroupModel", "LinearClassifier",
+    "LinearModel", "LogisticModel", "RidgeCVModel", "RollingModel", "Summary", "fit", "fit_groups", "fit_logistic",
+    "fit_perceptron", "fit_rolling", "ridge_cv", "summarize",
+]  # fmt: skip
 __version__ = "0.1.0"
