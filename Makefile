@@ -9,8 +9,9 @@ demo: .venv/demo
 	$(BIN)/python examples/diabetes.py
 	$(BIN)/python examples/three_models.py
 
+# Idle OpenMP threads would spin on the cores that the other test processes need.
 test: .venv/dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

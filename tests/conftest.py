@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import torchlinreg as tlr
-from torchlinreg import devices, kernels
-from torchlinreg.kernels import routing, threads
+from torchlinreg import devices, kernels, threads
+from torchlinreg.kernels import routing
 
 # Triton reads this when it is imported. The tests that compile start a process without it.
 if not torch.cuda.is_available():

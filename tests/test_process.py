@@ -13,7 +13,7 @@ import torch
 from reference import F32, constructed, randn
 
 import torchlinreg as tlr
-from torchlinreg.kernels import threads
+from torchlinreg import threads
 
 SHAPES = [(5000, 20, 3), (1, 200_000, 6), (40, 200, 30), (10, 8, 50)]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork or /proc")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import threads
 from .devices import is_gpu
 
 # QR takes this many rows at a time, in a tree. On repetitive data LAPACK's longer sums round the
@@ -26,7 +27,8 @@ def top_rows(data: Tensor, features: int) -> Tensor:
     """The first `features` rows of R, for finite matrices (..., n, C)."""
     if is_gpu(data.device) and data.shape[-2] > MAX_BATCHED_ROWS and data.shape[:-2].numel() >= MIN_IN_STEP:
         return _reflect_in_step(data.clone(), features)[..., :features, :].triu()
-    return torch.geqrf(data)[0][..., :features, :].triu()
+    tops = threads.map_batch(lambda some: torch.geqrf(some)[0][:, :features].triu(), data.flatten(0, -3))
+    return tops.reshape(*data.shape[:-2], *tops.shape[1:])
 
 
 def _reflect_in_step(data: Tensor, features: int) -> Tensor:

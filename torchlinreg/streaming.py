@@ -14,7 +14,7 @@ from .inputs import ArrayLike, Names, column_names, pick_columns
 from .model import LinearModel
 from .problem import Omit, Problem
 from .solution import UNSETTLED, Solution, solve_in_chunks
-from .solvers import triangles
+from .solvers import orthogonal, triangles
 from .solvers.stream import Stream
 from .summaries import Triangle
 
@@ -188,8 +188,8 @@ class Accumulator:
         def solve(part: Problem) -> Solution:
             positions = part.take(own).long().flatten().expand(part.count)
             if apart == held.apart:
-                return triangles.solve(triangles.pick(rows, positions), part, backend)
-            return triangles.solve(triangles.target_by_target(rows, features, positions), part, backend)
+                return orthogonal.solution_of(triangles.pick(rows, positions), part, backend)
+            return orthogonal.solution_of(triangles.target_by_target(rows, features, positions), part, backend)
 
         solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
         solution.rank.masked_fill_(solution.rank == UNSETTLED, 0)

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..problem import Problem
 from ..solution import Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
-from . import threads  # noqa: F401  (it must notice a fork that comes before the first fit)
 
 # The environment variable that picks the back end for CUDA tensors, and its value where it is unset.
 CUDA_SWITCH, CUDA_DEFAULT = "TORCHLINREG_CUDA", "portable"

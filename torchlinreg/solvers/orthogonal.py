@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .. import threads
 from ..devices import is_gpu
-from ..kernels import Backend, portable, routing, threads
+from ..kernels import Backend, portable, routing
 from ..problem import Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Elimination, Triangle, column_norms, merge, triangulate
@@ -19,14 +20,19 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
 
     def solve_chunk(part: Problem) -> Solution:
         rows = portable.centred_rows(part)[0] if routing.is_wide(part) else reduce(part, backend)
-        coef, rank = solve_triangle(rows, part, solver, backend)
-        x_drift, y_drift = rows.drift.tensor_split([part.features], 1)
-        offset = y_drift - (coef * x_drift[:, None]).sum(-1)
-        return Solution.through(part, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
+        return solution_of(rows, part, backend, solver)
 
     side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
     numbers_each = (problem.features + problem.targets) * max(problem.rows, 8 * side + 8)
     return solve_in_chunks(problem, numbers_each, solve_chunk)
+
+
+def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str = "auto") -> Solution:
+    """The same from a triangle. `problem` gives all but the data."""
+    coef, rank = solve_triangle(rows, problem, solver, backend)
+    x_drift, y_drift = rows.drift.tensor_split([problem.features], 1)
+    offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+    return Solution.through(problem, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
 
 
 def reduce(problem: Problem, backend: Backend) -> Triangle:

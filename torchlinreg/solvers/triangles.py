@@ -1,4 +1,4 @@
-"""Batches of `Triangle`s: made from rows or from moments, joined, picked from and solved.
+"""Batches of `Triangle`s: made from rows or from moments, joined and picked from.
 
 Streams, windows and folds cannot return to their rows, or only at a price, so this is what they keep.
 """
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..kernels import Backend
 from ..problem import Omit, Problem
-from ..solution import UNSETTLED, Solution
 from ..summaries import Triangle, merge
 from ..tolerances import EPS64
 from . import orthogonal
@@ -92,11 +91,3 @@ def target_by_target(rows: Triangle, features: int, positions: Tensor) -> Triang
         return torch.cat([field[problems, ..., :features], field[problems, ..., column][..., None]], -1)
 
     return each(narrowed, rows)
-
-
-def solve(rows: Triangle, problem: Problem, backend: Backend) -> Solution:
-    """The solution, UNSETTLED only where the data is not finite. `problem` gives all but the data."""
-    coef, rank = orthogonal.solve_triangle(rows, problem, "auto", backend)
-    x_drift, y_drift = rows.drift.tensor_split([problem.features], 1)
-    offset = y_drift - (coef * x_drift[:, None]).sum(-1)
-    return Solution.through(problem, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)

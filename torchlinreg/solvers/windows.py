@@ -24,7 +24,7 @@ from ..blocks import Blocks
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution
 from ..summaries import Triangle
-from . import ladder, scans, triangles
+from . import ladder, orthogonal, scans, triangles
 
 # Up to this many rows, or this many for each feature, summing a window afresh is quicker than merging.
 SHORT_WINDOW, SHORT_WINDOW_PER_FEATURE = 64, 8
@@ -151,7 +151,7 @@ def _solve_by_scans(blocks: Blocks, chosen: Tensor, out: Solution, join: scans.J
     # A window that will be blank anyway should not take the slow road of low rank.
     short = windows.rows < blocks.min_rows
     windows.factor[short] = torch.eye(*windows.factor.shape[1:], dtype=torch.float64, device=chosen.device)
-    fitted = triangles.solve(windows, tail.select(block), backend)
+    fitted = orthogonal.solution_of(windows, tail.select(block), backend)
     out.put(blocks.places[chosen][block] + end, _blank_if_short(fitted, blocks.min_rows))
 
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ... import threads
 from ...problem import CHUNK, Problem
 from ...solution import Solution
 from ...summaries import Elimination, Moments, Projector, Triangle
 from ...tolerances import summation_noise
-from .. import portable, routing, threads
+from .. import portable, routing
 from .describe import describe, direct_output, specialise
 from .job import JobRecord, LayoutRecord
 from .row_passes import SEGMENT_ROWS, RowPasses

@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ... import threads
 from ...problem import Problem
 from ...summaries import Adjoint
 from ...tolerances import GRADIENT_ACCURACY, summation_noise
-from .. import portable, routing, threads
+from .. import portable, routing
 from .describe import describe, is_narrow, sources, specialise
 from .job import round_up
 from .schedule import new_doubles, run, run_groups, task_size

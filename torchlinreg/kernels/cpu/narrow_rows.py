@@ -43,7 +43,9 @@ def narrow_rows_for(
                 record, cursor, STEP
             )
             for kind, address, (place, width) in zip(kinds, cgutils.unpack_tuple(b, addresses), results, strict=True):
-                for n in range(STEP) if kind is not None else ():
+                if kind is None:
+                    continue
+                for n in range(STEP):
                     before = b.add(b.add(earlier, row), b.mul(b.add(start, I64(n)), I64(LANES)))
                     here = b.add(address, b.mul(before, I64(width * item_size(kind))))
                     write_rows(b, here, kind, [code_of(cursor[place + c * at.tile_step + n]) for c in range(width)])

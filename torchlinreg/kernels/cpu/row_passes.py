@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from ... import threads
 from ...problem import CHUNK, Problem
 from ...tolerances import summation_noise
-from .. import routing, threads
+from .. import routing
 from .describe import describe, specialise
 from .job import round_up
 from .schedule import new_doubles, run
@@ -30,7 +31,13 @@ class RowPasses:
 
         # A few tasks for each thread, as long as a task outweighs adding up its sums.
         tasks = min(4 * team, self.cost * count // routing.THREAD_COST) if team > 1 else 1
-        segments = max(min(-(-tasks // count), rows // max(2 * tile, 16 * at.terms)), -(-rows // SEGMENT_ROWS))
+        segments = max(
+            min(
+                -(-tasks // count),
+                max(rows // max(2 * tile, 16 * at.terms), min(team, rows // tile) * (at.targets > at.features)),
+            ),
+            -(-rows // SEGMENT_ROWS),
+        )
         most = max(1, 2 * CHUNK // (count * size))
         if segments > 1:  # whole rounds of the team
             segments = min(round_up(segments, team), most - most % team if most > team else most)

@@ -12,8 +12,9 @@ from typing import Annotated, Any
 
 import torch
 
+from ... import threads
 from ...problem import CHUNK
-from .. import routing, threads
+from .. import routing
 from .job import JobRecord, integer_fields, record_type
 from .simd import LANES, fetch_add, integers
 from .stage import call_at, entry_point

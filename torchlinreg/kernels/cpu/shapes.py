@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ... import threads
 from ...blocks import Blocks
 from ...problem import Problem
 from ...solution import Solution
-from .. import threads
 from ..portable import held_out as portable
 from .describe import describe, direct_output
 from .job import JobRecord, layout, round_up

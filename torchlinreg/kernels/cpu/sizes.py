@@ -2,8 +2,9 @@
 
 import math
 
+from ... import threads
 from ...problem import Problem
-from .. import routing, threads
+from .. import routing
 from .job import LayoutRecord, layout, round_up
 from .simd import LANES
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# A thread is worth starting for this many numbers; LAPACK itself threads larger matrices.
-MIN_BATCH_NUMBERS, MAX_BATCH_ROWS = 4096, 128
+# A thread is worth starting for this many numbers. LAPACK can use the whole team on a few wider matrices.
+MIN_BATCH_NUMBERS, MAX_BATCH_COLUMNS = 4096, 128
 _forked = False
 
 
@@ -46,10 +46,9 @@ def run(kernel: int, job: int, threads: int) -> None:
 
 
 def map_batch(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
-    """Share out a batch of small matrices, over which torch's own LAPACK calls loop on one thread."""
-    count, rows, _ = matrices.shape
-    team = min(available(), count, count * rows * rows // MIN_BATCH_NUMBERS)
-    if team < 2 or rows > MAX_BATCH_ROWS or not matrices.is_cpu:
+    """Share out a batch of matrices, which torch's own LAPACK calls take one after another."""
+    team = min(available(), len(matrices), matrices.numel() // MIN_BATCH_NUMBERS)
+    if team < 2 or (team < available() and matrices.shape[-1] > MAX_BATCH_COLUMNS) or not matrices.is_cpu:
         return function(matrices)
     pieces = list(matrices.chunk(2 * team))
     waiting, errors = queue.SimpleQueue[int](), list[BaseException]()
@@ -66,7 +65,7 @@ def map_batch(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
         except BaseException as error:  # ctypes would only print it, Ctrl-C too
             errors.append(error)
 
-    # Inside OpenMP's team LAPACK starts no threads of its own, which only slow small matrices.
+    # Inside OpenMP's team LAPACK starts no threads of its own, which scale far worse.
     callback = _Kernel(work)
     run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, team)
     if errors:
