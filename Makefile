@@ -30,7 +30,7 @@ bench: .venv/bench
 # This one runs on the Python that is there. Several processes share the compiling of the kernels.
 gpu-check:
 	$(PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests -q -n 12 --dist worksteal -p no:benchmark -W ignore::DeprecationWarning -k "cuda or triton" $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests -q -n 12 --dist worksteal -p no:benchmark -W ignore::DeprecationWarning -k "(cuda or triton) and not each_architecture" $(ARGS)
 	BENCH_SUITES="training cuda" TORCHLINREG_CUDA=triton $(PYTHON) -m pytest -q bench/test_speed.py -k cuda -W ignore::DeprecationWarning --benchmark-quiet --benchmark-columns=min,median,rounds
 
 # A stamp for each extra of pyproject.toml.

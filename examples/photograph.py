@@ -54,7 +54,7 @@ panels = {
     "root mean squared error": (model.mse(X, y).sqrt(), dict(cmap="magma", vmax=0.03)),
 }
 for panel, (title, (picture, style)) in zip(axes.flat, panels.items(), strict=True):
-    shown = panel.imshow(picture, **style)
+    shown = panel.imshow(picture.numpy(), **style)
     panel.set_title(title)
     panel.set_axis_off()
     if style:

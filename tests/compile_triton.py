@@ -38,17 +38,16 @@ MANY, TALL = (100_000, 256), (2, 2**31 + 1)
 def jobs(everything):
     """(primitive, (count, rows, features, targets), options)"""
     narrow = [(d, k) for d in range(1, 17) for k in range(1, 17) if shapes.for_moments(1, d, k).in_lanes]
-    if not everything:  # the most sums, and each width of a load
-        narrow = [(3, 1), (8, 1), (2, shapes.MAX_LANE_TARGETS)]
     sizes = [(100_000, min(most, 600)) for most, _ in shapes.LANE_GROUPS]
-    lanes = itertools.product([*sizes, TALL], narrow) if everything else zip([*sizes[:2], TALL], narrow, strict=True)
-    found = [("fit", (*size, *columns)) for size, columns in lanes]
+    found = []
+    for number, columns in enumerate(narrow):  # the largest group also serves split problems
+        chosen = [*sizes, TALL] if everything else [*sizes[:-1], TALL if number % 2 else sizes[-1]]
+        found += [("fit", (*size, *columns)) for size in chosen]
     for width in shapes.TILES:
         found += [("fit", (*MANY, width, 1)), ("fit", (*TALL, width - 1, 2))]
-        found += [("fit", (*TALL, width, 1)), ("fit", (*MANY, width - 2, 2))] * everything
-    widths = [2**p for p in range(2, 11)] if everything else [4, shapes.MAX_PASS_FEATURES]
-    for width in widths:
-        found += [("gradients", (1, 2**34 // width, width, 2)), *[("gradients", (100_000, 8, width, 2))] * everything]
+        found += [("fit", (*TALL, width, 1)), ("fit", (*MANY, width - 2, 2))]
+    for width in (2**p for p in range(2, 11)):
+        found += [("gradients", (1, 2**34 // width, width, 2)), ("gradients", (100_000, 8, width, 2))]
     if everything:
         return [(*job, options) for job in found for options in OPTIONS]
     return [(*job, options) for job, options in zip(found, itertools.cycle(OPTIONS))]

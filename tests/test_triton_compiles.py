@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,16 +24,15 @@ def compile_for(arch):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_triton_kernels_compile_within_each_architecture():
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_triton_kernels_compile_within_each_architecture(arch):
     pytest.importorskip("triton")
-    with ThreadPoolExecutor(len(SHARED_MEMORY)) as pool:
-        compiled = dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
-    for arch, launches in compiled.items():
-        assert {launch["kernel"] for launch in launches} == KERNELS
-        for launch in launches:
-            instructions = " ".join(launch["instructions"])
-            assert launch["shared"] <= SHARED_MEMORY[arch] and launch["programs"] < 2**31, launch
-            assert "atom." not in instructions and "red." not in instructions and "tf32" not in instructions, launch
-            if arch != 89:  # it has no float64 tensor cores to speak of
-                assert launch["stack"] <= MAX_SPILL, launch
-                assert "mma." in instructions or launch["kernel"] != "fit_tiles", launch
+    launches = compile_for(arch)
+    assert {launch["kernel"] for launch in launches} == KERNELS
+    for launch in launches:
+        instructions = " ".join(launch["instructions"])
+        assert launch["shared"] <= SHARED_MEMORY[arch] and launch["programs"] < 2**31, launch
+        assert "atom." not in instructions and "red." not in instructions and "tf32" not in instructions, launch
+        if arch != 89:  # it has no float64 tensor cores to speak of
+            assert launch["stack"] <= MAX_SPILL, launch
+            assert "mma." in instructions or launch["kernel"] != "fit_tiles", launch
