@@ -54,7 +54,7 @@ def floors_table(suite):
         ]
         for f, r in ratios.items()
     ]
-    return table(["Job", "Against the fastest", "Speed", "Range", "Floor"], lines)
+    return table(["Job", "Against the fastest", "Speed", "Range", "Floor"], lines) if lines else ""
 
 
 def times_table(suite):

@@ -5,6 +5,8 @@ import torch
 from reference import F32, F64, NAN, assert_close, conditioned, randn
 from torch import func
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import torchlinreg as tlr
 from torchlinreg.kernels import routing
@@ -294,3 +296,45 @@ def test_a_cuda_graph_holds_a_training_step(shapes):
     inputs[0].data.normal_()
     graph.replay()
     torch.testing.assert_close(captured, step())
+
+
+def test_activation_checkpointing():
+    def loss(X, y):
+        return tlr.fit(X, y).residuals(X, y).square().sum()
+
+    inputs = leaves((9000, 3), (9000,))
+    assert_same_gradients(lambda *a: checkpoint(loss, *a, use_reentrant=False), loss, inputs, 1e-15)
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_tracer_records_the_fit_and_not_its_buffers(mode):
+    def residuals(X, y):
+        return tlr.fit(X, y).residuals(X, y)
+
+    X, y = randn(9000, 3), randn(9000)
+    assert_close(make_fx(residuals, tracing_mode=mode)(X, y)(X.sin(), y), residuals(X.sin(), y))
+
+
+def test_a_model_from_inference_mode_passes_gradients_to_new_data():
+    X = randn(9000, 3)
+    model = torch.inference_mode()(tlr.fit)(X, X[:, 0])
+    assert_close(torch.autograd.grad(model.predict(X.requires_grad_()).sum(), X)[0], model.coef.expand(9000, 3))
+
+
+def test_models_of_one_design_keep_their_own_centres():
+    X, y = 1e9 + randn(1, 30, 2), randn(3, 30)
+    X[0, 0], mask = 1e25, torch.arange(30) >= torch.tensor([[0], [5], [30]])
+    model = tlr.fit(X, y, weights=mask)
+    for data in X, X.clone().requires_grad_():
+        assert_close(model.residuals(data, y)[1, 5:], model[1].residuals(X[0], y[1])[5:], 1e-13)
+        assert model.predict(data)[2].isnan().all()
+
+
+def test_the_other_calls_under_compile_and_vmap():
+    def call(X, y):
+        return tlr.fit(X, y, solver="gd").coef
+
+    X, y = randn(2, 9, 2), randn(2, 9)
+    assert_close(torch.compile(call, backend="eager")(X, y), call(X, y))
+    with pytest.raises(ValueError, match="cannot run under a transform"):
+        func.vmap(call)(X, y)

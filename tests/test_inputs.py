@@ -147,6 +147,14 @@ def test_rows_that_are_labelled_differently_are_refused():
         tlr.fit(frame, y).residuals(frame, y[::-1])
 
 
+class Wrapped(torch.Tensor):
+    """Like a masked or a distributed tensor, it decides by itself what its storage means."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **options):
+        return NotImplemented
+
+
 def frame_with(column):
     return pd.DataFrame({"fine": np.arange(6.0), "odd": column})
 
@@ -167,6 +175,7 @@ def frame_with(column):
     (dict(X=torch.ones(6, 2) * 1j), "X.*complex"), (dict(y=np.ones(6) * 1j), "y is complex"),
     (dict(X=torch.ones(6, 2).to_sparse()), "to_dense"), (dict(X=scipy.sparse.eye(6).tocsr()), "toarray"),
     (dict(X=[[1, 2], [3]]), "X cannot be read"), (dict(y=list("123456")), "y is text"),
+    (dict(y=torch.Tensor._make_subclass(Wrapped, torch.ones(6))), "y is a Wrapped.*plain tensor"),
     (dict(y=torch.ones(6, device="meta")), "y is on meta"),
     (dict(X=frame_with(list("abcdef"))), "'odd' of X is text.*get_dummies"),
     (dict(X=frame_with(pd.Series(list("123456"), dtype=object))), "'odd' of X is text"),

@@ -99,13 +99,19 @@ def test_memory_is_bounded():
             *((solver, tall[:, :3], tall[:, 3], None) for solver in ("auto", "lstsq", "pinv")),
             *((solver, shared, wide.view(-1, 2000), None) for solver in ("auto", "pinv")),
             *((solver, shared, wide.view(-1, 2000)[:1000], torch.rand(1000, 2000)) for solver in ("auto", "lstsq")),
-            ("auto", wide, torch.randn(40), None),
+            *((solver, wide, torch.randn(40), None) for solver in ("auto", "lstsq")),
         ]:
             tlr.fit(X[..., :30, :30], y[..., :30], solver=solver, ridge=1.0)
             open("/proc/self/clear_refs", "w").write("5")
             before = status("VmRSS")
             tlr.fit(X, y, weights=weights, solver=solver).mse(X, y)
             print(status("VmHWM") - before)
+        for X, y in (tall[:, :3], tall[:, 3]), (shared, wide.view(-1, 2000)[:1000]):
+            X = X.detach().requires_grad_()
+            open("/proc/self/clear_refs", "w").write("5")
+            before, model = status("VmRSS"), tlr.fit(X, y)
+            (model.predict(X) if X.ndim == 3 else model.coef).sum().backward()
+            print(status("VmHWM") - before - X.nbytes / 2**20)
     """)
     assert max(map(float, printed.split())) < 256, printed
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .transforms import is_traced
+
 # A tensor, a NumPy array, a pandas object or nested lists.
 ArrayLike: TypeAlias = Any
 Names: TypeAlias = tuple[Hashable, ...]
@@ -38,6 +40,15 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
         raise TypeError(f"{name} is sparse ({value.layout}); pass {name}.to_dense()")
     if value.is_nested:
         raise TypeError(f"{name} is a nested tensor; pad it, and mask the padding with weights")
+    if (
+        type(value) is not Tensor
+        and type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        and not is_traced()
+    ):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, whose numbers are not in plain memory; pass a plain tensor, "
+            "with any mask as weights"
+        )
     if value.dtype not in _READABLE:
         cure = _SPLIT if value.is_complex() else f"pass {name}.float()"
         raise TypeError(f"{name} has dtype {value.dtype}, which cannot be fitted; {cure}")

@@ -3,6 +3,7 @@
 Where a value is not finite, the gradient that passes through it is zero.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,7 +33,23 @@ def line_up(problem: Problem, planes: Planes) -> tuple[Problem, Planes]:
     weights = None if problem.weights is None else with_batch_dims(problem.weights, batch)
     dtype = torch.promote_types(problem.dtype, planes.coef.dtype)
     problem = replace(problem, X=X, y=y, weights=weights, batch=batch, dtype=dtype)
-    return problem, Planes(*(with_batch_dims(part, batch) for part in planes))
+    return problem, _with_common_centre(X, Planes(*(with_batch_dims(part, batch) for part in planes)))
+
+
+def _with_common_centre(X: Tensor, planes: Planes) -> Planes:
+    """Models that share an X get one centre, or X would be copied for each of them.
+
+    It is that of theirs which lies nearest to zero, so that no model's is spoilt by another's outlier.
+    """
+    coef, centre, level = planes
+    common = centre
+    for axis in range(X.ndim - 2):
+        if X.shape[axis] == 1 and centre.shape[axis] > 1:
+            common = common.take_along_dim(common.abs().nan_to_num(math.inf).argmin(axis, keepdim=True), axis)
+    if common is centre:
+        return planes
+    rise = ((common.double() - centre).nan_to_num(0.0, 0.0, 0.0) * coef).sum(-1, keepdim=True)
+    return Planes(coef, common, level + torch.nn.functional.pad(rise, (1, 0)))
 
 
 def is_recorded(problem: Problem, planes: Planes) -> bool:
@@ -49,7 +66,7 @@ def evaluate(problem: Problem, planes: Planes) -> Tensor:
     inputs = problem.X, problem.y, *planes
     if is_traced() or is_forward_mode() or not _suits_a_kernel(problem, planes):
         return _differentiable(*inputs).to(problem.dtype)
-    return _Evaluate.apply(problem, *inputs)
+    return _Evaluate.apply(problem, *(t.clone() if t.is_inference() else t for t in inputs))
 
 
 def _suits_a_kernel(problem: Problem, planes: Planes) -> bool:
@@ -60,11 +77,10 @@ def _suits_a_kernel(problem: Problem, planes: Planes) -> bool:
 
 
 def _compute(problem: Problem, planes: Planes) -> Tensor:
-    coef, centre, level = planes
-    targets, fused = coef.shape[-2], _suits_a_kernel(problem, planes)
-    width = 3 * targets + problem.features * centre.shape[-2]
-    if not any(centre.stride()[:-2]):  # the models of a shared design share their centre, so X stays shared
-        planes = Planes(coef, centre[(slice(1),) * len(problem.batch)], level)
+    targets, fused, centres = planes.coef.shape[-2], _suits_a_kernel(problem, planes), planes.centre.shape[-2]
+    width = 3 * targets + problem.features * centres // (
+        max(problem.count, 1) if problem.X.shape[:-2].numel() == centres == 1 else 1
+    )
     if not fused and problem.index is None and problem.count * problem.rows * width <= CHUNK:
         return _from_centre(*(t.double() for t in (problem.X, problem.y, *planes))).to(problem.dtype)
     out = torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device)

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .transforms import never_compiled
+
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # A thread is worth starting for this many numbers. LAPACK can use the whole team on a few wider matrices.
 MIN_BATCH_NUMBERS, MAX_BATCH_COLUMNS = 4096, 128
@@ -45,6 +47,7 @@ def run(kernel: int, job: int, threads: int) -> None:
             list(pool.map(_callable(kernel), [job] * threads))
 
 
+@never_compiled
 def map_batch(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
     """Share out a batch of matrices, which torch's own LAPACK calls take one after another."""
     team = min(available(), len(matrices), matrices.numel() // MIN_BATCH_NUMBERS)

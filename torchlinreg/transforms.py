@@ -1,8 +1,15 @@
 """What torch is doing to the running code. The private names that tell are read here only."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_TRACING_MODES = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
 
 def is_forward_mode() -> bool:
@@ -11,8 +18,28 @@ def is_forward_mode() -> bool:
 
 
 def is_traced() -> bool:
-    """Under `torch.compile`, `torch.jit.trace` or `torch.func`, where the data cannot be looked at."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    """Under `torch.compile`, `torch.func` or a tracer, where the data cannot be looked at."""
+    if torch.compiler.is_compiling() or is_transformed() or torch._C._is_tracing():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+
+
+def is_transformed() -> bool:
+    """Under `vmap`, `grad` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep Dynamo out of code that passes addresses: it frees a tensor after the last use that it sees.
+
+    `torch.compiler.disable` as a decorator would import Dynamo, which takes a second.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
+
+    return cast(Function, call)
 
 
 def needs_derivative(value: object) -> bool:

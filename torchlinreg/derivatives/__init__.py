@@ -8,7 +8,7 @@ shows the fit and the rule to torch as opaque operators, and `autograd` ties all
 from ..problem import Problem
 from ..solution import Solution
 from ..solvers import ladder
-from ..transforms import is_traced, needs_derivative
+from ..transforms import is_traced, is_transformed, needs_derivative
 from .autograd import differentiable_fit
 
 
@@ -24,10 +24,12 @@ def is_recording(problem: Problem) -> bool:
 
 
 def refuse(problem: Problem, what: str) -> None:
-    """Raise if the caller would expect a derivative of `what`, which has none."""
+    """Raise if the caller would expect a derivative of `what`, which has none, or has put it under `vmap`."""
     for name in "X", "y", "weights", "ridge":
         if needs_derivative(getattr(problem, name)):
             raise ValueError(
                 f"{name} requires grad, but {what} cannot be differentiated; "
                 f"pass {name}.detach(), or call it inside torch.no_grad()"
             )
+    if is_transformed():
+        raise ValueError(f"{what} cannot run under a transform of torch.func; pass the batch dimensions to it directly")

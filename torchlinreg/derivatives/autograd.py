@@ -42,7 +42,8 @@ class _Fit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_coef: Tensor, d_intercept: Tensor, _: Any, d_level: Tensor, __: Any) -> Any:
-        data, saved, needs = ctx.saved_tensors[:4], _detached(ctx.saved_tensors[4:]), ctx.needs_input_grad[:4]
+        tensors = ctx.saved_tensors  # activation checkpointing allows one look
+        data, saved, needs = tensors[:4], _detached(tensors[4:]), ctx.needs_input_grad[:4]
         given = d_coef, d_intercept[..., None], d_level
         if is_forward_mode():
             found = _replayed_gradients(data, saved, given, needs, ctx.settings)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..problem import Problem
 from ..solution import Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
+from ..transforms import never_compiled
 
 # The environment variable that picks the back end for CUDA tensors, and its value where it is unset.
 CUDA_SWITCH, CUDA_DEFAULT = "TORCHLINREG_CUDA", "portable"
@@ -76,6 +77,7 @@ def _name_for_gpu(choice: str, device: torch.device) -> str:
     return "cuda" if torch.cuda.get_device_capability(device) >= MIN_CAPABILITY else "portable"
 
 
+@never_compiled
 @cache
 def load(name: str) -> Backend:
     """Import a back end on first use: Numba takes longer to load than all the rest."""

@@ -78,7 +78,8 @@ def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
 
 def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     backend = kernels.backend_for(problem)
-    if solver in ("lstsq", "pinv"):
+    # QR would hold a wide problem whole, so one that exceeds the work space tries the first rung anyway.
+    if solver in ("lstsq", "pinv") and not (problem.is_wide and problem.rows * problem.features > problem.work_space):
         return orthogonal.solve(problem, solver, backend), False
     rung = dual if routing.is_dual(problem) else cholesky
     if problem.needs_upload and (numbers_each := _numbers_uploaded(problem)) <= problem.work_space:
