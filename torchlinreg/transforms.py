@@ -36,8 +36,9 @@ def never_compiled(function: Function) -> Function:
     """
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments)
+    def call(*arguments: Any, **options: Any) -> Any:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return chosen(*arguments, **options)
 
     return cast(Function, call)
 
