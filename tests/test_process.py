@@ -185,3 +185,16 @@ def test_a_result_that_cannot_fit_is_refused_at_once():
         tlr.fit(X, y)
     with pytest.raises(ValueError, match="predictions would take"):
         tlr.fit(X, y[0, :, None]).predict(X.transpose(0, 1))
+
+
+def test_lapack_on_the_team_after_the_thread_count_was_set():
+    assert run_python("""
+        for count in 1, 2, 3:
+            torch.set_num_threads(count)
+            before = torch.__config__.parallel_info()
+            for shape in (70_000, 31), (12, 900, 140), (64, 60, 40):
+                X = torch.randn(shape, dtype=torch.float64)
+                assert (tlr.fit(X, X[..., 0], solver="pinv").coef[..., 0] - 1).abs().max() < 1e-12
+            assert torch.__config__.parallel_info() == before
+        print("done")
+    """) == "done"  # fmt: skip

@@ -53,12 +53,16 @@ def map_batch(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
     team = min(available(), len(matrices), matrices.numel() // MIN_BATCH_NUMBERS)
     if team < 2 or (team < available() and matrices.shape[-1] > MAX_BATCH_COLUMNS) or not matrices.is_cpu:
         return function(matrices)
+    if not (set_lapack_threads := _lapack_thread_setter()):
+        return function(matrices)
     pieces = list(matrices.chunk(2 * team))
     waiting, errors = queue.SimpleQueue[int](), list[BaseException]()
     for number in range(len(pieces)):
         waiting.put(number)
 
     def work(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call of torch sets MKL's count, which must not come later
+        before = set_lapack_threads(1)
         try:
             while True:
                 number = waiting.get_nowait()
@@ -67,13 +71,26 @@ def map_batch(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
             pass
         except BaseException as error:  # ctypes would only print it, Ctrl-C too
             errors.append(error)
+        finally:
+            set_lapack_threads(before)
 
-    # Inside OpenMP's team LAPACK starts no threads of its own, which scale far worse.
     callback = _Kernel(work)
     run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, team)
     if errors:
         raise errors[0]
     return torch.cat(pieces)
+
+
+@cache
+def _lapack_thread_setter() -> Callable[[int], int] | None:
+    """Sets the calling thread's count of LAPACK threads, and returns the last.
+
+    After `torch.set_num_threads`, MKL inside a team waits forever for threads that it does not get.
+    OpenBLAS sees by itself that it is in one.
+    """
+    if not torch.backends.mkl.is_available():
+        return lambda threads: threads
+    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
 
 
 _callable = cache(_Kernel)
