@@ -202,3 +202,19 @@ def test_the_model():
 def test_a_saved_model_still_opens():
     model = torch.load(DATA / "group_model_format_1.pt")
     assert_close(model.predict([[2.0], [2.0]], ["b", "a"]), [5.0, 10.0])
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd, torch.func.hessian])
+@pytest.mark.parametrize("hold", [torch.as_tensor, lambda codes: [f"site {code}" for code in codes]])
+def test_the_transforms_of_torch_func(transform, hold):
+    X, y, groups = randn(12, 2), randn(12), hold([0, 1] * 6)
+
+    def grouped(X):
+        model = tlr.fit_groups(X, y, groups)
+        return model.predict(X, groups).sin().sum() + model.mse(X, y, groups).sum()
+
+    def one_by_one(X):
+        parts = [(tlr.fit(X[i::2], y[i::2]), X[i::2], y[i::2]) for i in range(2)]
+        return sum(model.predict(rows).sin().sum() + model.mse(rows, targets) for model, rows, targets in parts)
+
+    assert_close(transform(grouped)(X), transform(one_by_one)(X))

@@ -15,6 +15,7 @@ from .model import LinearModel
 from .problem import Problem, spans
 from .solution import Solution
 from .solvers.ragged import map_groups
+from .transforms import to_numpy
 
 
 class GroupModel(LinearModel):
@@ -33,7 +34,7 @@ class GroupModel(LinearModel):
     @property
     def labels(self) -> Any:
         """The label of each fit: a NumPy array of `batch_shape`."""
-        return self._table.values[self._label_positions.numpy(force=True)]
+        return self._table.values[to_numpy(self._label_positions)]
 
     def predict(self, X: ArrayLike, groups: ArrayLike = None) -> Tensor:
         """Each row of `X` (N, D) by the fit of its label in `groups` (N,), as (N,) or (N, K)."""
@@ -101,7 +102,7 @@ class GroupModel(LinearModel):
         self._table = LabelTable.from_state(state["labels"])
 
     def _flat_labels(self) -> np.ndarray:
-        return self._table.values[self._label_positions.flatten().numpy(force=True)]
+        return self._table.values[to_numpy(self._label_positions.flatten())]
 
     def _flat_planes(self) -> prediction.Planes:
         return prediction.Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in self._planes()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .inputs import ArrayLike, is_pandas
+from .transforms import to_numpy
 
 # Integers are counted instead of sorted if they span at most this many values for each row.
 MAX_SPAN_PER_ROW = 4
@@ -84,7 +85,7 @@ class LabelTable:
 
 def _to_array(value: ArrayLike) -> np.ndarray:
     if isinstance(value, Tensor):
-        return (value.double() if value.is_floating_point() else value).numpy(force=True)
+        return to_numpy(value.double() if value.is_floating_point() else value)
     array = np.asarray(value)
     # NumPy turns every item of a list into text if one is text, NaN too.
     return np.array(value, object) if array.dtype.kind == "U" and not hasattr(value, "dtype") else array
@@ -94,13 +95,13 @@ def _encode_integers(values: Tensor) -> Encoded:
     low, high = map(int, values.aminmax()) if len(values) else (0, 0)
     if high - low >= MAX_SPAN_PER_ROW * len(values):
         labels, codes = values.unique(return_inverse=True)
-        return Encoded(labels.numpy(force=True), codes)
+        return Encoded(to_numpy(labels), codes)
     codes = values - low if low else values
     present = torch.zeros(high - low + 1, dtype=torch.bool, device=values.device).index_fill_(0, codes, True)
     labels = present.nonzero()[:, 0]
     if len(labels) < len(present):
         codes = (present.cumsum(0) - 1).index_select(0, codes)
-    return Encoded((labels + low).numpy(force=True), codes)
+    return Encoded(to_numpy(labels + low), codes)
 
 
 def _encode_categories(name: str, column: Any, rows: int, device: torch.device) -> Encoded:
@@ -108,7 +109,7 @@ def _encode_categories(name: str, column: Any, rows: int, device: torch.device) 
     _check_present(name, column.codes < 0)
     used, codes = _encode_integers(torch.from_numpy(column.codes.astype(np.int64)))
     labels = column.categories[used].to_numpy()
-    return Encoded(labels, codes.to(device)) if column.ordered else _sorted(labels, codes.numpy(), device)
+    return Encoded(labels, codes.to(device)) if column.ordered else _sorted(labels, to_numpy(codes), device)
 
 
 def _sorted(labels: np.ndarray, codes: np.ndarray, device: torch.device) -> Encoded:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -41,6 +42,12 @@ def never_compiled(function: Function) -> Function:
         return chosen(*arguments, **options)
 
     return cast(Function, call)
+
+
+def to_numpy(constant: Tensor) -> np.ndarray:
+    """A tensor that has no derivative, such as labels. `torch.func.grad` wraps even those."""
+    with torch._C._DisableFuncTorch():
+        return constant.numpy(force=True)
 
 
 def needs_derivative(value: object) -> bool:

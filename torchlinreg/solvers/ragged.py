@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import kernels
 from ..faults import raise_first_fault
 from ..problem import Problem, spans
+from ..transforms import is_traced
 
 # A group is padded by at most this factor, so sizes from 1 to a billion make under 100 batches.
 MAX_PADDING = 1.25
@@ -22,7 +23,8 @@ Result = TypeVar("Result")
 
 def sort_rows(codes: Tensor, groups: int, backend: kernels.Backend) -> tuple[Tensor, Tensor]:
     """The rows (N,), group after group and in order within each, and the size of each group."""
-    counting_sort = getattr(backend, "counting_sort", None)
+    # Under a transform even the labels are wrapped, and a kernel cannot read them.
+    counting_sort = None if is_traced() else getattr(backend, "counting_sort", None)
     return (counting_sort and counting_sort(codes, groups)) or (
         codes.argsort(stable=True),
         codes.bincount(minlength=groups),
