@@ -106,7 +106,8 @@ def _fit_on_cuda(*data, **options):
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the CPU kernels that have run, with "narrow" for a generated row pass."""
-    from torchlinreg.kernels.cpu import describe, schedule
+    from torchlinreg.kernels.cpu import schedule
+    from torchlinreg.kernels.cpu.launch import describe
 
     monkeypatch.setattr(threads, "available", lambda: 2)  # the choice of kernel depends on it
     names, load, narrow_for = set(), schedule._load, describe.narrow_for

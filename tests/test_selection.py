@@ -128,7 +128,7 @@ def test_in_small_pieces(small_work_space, folds, shape):
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_similar_ridges_share_their_predictions(launched, monkeypatch, dtype):
-    from torchlinreg.kernels.cpu import shapes
+    from torchlinreg.kernels.cpu.launch import shapes
 
     X, ridges, found, fewer = randn(300, 61, dtype=dtype), np.logspace(-3, 4, 14).tolist(), [], shapes._fewer_filters
     y = X @ randn(61, 250, dtype=dtype) + randn(300, 250, dtype=dtype) * torch.logspace(-3, 2, 250)

@@ -1,9 +1,13 @@
 """The CPU back end: Numba kernels on vectors of float64 lanes."""
 
 from ...transforms import never_compiled
-from .backend import fused_cholesky, fused_dual, least_norm, moments, project, residual_products, triangle
-from .derivatives import fused_evaluate, fused_inverse, row_gradients
-from .shapes import counting_sort, fused_windows, held_out_errors, multiply_targets, packed_sums
+from .launch.batch import fused_cholesky
+from .launch.derivatives import fused_evaluate, fused_inverse, row_gradients
+from .launch.orthogonal import least_norm, triangle
+from .launch.projection import project
+from .launch.shapes import counting_sort, fused_windows, held_out_errors, multiply_targets, packed_sums
+from .launch.tall import moments, residual_products
+from .launch.wide import fused_dual
 
 __all__ = [
     "fused_cholesky",

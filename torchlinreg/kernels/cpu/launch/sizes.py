@@ -2,11 +2,11 @@
 
 import math
 
-from ... import threads
-from ...problem import Problem
-from .. import routing
-from .job import LayoutRecord, layout, round_up
-from .simd import LANES
+from .... import threads
+from ....problem import Problem
+from ... import routing
+from ..job import LayoutRecord, layout, round_up
+from ..simd import LANES
 
 # A tile this large (16 KB with 8 lanes) shares the first-level cache with the data on its way in.
 TILE_VECTORS = 256

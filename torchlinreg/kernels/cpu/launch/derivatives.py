@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ... import threads
-from ...problem import Problem
-from ...summaries import Adjoint
-from ...tolerances import GRADIENT_ACCURACY, summation_noise
-from .. import portable, routing
+from .... import threads
+from ....problem import Problem
+from ....summaries import Adjoint
+from ....tolerances import GRADIENT_ACCURACY, summation_noise
+from ... import portable, routing
+from ..job import round_up
+from ..schedule import new_doubles, run, run_groups, task_size
+from ..simd import LANES
+from ..strided import STEP
 from .describe import describe, is_narrow, sources, specialise
-from .job import round_up
-from .schedule import new_doubles, run, run_groups, task_size
-from .simd import LANES
 from .sizes import fills_lanes, fit_cost, layout_for
-from .strided import STEP
 
 
 def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -25,7 +25,7 @@ def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tens
     # The other way is through torch, whose overhead outweighs some idle lanes.
     if not fills_lanes(problem, at, cost, routing.TORCH_COST):
         return None
-    from .inverse import InverseRecord
+    from ..inverse import InverseRecord
 
     job, centre, right = describe(problem, at), centre.contiguous(), right.contiguous()
     job.noise, job.accuracy = summation_noise(problem.rows / at.tile_rows), GRADIENT_ACCURACY[problem.dtype]
@@ -52,7 +52,7 @@ def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tenso
     count, rows, lines = problem.count, problem.rows, adjoint.fit.shape[1]
     if lines > routing.MAX_ROW_LINES or problem.features > routing.MAX_ROW_FEATURES:
         return False
-    from . import rows as kernel
+    from .. import rows as kernel
 
     team, columns = threads.available(), problem.features + problem.targets + 1
     cost = (8 * columns + 4 * lines * (problem.features + 1)) * rows
@@ -71,7 +71,7 @@ def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tenso
             setattr(record, name, tensor.data_ptr())
             setattr(record, f"{name}_kind", kind)
     if narrow:
-        from .narrow_rows import narrow_rows_for
+        from ..narrow_rows import narrow_rows_for
 
         job.narrow = narrow_rows_for(sources(job, problem, True), problem.targets, record.mode, lines, kinds).address
     if not apart:

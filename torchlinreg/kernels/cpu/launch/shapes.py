@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ... import threads
-from ...blocks import Blocks
-from ...problem import Problem
-from ...solution import Solution
-from ..portable import held_out as portable
+from .... import threads
+from ....blocks import Blocks
+from ....problem import Problem
+from ....solution import Solution
+from ...portable import held_out as portable
+from ..job import JobRecord, layout, round_up
+from ..schedule import new_doubles, run, run_groups
+from ..simd import LANES
 from .describe import describe, direct_output
-from .job import JobRecord, layout, round_up
-from .row_passes import RowPasses
-from .schedule import new_doubles, run, run_groups
-from .simd import LANES
+from .tall import RowPasses
 
 # Past this a state no longer fits into a core's cache, and LAPACK's blocked QR wins.
 MAX_WINDOW_NUMBERS = 128 * 129
@@ -36,7 +36,7 @@ def counting_sort(codes: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
     rows = len(codes)
     if rows < MIN_COUNTED_ROWS:
         return None
-    from .counting import CountingRecord
+    from ..counting import CountingRecord
 
     codes, tasks = codes.contiguous(), max(1, min(threads.available(), rows // (4 * groups)))
     counters, order = codes.new_zeros(tasks, groups), torch.empty_like(codes)
@@ -54,7 +54,7 @@ def fused_windows(blocks: Blocks, out: Solution) -> Tensor | None:
     features, width = tail.features, tail.features + tail.targets
     if features * width > MAX_WINDOW_NUMBERS:
         return None
-    from .windows import WindowRecord
+    from ..windows import WindowRecord
 
     at = layout(features, tail.targets, WINDOW_TILE_ROWS)
     jobs = [describe(problem, at) for problem in (tail, blocks.head) if problem is not None]
@@ -102,7 +102,7 @@ def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` for float64 (b, m, n) and (b, n, K). On some processors torch's BLAS has half this speed."""
     if not _suits_strips(left, right, 1):
         return left @ right
-    from .strips import PANEL
+    from ..strips import PANEL
 
     out = new_doubles(*left.shape[:2], right.shape[2])
     _run_strips("multiply", dict(left=left, right=right, out=out), 0, 1, 2 * PANEL + left.shape[1])
@@ -113,7 +113,7 @@ def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, ga
     ridges = filters.shape[1]
     if not _suits_strips(scores, coef, ridges):
         return portable.held_out_errors(scores, y, coef, filters, gains, slack)
-    from .strips import HEIGHT, PANEL
+    from ..strips import HEIGHT, PANEL
 
     out, gains = new_doubles(len(y), ridges, y.shape[2]), pad(gains, (0, -y.shape[1] % HEIGHT))
     arrays = dict(left=scores, right=coef, out=out, y=y, filters=filters, gains=gains)
@@ -150,7 +150,7 @@ def _suits_strips(left: Tensor, right: Tensor, repeats: int) -> bool:
 
 
 def _run_strips(name: str, arrays: dict[str, Tensor], ridges: int, bases: int, work_lines: int) -> None:
-    from .strips import HEIGHT, WIDTH, StripRecord
+    from ..strips import HEIGHT, WIDTH, StripRecord
 
     (count, rows, inner), targets = arrays["left"].shape, arrays["right"].shape[2]
     left, whole = arrays["left"], rows // HEIGHT

@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
-from ... import threads
-from ...problem import CHUNK, Problem
-from ...tolerances import summation_noise
-from .. import routing
-from .describe import describe, specialise
-from .job import round_up
-from .schedule import new_doubles, run
-from .simd import LANES
-from .sizes import LONG_TILE, layout_for, row_cost
+from .... import threads
+from ....problem import CHUNK, Problem
+from ....solution import Solution
+from ....summaries import Moments
+from ....tolerances import summation_noise
+from ... import routing
+from ..job import LayoutRecord, round_up
+from ..schedule import new_doubles, run
+from ..simd import LANES
+from .describe import describe, direct_output, refine_if_free, specialise
+from .sizes import LONG_TILE, fit_cost, layout_for, row_cost
 
 # One task sums at most this many rows, where memory allows, to bound the rounding.
 SEGMENT_ROWS = 64 * LONG_TILE * LANES
@@ -66,3 +68,56 @@ class RowPasses:
         sums = self.sums[..., first * step :]
         sums = sums.sum(1) if self.job.segments > 1 else sums[:, 0]
         return sums[:, :-1].unflatten(1, (-1, step)), sums[:, -1].to(torch.int64)
+
+
+def fit_apart(problem: Problem, at: LayoutRecord) -> tuple[Solution, bool] | None:
+    """`Backend.fused_cholesky`, with the rows of each problem in the lanes."""
+    count, features = problem.count, problem.features
+    if features > (routing.MAX_LONE_FEATURES if count < LANES else routing.MAX_LANE_FEATURES):
+        return None
+    numbers_each = at.tables + at.gram_rows * at.gram_step * -(-problem.rows // SEGMENT_ROWS)
+    if count == 1 or count * numbers_each <= CHUNK:
+        return _fit_tall(problem)
+    solution, settled = Solution.empty(problem), True
+    for place, part in problem.chunks(numbers_each):
+        fitted, all_settled = _fit_tall(part)
+        solution.flat().put(place, fitted)
+        settled &= all_settled
+    return solution, settled
+
+
+def _fit_tall(problem: Problem) -> tuple[Solution, bool]:
+    passes, solution = RowPasses(problem), Solution.empty(problem)
+    job, at = passes.job, passes.job.at
+    direct_output(job, solution)
+    refine_if_free(job, fit_cost(at, problem.rows // LANES) * job.count)
+    groups = -(-job.count // LANES)
+    states = new_doubles(groups * at.tables * LANES)
+    job.states = states.data_ptr()
+    passes.find_shifts()
+    while not job.refinement or job.hopeful:
+        job.unsettled = job.hopeful = 0
+        passes.sum_rows()
+        run("tall_solve.solve_sums", job, groups, fit_cost(at, job.segments * LANES), 0)
+        job.refinement += 1
+    return solution, not job.unsettled
+
+
+def moments(problem: Problem) -> Moments:
+    passes = RowPasses(problem)
+    passes.find_shifts()
+    passes.sum_rows()
+    at, (products, rows) = passes.job.at, passes.totals()
+    targets = torch.arange(at.terms, at.columns, device="cpu")
+    squares = products[:, targets, targets.clamp(max=at.gram_columns)]
+    shift = passes.estimates[:, 1 : at.columns]
+    return Moments(products[:, : at.columns, : at.terms], squares, shift, rows, passes.job.noise)
+
+
+def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
+    passes = RowPasses(problem)
+    at = passes.job.at
+    passes.estimates[:, 1:] = torch.cat([shift, coef.flatten(1)], 1)
+    passes.job.refinement = 1
+    passes.sum_rows()
+    return passes.totals(at.terms)[0][:, : at.targets, : at.terms]

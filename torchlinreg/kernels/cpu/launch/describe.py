@@ -5,15 +5,15 @@ import ctypes
 import torch
 from torch import Tensor
 
-from ...problem import Problem
-from ...solution import Solution
-from ...tolerances import ACCURACY
-from .. import routing
-from .gather import gather_for
-from .job import JobRecord, LayoutRecord, OperandRecord
-from .narrow import Shape, narrow_for
-from .simd import LANES
-from .strided import STEP, Source
+from ....problem import Problem
+from ....solution import Solution
+from ....tolerances import ACCURACY
+from ... import routing
+from ..gather import gather_for
+from ..job import JobRecord, LayoutRecord, OperandRecord
+from ..narrow import Shape, narrow_for
+from ..simd import LANES
+from ..strided import STEP, Source
 
 # How far ahead of each lane its data is asked for.
 PREFETCH_BYTES = 12288
@@ -52,6 +52,11 @@ def direct_output(job: JobRecord, solution: Solution) -> None:
     job.out_coef, job.out_intercept = coef.data_ptr(), intercept.data_ptr()
     job.out_centre, job.out_level = centre.data_ptr(), level.data_ptr()
     job.out_counts = counts.data_ptr()
+
+
+def refine_if_free(job: JobRecord, cost: int) -> None:
+    if cost <= routing.FREE_REFINEMENT and not job.single:
+        job.first_accuracy = 0.0
 
 
 def specialise(job: JobRecord, problem: Problem, down_rows: bool) -> None:
