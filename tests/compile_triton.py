@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from torchlinreg.arguments import to_problem
 from torchlinreg.kernels.cuda import backend, shapes
+from torchlinreg.solution import Planes
 from torchlinreg.summaries import Adjoint
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -64,7 +65,8 @@ def run(primitive, size, options):
     if primitive == "gradients":
         out = [torch.empty_like(t, dtype=problem.dtype) for t in (X, y, y[..., :1])]
         backend.row_gradients(problem, Adjoint(origin, coef, coef), out)
-        backend.fused_evaluate(problem if weights else problem.with_targets(y[..., :0]), origin, coef, out[1])
+        planes = Planes(coef[..., 1:], origin[:, None, :features], coef[..., :2])
+        backend.fused_evaluate(problem if weights else problem.with_targets(y[..., :0]), planes, "residuals")
     elif not backend.fused_cholesky(problem):
         backend.moments(problem)
         backend.residual_products(problem, origin, coef)

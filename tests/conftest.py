@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torchlinreg as tlr
-from torchlinreg import devices, kernels, threads
+from torchlinreg import devices, kernels, plans, threads
 from torchlinreg.kernels import routing
 
 # Triton reads this when it is imported. The tests that compile start a process without it.
@@ -27,6 +27,13 @@ def seeded_and_poisoned():
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def unplanned(monkeypatch):
+    """Plan each call anew, as tests change the routes between calls. `test_plans` undoes this."""
+    monkeypatch.setattr(plans, "MAX_PLANS", 0)
+    monkeypatch.setattr(plans, "_plans", {})
 
 
 @pytest.fixture(params=["auto", "lstsq", "pinv"])

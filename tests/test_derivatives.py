@@ -226,11 +226,11 @@ def test_the_fused_prediction_matches_the_plain_one(fit, monkeypatch, method, ba
         )
 
     def outcomes(threshold):
-        monkeypatch.setattr(routing, "MIN_ROW_NUMBERS", threshold)
+        monkeypatch.setattr(routing, "MAX_ROW_TARGETS", threshold)
         (first,) = torch.autograd.grad(call(*inputs).nan_to_num().square().sum(), inputs[0], create_graph=True)
         return call(*inputs), gradients(call, inputs), torch.autograd.grad(first.square().sum(), inputs)
 
-    torch.testing.assert_close(outcomes(0), outcomes(10**9), equal_nan=True)
+    torch.testing.assert_close(outcomes(16), outcomes(0), equal_nan=True)
 
 
 def test_a_call_without_gradients_stays_clear_of_autograd(monkeypatch):

@@ -10,7 +10,6 @@ from test_routes import LAYOUTS
 import torchlinreg as tlr
 from torchlinreg import kernels
 from torchlinreg.arguments import to_problem
-from torchlinreg.kernels import routing
 from torchlinreg.summaries import Adjoint
 
 LANES, TILES, SOLVE = "fit_lanes", "fit_tiles", "solve_sums"
@@ -181,8 +180,7 @@ def test_the_backward_pass_of_a_fit(triton_device, triton_launched, shapes, dtyp
 
 
 @pytest.mark.parametrize("rows, features, targets", [(21, 3, 1), (70, 20, 3)])
-def test_predictions_and_residuals(triton_device, triton_launched, monkeypatch, rows, features, targets):
-    monkeypatch.setattr(routing, "MIN_ROW_NUMBERS", 0)
+def test_predictions_and_residuals(triton_device, triton_launched, rows, features, targets):
     X, y, coef, intercept = (t.to(triton_device) for t in constructed((2,), rows, features, targets, F32))
     model, want = tlr.fit(X, y), X.double() @ coef.double() + intercept[:, None]
     X[1, 2, 0], want[1, 2] = NAN, NAN

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .devices import is_gpu
+from .devices import CPU, is_gpu
 from .inputs import HALF_OR_SINGLE, ArrayLike, check_row_indexes, to_tensor
 from .problem import Omit, Problem
 from .tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
@@ -32,8 +32,7 @@ def to_problem(
     check_choice("nan_policy", nan_policy, NAN_POLICIES)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, got {intercept!r}")
-    if not isinstance(X, Tensor) or not isinstance(y, Tensor):
-        check_row_indexes(X=X, y=y, weights=weights)
+    X, y, weights = to_tensors(X, y, weights)
     home = _home(X, y, weights)
     X, y = to_design(X, home), to_tensor("y", y, home)
     x_shape, y_shape = X.shape, y.shape
@@ -69,6 +68,21 @@ def to_problem(
         bool(intercept), omit, cutoff, dtype, home if device is None else _to_device(device),
     )  # fmt: skip
     return problem, many_targets
+
+
+def to_tensors(
+    X: ArrayLike, y: ArrayLike, weights: ArrayLike, device: torch.device | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """What is not a tensor yet joins those that are, or goes to `device`. Tensors pass unchecked."""
+    if isinstance(X, Tensor) and isinstance(y, Tensor) and (weights is None or isinstance(weights, Tensor)):
+        return X, y, weights
+    check_row_indexes(X=X, y=y, weights=weights)
+    device = device or _home(X, y, weights)
+    return (
+        to_tensor("X", X, device),
+        to_tensor("y", y, device),
+        None if weights is None else to_tensor("weights", weights, device),
+    )
 
 
 def to_design(X: ArrayLike, device: torch.device) -> Tensor:
@@ -135,7 +149,7 @@ def _home(X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> torch.device:
                 home = value.device
             elif value.device != home:
                 raise ValueError(f'{name} is on {value.device}, but the other data on {home}; pass {name}.to("{home}")')
-    return torch.device("cpu") if home is None else home
+    return CPU if home is None else home
 
 
 def _to_weights(value: ArrayLike, rows: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 # The device types that queue their work, so that reading a result on the host stalls both.
 GPU_TYPES = {"cuda"}
 

@@ -1,6 +1,7 @@
 """Arrays as users hold them become tensors, without a copy wherever a tensor can view them."""
 
 import datetime
+import math
 import sys
 from collections.abc import Hashable
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .devices import CPU
 from .transforms import is_traced
 
 # A tensor, a NumPy array, a pandas object or nested lists.
@@ -19,6 +21,7 @@ HALF_OR_SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
 _UNSIGNED = {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 _READABLE = HALF_OR_SINGLE | {torch.float64} | _SIGNED | _UNSIGNED
+_NEVER_PANDAS = {Tensor, np.ndarray, type(None)}
 
 _ENCODE = "encode it as numbers first, for example with pandas.get_dummies"
 _SPLIT = "fit the real and imaginary parts as separate columns"
@@ -35,7 +38,9 @@ _REFUSED = {
 def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
     """`value` as a real, dense tensor. Anything but a tensor is put on `device`."""
     if not isinstance(value, Tensor):
-        return _from_numpy(_to_numpy(name, value)).to(device)
+        plain = type(value) is np.ndarray and _is_plain(value.dtype)
+        tensor = _from_numpy(value if plain else _to_numpy(name, value))
+        return tensor if device is None or device == CPU else tensor.to(device)
     if value.layout is not torch.strided:
         raise TypeError(f"{name} is sparse ({value.layout}); pass {name}.to_dense()")
     if value.is_nested:
@@ -58,12 +63,13 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
 
 def is_pandas(value: object, *kinds: str) -> bool:
     """Whether `value` is one of these pandas classes. It never imports pandas."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, tuple(getattr(pandas, k) for k in kinds))
+    if type(value) in _NEVER_PANDAS or (pandas := sys.modules.get("pandas")) is None:
+        return False
+    return isinstance(value, tuple([getattr(pandas, kind) for kind in kinds]))
 
 
 def column_names(X: ArrayLike) -> Names | None:
-    return tuple(X.columns) if is_pandas(X, "DataFrame") else None
+    return tuple(X.columns.tolist()) if is_pandas(X, "DataFrame") else None
 
 
 def pick_columns(X: ArrayLike, names: Names | None) -> ArrayLike:
@@ -133,12 +139,18 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
 
 def _from_pandas(name: str, value: Any) -> np.ndarray:
     if value.ndim == 1:
+        if _is_plain(value.dtype):
+            return value.to_numpy()
         return _from_column(name, sys.modules["pandas"].Series(value, copy=False))
-    dtypes = set(value.dtypes)
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+    dtypes = set(value.dtypes.tolist())
+    if all(map(_is_plain, dtypes)):
         return value.to_numpy(np.result_type(*dtypes or [np.float64]))
     columns = [_from_column(f"column {key!r} of {name}", column) for key, column in value.items()]
     return np.stack(columns).T
+
+
+def _is_plain(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def _from_column(name: str, column: Any) -> np.ndarray:
@@ -155,8 +167,8 @@ def _from_column(name: str, column: Any) -> np.ndarray:
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:
-    dtype = array.dtype.newbyteorder("=") if array.itemsize <= 8 else np.dtype(np.float64)
-    if dtype != array.dtype or any(step < 0 or step % array.itemsize for step in array.strides):
-        array = array.astype(dtype, order="C")
+    item, strides = array.itemsize, array.strides
+    if item > 8 or not array.dtype.isnative or (strides and (min(strides) < 0 or math.gcd(*strides) % item)):
+        array = array.astype(array.dtype.newbyteorder("=") if item <= 8 else np.float64, order="C")
     # from_numpy is the quicker, but warns about read-only arrays.
     return torch.from_numpy(array) if array.flags.writeable else torch.from_dlpack(array)

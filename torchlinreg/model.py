@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from . import prediction, scoring
-from .arguments import to_design, to_problem
-from .inputs import ArrayLike, Names, check_row_indexes, pick_columns
+from . import kernels, plans, prediction, scoring
+from .arguments import NAN_POLICIES, check_choice, to_design, to_problem, to_tensors
+from .inputs import ArrayLike, Names, pick_columns, to_tensor
 from .problem import Problem
-from .solution import Solution
+from .solution import Planes, Solution
 
 FORMAT_VERSION = 1
 
@@ -60,20 +60,21 @@ class LinearModel:
 
         They are more accurate than `X @ coef + intercept` where the data lies far from zero.
         """
-        X = to_design(pick_columns(X, self.feature_names), self.coef.device)
-        return self._like_y(prediction.evaluate(*self._line_up(to_problem(X, X.detach()[..., :0])[0])))
+        if not isinstance(X, Tensor):
+            X = to_tensor("X", pick_columns(X, self.feature_names), self.coef.device)
+        return self._apply("predictions", X, None, None, "propagate")
 
     def residuals(self, X: ArrayLike, y: ArrayLike) -> Tensor:
         """`y - predict(X)`, without the rounding of the prediction."""
-        return self._like_y(prediction.evaluate(*self._data(X, y, None, "propagate")))
+        return self._apply("residuals", *self._tensors(X, y, None), "propagate")
 
     def mse(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`sum(weights * residuals²) / sum(weights)`, shaped like `intercept`."""
-        return self._like_y(scoring.score(*self._data(X, y, weights, nan_policy), nan_policy, r2=False))
+        return self._apply("mse", *self._tensors(X, y, weights), nan_policy)
 
     def r2(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`1 - mse / (the weighted variance of y)`, shaped like `intercept`; NaN for constant y."""
-        return self._like_y(scoring.score(*self._data(X, y, weights, nan_policy), nan_policy, r2=True))
+        return self._apply("r2", *self._tensors(X, y, weights), nan_policy)
 
     def to_module(self) -> torch.nn.Linear:
         """A `torch.nn.Linear` with a copy of these weights."""
@@ -147,19 +148,44 @@ class LinearModel:
     def _like_y(self, by_target: Tensor) -> Tensor:
         return by_target if self._many_targets else by_target.squeeze(-1)
 
-    def _planes(self) -> prediction.Planes:
+    def _planes(self) -> Planes:
         coef = self.coef.mT if self._many_targets else self.coef.unsqueeze(-2)
-        return prediction.Planes(coef, self._centre, self._level)
+        return Planes(coef, self._centre, self._level)
 
-    def _data(
-        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str
-    ) -> tuple[Problem, prediction.Planes]:
+    def _tensors(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
+        if isinstance(X, Tensor):
+            return to_tensors(X, y, weights)
+        return to_tensors(pick_columns(X, self.feature_names), y, weights, self.coef.device)
+
+    def _apply(self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> Tensor:
+        """`kind` is one of those of `Backend.fused_evaluate`."""
+
+        def lined_up() -> "tuple[Problem, Planes]":
+            if y is not None:
+                return self._data(X, y, weights, nan_policy)
+            return self._line_up(to_problem(X, to_design(X, X.device).detach()[..., :0])[0])
+
+        def plan() -> "plans.Plan | None":
+            problem, planes = lined_up()
+            if kind not in scoring.SCORES:
+                prediction.check_size(problem, planes)
+            return kernels.backend_for(problem).plan_evaluation(problem, planes, kind, self._many_targets)
+
+        check_choice("nan_policy", nan_policy, NAN_POLICIES)
+        if planned := plans.run((X, y, weights, self.coef, self._centre, self._level), (kind, nan_policy), plan):
+            result, finite = planned
+            if not finite:
+                scoring.explain(lined_up()[0], result if self._many_targets else result[..., None], nan_policy)
+            return result
+        if kind in scoring.SCORES:
+            return self._like_y(scoring.score(*lined_up(), nan_policy, r2=kind == "r2"))
+        return self._like_y(prediction.evaluate(*lined_up()))
+
+    def _data(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> tuple[Problem, Planes]:
         return self._line_up(self._problem(X, y, weights, nan_policy))
 
     def _problem(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> Problem:
-        check_row_indexes(X=X, y=y, weights=weights)
-        X = to_design(pick_columns(X, self.feature_names), self.coef.device)
-        problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets)
+        problem, _ = to_problem(*self._tensors(X, y, weights), nan_policy=nan_policy, many_targets=self._many_targets)
         if problem.targets != self._level.shape[-2]:
             raise ValueError(
                 f"y has {problem.targets} targets, but the model has {self._level.shape[-2]}; "
@@ -167,7 +193,7 @@ class LinearModel:
             )
         return problem
 
-    def _line_up(self, problem: Problem) -> tuple[Problem, prediction.Planes]:
+    def _line_up(self, problem: Problem) -> tuple[Problem, Planes]:
         if problem.features != self._centre.shape[-1]:
             raise ValueError(
                 f"X has shape {tuple(problem.X.shape)}, but the model has "

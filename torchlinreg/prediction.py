@@ -5,7 +5,7 @@ Where a value is not finite, the gradient that passes through it is zero.
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +15,8 @@ from .arguments import broadcast_batches, with_batch_dims
 from .kernels import routing
 from .memory import check_room
 from .problem import CHUNK, Omit, Problem, spans
+from .solution import Planes
 from .transforms import is_forward_mode, is_traced, needs_derivative
-
-
-class Planes(NamedTuple):
-    """The parts of a `Solution` that a prediction needs."""
-
-    coef: Tensor  # (B, K, D)
-    centre: Tensor  # (B, 1 or K, D)
-    level: Tensor  # (B, K, 2)
 
 
 def line_up(problem: Problem, planes: Planes) -> tuple[Problem, Planes]:
@@ -33,11 +26,11 @@ def line_up(problem: Problem, planes: Planes) -> tuple[Problem, Planes]:
     weights = None if problem.weights is None else with_batch_dims(problem.weights, batch)
     dtype = torch.promote_types(problem.dtype, planes.coef.dtype)
     problem = replace(problem, X=X, y=y, weights=weights, batch=batch, dtype=dtype)
-    return problem, _with_common_centre(X, Planes(*(with_batch_dims(part, batch) for part in planes)))
+    return problem, Planes(*(with_batch_dims(part, batch) for part in planes))
 
 
 def _with_common_centre(X: Tensor, planes: Planes) -> Planes:
-    """Models that share an X get one centre, or X would be copied for each of them.
+    """In torch, models that share an X get one centre, or X would be copied for each of them.
 
     It is that of theirs which lies nearest to zero, so that no model's is spoilt by another's outlier.
     """
@@ -57,49 +50,47 @@ def is_recorded(problem: Problem, planes: Planes) -> bool:
     return is_traced() or any(needs_derivative(t) for t in (problem.X, problem.y, problem.weights, *planes))
 
 
-def evaluate(problem: Problem, planes: Planes) -> Tensor:
-    """(B, N, K) for the problems meant: the residuals, or the predictions if there are no targets."""
+def check_size(problem: Problem, planes: Planes) -> int:
+    """The bytes of the predictions, unless they cannot fit."""
     size = problem.count * problem.rows * planes.coef.shape[-2] * problem.dtype.itemsize
     check_room("the predictions", size, problem.device, X=problem.X, model=planes.coef)
+    return size
+
+
+def evaluate(problem: Problem, planes: Planes) -> Tensor:
+    """(B, N, K) for the problems meant: the residuals, or the predictions if there are no targets."""
+    size = check_size(problem, planes)
     if not is_recorded(problem, planes):
         return _compute(problem, planes)
+    planes = _with_common_centre(problem.X, planes)
     inputs = problem.X, problem.y, *planes
-    if is_traced() or is_forward_mode() or not _suits_a_kernel(problem, planes):
+    own_design = problem.X.shape[:-2] == problem.batch and planes.centre.shape[-2] == 1
+    if (
+        is_traced()
+        or is_forward_mode()
+        or not (own_design and 0 < planes.coef.shape[-2] <= routing.MAX_ROW_TARGETS and size)
+    ):
         return _differentiable(*inputs).to(problem.dtype)
     return _Evaluate.apply(problem, *(t.clone() if t.is_inference() else t for t in inputs))
 
 
-def _suits_a_kernel(problem: Problem, planes: Planes) -> bool:
-    """Many targets, or many models on one X, are a matrix product; small inputs are not worth a launch."""
-    own_design = problem.X.shape[:-2] == problem.batch and planes.centre.shape[-2] == 1
-    lines, numbers = planes.coef.shape[-2], problem.count * problem.rows * (problem.features + 1)
-    return own_design and 0 < lines <= routing.MAX_ROW_LINES and numbers >= routing.MIN_ROW_NUMBERS
-
-
 def _compute(problem: Problem, planes: Planes) -> Tensor:
-    targets, fused, centres = planes.coef.shape[-2], _suits_a_kernel(problem, planes), planes.centre.shape[-2]
-    width = 3 * targets + problem.features * centres // (
-        max(problem.count, 1) if problem.X.shape[:-2].numel() == centres == 1 else 1
-    )
-    if not fused and problem.index is None and problem.count * problem.rows * width <= CHUNK:
+    kind = "residuals" if problem.targets else "predictions"
+    if fused := kernels.backend_for(problem).fused_evaluate(problem, planes, kind):
+        return fused[0]
+    planes = _with_common_centre(problem.X, planes)
+    targets, centres = planes.coef.shape[-2], planes.centre.shape[-2]
+    sharing = max(problem.count, 1) if problem.X.shape[:-2].numel() == centres == 1 else 1
+    width = 3 * targets + problem.features * centres // sharing
+    if problem.index is None and problem.count * problem.rows * width <= CHUNK:
         return _from_centre(*(t.double() for t in (problem.X, problem.y, *planes))).to(problem.dtype)
     out = torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device)
-    backend = kernels.backend_for(problem) if fused else None
-    for place, some in problem.chunks(8 * targets * (problem.features + 2)):
-        if backend and backend.fused_evaluate(some, *_as_lines(some, planes), out[place]):
-            continue
-        for inner, part in some.chunks(problem.rows * width):
-            own = [part.take(t) for t in planes]
-            for rows in spans(part.rows, width):
-                data = part.row_range(rows)
-                out[place][inner, rows] = _from_centre(part.take(data.X), part.take(data.y), *own)
+    for place, part in problem.chunks(problem.rows * width):
+        own = [part.take(t) for t in planes]
+        for rows in spans(part.rows, width):
+            data = part.row_range(rows)
+            out[place, rows] = _from_centre(part.take(data.X), part.take(data.y), *own)
     return out.reshape(*problem.shape, problem.rows, targets)
-
-
-def _as_lines(problem: Problem, planes: Planes) -> tuple[Tensor, Tensor]:
-    """The origin (b, D + K) and the fit (b, K, 1 + D), as in `Adjoint`."""
-    coef, centre, level = (problem.take(t).expand(problem.count, -1, -1) for t in planes)
-    return torch.cat([centre[:, 0], level[..., 0]], 1), torch.cat([level[..., 1:], coef], -1)
 
 
 def _from_centre(X: Tensor, y: Tensor, coef: Tensor, centre: Tensor, level: Tensor) -> Tensor:

@@ -6,28 +6,43 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from . import kernels
 from .faults import raise_first_fault
-from .prediction import Planes, evaluate, is_recorded
+from .prediction import evaluate, is_recorded
 from .problem import CHUNK, Problem, spans
+from .solution import Planes
 from .transforms import is_traced
+
+SCORES = "mse", "r2"
 
 
 def score(problem: Problem, planes: Planes, nan_policy: str, r2: bool) -> Tensor:
-    """(B, K). Large inputs go in blocks, unless autograd is recording and would keep them all anyway."""
-    exact, recorded = replace(problem, dtype=torch.float64), is_recorded(problem, planes)
+    """(B, K)."""
+    recorded = is_recorded(problem, planes)
+    fused = None if recorded else kernels.backend_for(problem).fused_evaluate(problem, planes, "r2" if r2 else "mse")
+    result, finite = fused or (_in_torch(replace(problem, dtype=torch.float64), planes, r2, recorded), False)
+    if not finite:
+        explain(problem, result, nan_policy)
+    return result.to(problem.dtype)
+
+
+def explain(problem: Problem, scores: Tensor, nan_policy: str) -> None:
+    """Raise if data that `nan_policy` forbids is behind a score (B, K) that is not finite."""
+    checked = (nan_policy != "propagate" or problem.weights is not None) and not is_traced()
+    if checked and not scores.isfinite().all():
+        raise_first_fault(problem, ~scores.isfinite(), nan_policy, certain=False)
+
+
+def _in_torch(problem: Problem, planes: Planes, r2: bool, recorded: bool) -> Tensor:
+    """Large inputs go in blocks, unless autograd is recording and would keep them all anyway."""
     width = 4 * problem.targets + (problem.features if problem.omit else 0)
     if recorded or problem.count * problem.rows * width <= CHUNK:
-        result = _combine([_sums(exact, planes, r2, recorded)], r2)
-    else:
-        parts = [
-            _combine([_sums(part.row_range(rows), planes, r2, False) for rows in spans(part.rows, width)], r2)
-            for _, part in exact.chunks(problem.rows * width)
-        ]
-        result = torch.cat(parts).reshape(*problem.batch, problem.targets)
-    checked = (nan_policy != "propagate" or problem.weights is not None) and not is_traced()
-    if checked and not result.isfinite().all():
-        raise_first_fault(problem, ~result.isfinite(), nan_policy, certain=False)
-    return result.to(problem.dtype)
+        return _combine([_sums(problem, planes, r2, recorded)], r2)
+    parts = [
+        _combine([_sums(part.row_range(rows), planes, r2, False) for rows in spans(part.rows, width)], r2)
+        for _, part in problem.chunks(problem.rows * width)
+    ]
+    return torch.cat(parts).reshape(*problem.batch, problem.targets)
 
 
 def _sums(problem: Problem, planes: Planes, r2: bool, recorded: bool) -> list[Tensor]:

@@ -13,6 +13,14 @@ from .problem import Problem
 UNSETTLED = -1
 
 
+class Planes(NamedTuple):
+    """The parts of a `Solution` that a prediction needs."""
+
+    coef: Tensor  # (B, K, D)
+    centre: Tensor  # (B, 1 or K, D)
+    level: Tensor  # (B, K, 2)
+
+
 class Solution(NamedTuple):
     """A prediction is `level[0] + (level[1] + (x - centre) @ coef)`.
 

@@ -9,8 +9,9 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from ..plans import Plan
 from ..problem import Problem
-from ..solution import Solution
+from ..solution import Planes, Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
 from ..transforms import never_compiled
 
@@ -56,8 +57,14 @@ class Backend(Protocol):
         Like `moments` it takes any number of rows, and it reads them once.
         """
 
-    def fused_evaluate(self, problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> bool:
-        """Fill `out` with the r of `Adjoint`, or with predictions if there is no y. False if there is no kernel."""
+    def fused_evaluate(self, problem: Problem, planes: Planes, kind: str) -> tuple[Tensor, bool] | None:
+        """The "predictions" or "residuals" (B, N, K), or the "mse" or "r2" (B, K); None if there is no kernel.
+
+        The flag promises that all scores are finite. It takes any number of rows.
+        """
+
+    def plan_evaluation(self, problem: Problem, planes: Planes, kind: str, many_targets: bool) -> Plan | None:
+        """The same as a function of (X, y, weights, *planes), for `plans`. It drops the axis K unless `many_targets`."""
 
 
 def backend_for(problem: Problem) -> Backend:

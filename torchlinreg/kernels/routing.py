@@ -18,10 +18,12 @@ MAX_NARROW_SUMS = 105
 # The kernel for wide problems holds them whole: this many numbers in each lane are 8 MB.
 MAX_WIDE_NUMBERS = 2**17
 
-# The kernel that maps rows to gradients or residuals is not blocked; past these, BLAS is faster.
-MAX_ROW_LINES, MAX_ROW_FEATURES = 16, 256
-# With fewer numbers than this, a few torch operations predict sooner than a kernel is launched.
-MIN_ROW_NUMBERS = 20_000
+# The kernel that maps rows to gradients is not blocked; past these, BLAS is faster.
+MAX_ROW_TARGETS, MAX_ROW_FEATURES = 16, 256
+# More targets than this are predicted as a matrix product, and not one by one.
+MAX_DOT_TARGETS = 5
+# Rows this short would leave most of a vector idle. Enough of them are worth a stage for their length.
+MAX_PACKED_FEATURES, MIN_PACKED_ROWS = 7, 10_000
 
 # Longer problems are summed in segments, which bounds the rounding of the sums.
 MAX_LANE_ROWS = 8192

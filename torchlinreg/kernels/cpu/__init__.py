@@ -2,7 +2,8 @@
 
 from ...transforms import never_compiled
 from .launch.batch import fused_cholesky
-from .launch.derivatives import fused_evaluate, fused_inverse, row_gradients
+from .launch.derivatives import fused_inverse, row_gradients
+from .launch.evaluation import fused_evaluate, plan_evaluation
 from .launch.orthogonal import least_norm, triangle
 from .launch.projection import project
 from .launch.shapes import counting_sort, fused_windows, held_out_errors, multiply_targets, packed_sums
@@ -16,6 +17,7 @@ __all__ = [
     "fused_inverse",
     "least_norm",
     "moments",
+    "plan_evaluation",
     "project",
     "residual_products",
     "row_gradients",

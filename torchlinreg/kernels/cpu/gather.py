@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from . import loads
 from .job import Operand
 from .simd import I64, LANES, Integers, Vectors, lowered, vector
-from .stage import stage
+from .stage import stage, variant_name
 
 _ADDRESSES = types.UniTuple(types.int64, LANES)
 
@@ -92,4 +92,4 @@ def gather_for(dtype: torch.dtype) -> Any:
                 else:
                     out[c * step + n] = read_one_each(lanes, offset)
 
-    return stage(gather, f"_{str(dtype).removeprefix('torch.')}")
+    return stage(gather, variant_name(dtype))

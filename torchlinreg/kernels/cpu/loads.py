@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .simd import I32, I64, LANES, VECTOR, call_llvm, shuffle
+from .simd import I32, I64, LANES, VECTOR, broadcast, call_llvm, shuffle
 
 _FLOATS = {torch.float16: ir.HalfType(), torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 _SINGLES = ir.VectorType(ir.FloatType(), 2 * LANES)
@@ -31,6 +31,28 @@ def prefetch(builder: Any, address: Any) -> None:
 def read_adjacent(builder: Any, dtype: torch.dtype, address: Any) -> Any:
     """The LANES numbers that follow one address."""
     return widen(builder, dtype, load(builder, dtype, LANES, address))
+
+
+def read_some(builder: Any, dtype: torch.dtype, address: Any, count: Any) -> Any:
+    """The first `count` of those, then zeros. Memory past them is not touched."""
+    kind = ir.VectorType(_FLOATS.get(dtype) or ir.IntType(8 * dtype.itemsize), LANES)
+    arguments = builder.inttoptr(address, kind.as_pointer()), I32(1), _first_lanes(builder, count), kind(None)
+    return widen(builder, dtype, call_llvm(builder, f"llvm.masked.load.{_type_name(kind)}.p0", kind, *arguments))
+
+
+def write_some(builder: Any, value: Any, address: Any, count: Any) -> None:
+    """Store the first `count` lanes."""
+    arguments = value, builder.inttoptr(address, value.type.as_pointer()), I32(1), _first_lanes(builder, count)
+    call_llvm(builder, f"llvm.masked.store.{_type_name(value.type)}.p0", ir.VoidType(), *arguments)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    numbers = ir.Constant(ir.VectorType(I64, LANES), list(range(LANES)))
+    return builder.icmp_signed("<", numbers, broadcast(builder, count))
+
+
+def _type_name(kind: Any) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}"
 
 
 def read_runs(builder: Any, dtype: torch.dtype, addresses: list[Any], length: int) -> list[Any]:

@@ -17,8 +17,8 @@ from numba.extending import intrinsic
 from ...problem import Omit
 from .job import ROWS, Job, layout
 from .simd import BLOCK, I64, LANES, VECTOR, Vectors, align_spills, broadcast, integers, lowered
-from .stage import stage
-from .strided import STEP, Cell, Reader, Source, variant_name
+from .stage import stage, variant_name
+from .strided import STEP, Cell, Reader, Source
 
 FIRST_PASS, SHIFTED, REFINEMENT = range(3)  # find a shift and sum; sum; sum the residuals' products
 _FUSE = ("contract",)

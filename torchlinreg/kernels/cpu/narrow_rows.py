@@ -9,19 +9,17 @@ from numba.extending import intrinsic
 
 from . import rows as generic
 from .job import layout
-from .rows import GRADIENTS, Rows, RowsRecord
+from .rows import Rows, RowsRecord
 from .simd import I64, LANES, Vectors, align_spills, integers, lowered
-from .stage import stage
-from .strided import STEP, Reader, Source, item_size, variant_name, write_rows
+from .stage import stage, variant_name
+from .strided import STEP, Reader, Source, item_size, write_rows
 from .tracing import Cursor, Value, code_of, interpreted
 
 
 @cache
-def narrow_rows_for(
-    sources: tuple[Source, ...], targets: int, mode: int, lines: int, kinds: tuple[int | None, ...]
-) -> Any:
+def narrow_rows_for(sources: tuple[Source, ...], targets: int, lines: int, kinds: tuple[int | None, ...]) -> Any:
     """`kinds` are those of dx, dy and dw, and None where one is not wanted."""
-    record = RowsRecord(mode=mode, lines=lines, dx=kinds[0] is not None, dw=kinds[2] is not None, dw_kind=kinds[2] or 0)
+    record = RowsRecord(lines=lines, dx=kinds[0] is not None, dw=kinds[2] is not None, dw_kind=kinds[2] or 0)
     record.job.at = at = layout(sources[0].columns, targets, 8)
     record.job.weights.address = sources[-1].operand == "weights"
     record.allot()
@@ -39,9 +37,7 @@ def narrow_rows_for(
                     reader.prefetch(b.add(start, I64(n)))
                 for (n, c), value in reader.read(start):
                     cursor[at.tile + (first_column[reader.source.operand] + c) * at.tile_step + n] = Value(b, value)
-            interpreted(generic, b)["differentiate_tile" if mode == GRADIENTS else "evaluate_tile"](
-                record, cursor, STEP
-            )
+            interpreted(generic, b)["differentiate_tile"](record, cursor, STEP)
             for kind, address, (place, width) in zip(kinds, cgutils.unpack_tuple(b, addresses), results, strict=True):
                 if kind is None:
                     continue
@@ -60,4 +56,4 @@ def narrow_rows_for(
         span, addresses = (row, rows, problem * job.rows), (record.dx, record.dy, record.dw)
         run_rows(job, work, integers(work + job.at.bases), span, addresses)
 
-    return stage(narrow_rows, variant_name(sources, targets, mode, lines, kinds))
+    return stage(narrow_rows, variant_name(sources, targets, lines, kinds))

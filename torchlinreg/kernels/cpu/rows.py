@@ -1,4 +1,4 @@
-"""The kernel that maps each row to results of its own: its gradients, or its residuals.
+"""The kernel that maps each row to its gradients.
 
 A lane holds a problem or, with `segments`, some rows of one. Both read and write whole tiles, so
 the last tile overlaps the one before it. `narrow_rows` traces the stages that work on a tile.
@@ -19,18 +19,16 @@ from .stage import call_at, stage
 from .strided import STEP
 from .tile import gather_tile, locate, prepare
 
-GRADIENTS, RESIDUALS, PREDICTIONS = range(3)
-
 
 class RowsRecord(ctypes.Structure):
     """The parts of an `Adjoint`, and three results (count, N, n) with their kinds; 0 where absent.
 
-    Residuals and predictions go to `dy`. `planes`, `scalars` and `results` lie in the work space.
+    `planes`, `scalars` and `results` lie in the work space.
     """
 
     _fields_ = [
         ("job", JobRecord),
-        *integer_fields("mode lines origin fit response dx dx_kind dy dy_kind dw dw_kind planes scalars results size"),
+        *integer_fields("lines origin fit response dx dx_kind dy dy_kind dw dw_kind planes scalars results size"),
     ]
 
     def allot(self) -> None:
@@ -88,18 +86,6 @@ def project_rows(job: Job, work: Vectors, rows: int, plane: Vectors, out: Vector
 
 
 @stage
-def evaluate_tile(record: Rows, work: Vectors, rows: int) -> None:
-    """Replace the tile's targets by the residuals or the predictions."""
-    job = record.job
-    at, rise = job.at, work + record.scalars
-    for k in range(at.targets):
-        y, base = work + (at.tile + (at.terms + k) * at.tile_step), work[at.shift + at.terms + k]
-        project_rows(job, work, rows, work + (record.planes + k * at.terms), rise)
-        for n in range(rows):
-            y[n] = (y[n] - base) - rise[n] if record.mode == RESIDUALS else rise[n] + base
-
-
-@stage
 def differentiate_tile(record: Rows, work: Vectors, rows: int) -> None:
     """Replace the tile's features and targets by their gradients. That of the weights goes to `results`."""
     job, lines = record.job, record.lines
@@ -145,8 +131,7 @@ def map_group(record: Rows, work: Vectors, first: int, start: int, stop: int) ->
     locate(job, work, first, 0 if apart else 1)
     read(record.origin, first * width, width, lanes, work + (at.shift + 1), width)
     read(record.fit, first * size, size, lanes, work + record.planes, size)
-    if record.mode == GRADIENTS:
-        read(record.response, first * size, size, lanes, work + (record.planes + size), size)
+    read(record.response, first * size, size, lanes, work + (record.planes + size), size)
     tile, tables, span = work + at.tile, integers(work + at.tables), LANES if apart else 1
     if job.narrow:
         whole = (stop - start) // (STEP * LANES) * STEP
@@ -158,10 +143,7 @@ def map_group(record: Rows, work: Vectors, first: int, start: int, stop: int) ->
         rows = max(1, min(at.tile_rows, (stop - start) // span))
         row, spacing = min(start, stop - rows * span), rows if apart else 0
         gather_tile(job, work, row, rows, spacing, stop)
-        if record.mode == GRADIENTS:
-            differentiate_tile(record, work, rows)
-        else:
-            evaluate_tile(record, work, rows)
+        differentiate_tile(record, work, rows)
         for which in range(3):
             address, kind, values, column, n = record.dw, record.dw_kind, work + record.results, 0, 1
             if which == 1:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import torch
 
 from ... import threads
+from ...devices import CPU
 from ...problem import CHUNK
 from .. import routing
 from .job import JobRecord, integer_fields, record_type
@@ -22,6 +23,7 @@ from .stage import call_at, entry_point
 # Numba's calling convention puts places for the result and for an exception before the arguments.
 _Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _RESULT = ctypes.c_int64()
+_RESULT_ADDRESS = ctypes.addressof(_RESULT)
 # The work spaces of all threads together, in doubles (96 MB), unless one alone needs more.
 MAX_WORK = 6 * CHUNK
 
@@ -45,21 +47,30 @@ def work_through(schedule: Schedule) -> None:
         fresh = False
 
 
+class Launch:
+    """The kernel "module.stage", ready to run in slices so that Ctrl-C gets through. See `routing` for costs."""
+
+    def __init__(self, name: str, tasks: int, cost_each: float, work_doubles: int) -> None:
+        (self.address, self.kernel), self.tasks, self.work_doubles = _load(name), tasks, work_doubles
+        if tasks != 1:
+            affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
+            self.team = max(1, min(threads.available(), tasks, affordable))
+            self.step = self.team * max(4, int(routing.SLICE_COST / cost_each))
+
+    def __call__(self, job: ctypes.Structure) -> None:
+        if self.tasks == 1:
+            work = torch.empty(self.work_doubles, dtype=torch.float64, device=CPU)
+            self.kernel(_RESULT_ADDRESS, 0, ctypes.addressof(job), work.data_ptr(), 0, 1)
+            return
+        work = new_doubles(self.team * self.work_doubles)
+        shared = self.address, ctypes.addressof(job), work.data_ptr(), 8 * self.work_doubles
+        for start in range(0, self.tasks, self.step):
+            schedule = ScheduleRecord(start, 0, min(start + self.step, self.tasks), *shared)
+            threads.run(work_through.address, ctypes.addressof(schedule), self.team)
+
+
 def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_doubles: int) -> None:
-    """Run the kernel "module.stage", in slices so that Ctrl-C gets through. See `routing` for costs."""
-    address, kernel = _load(name)
-    if tasks == 1:
-        work = new_doubles(work_doubles)
-        kernel(ctypes.addressof(_RESULT), 0, ctypes.addressof(job), work.data_ptr(), 0, 1)
-        return
-    affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
-    team = max(1, min(threads.available(), tasks, affordable))
-    work = new_doubles(team * work_doubles)
-    step = team * max(4, int(routing.SLICE_COST / cost_each))
-    for start in range(0, tasks, step):
-        stop = min(start + step, tasks)
-        schedule = ScheduleRecord(start, 0, stop, address, ctypes.addressof(job), work.data_ptr(), 8 * work_doubles)
-        threads.run(work_through.address, ctypes.addressof(schedule), team)
+    Launch(name, tasks, cost_each, work_doubles)(job)
 
 
 def run_groups(name: str, record: ctypes.Structure, job: JobRecord, cost: int, work_vectors: int) -> None:
@@ -74,6 +85,10 @@ def task_size(count: int, cost_each: float, multiple: int = 1) -> int:
     return multiple * max(1, min(worthwhile, count // (4 * multiple * threads.available())))
 
 
+def address_of_stage(name: str) -> int:
+    return _load(name)[0]
+
+
 @cache
 def _load(name: str) -> tuple[int, Any]:
     """Importing a kernel's module compiles it, or loads it from Numba's cache."""
@@ -83,4 +98,4 @@ def _load(name: str) -> tuple[int, Any]:
 
 
 def new_doubles(*shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.float64, device="cpu")  # torch aligns it to 64 bytes
+    return torch.empty(*shape, dtype=torch.float64, device=CPU)  # torch aligns it to 64 bytes

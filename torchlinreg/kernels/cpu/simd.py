@@ -84,7 +84,8 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 
 _ARITHMETIC = {operator.add: "fadd", operator.sub: "fsub", operator.mul: "fmul", operator.truediv: "fdiv"}
-_COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.eq: "==", operator.ne: "!="}
+_COMPARISONS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}
+_COMPARISONS |= {operator.eq: "==", operator.ne: "!="}
 _LOGIC = {operator.and_: ir.IRBuilder.and_, operator.or_: ir.IRBuilder.or_}
 # What writes the LLVM code for each operator.
 OPERATORS: dict[Any, Callable[..., Any]] = {
@@ -178,6 +179,11 @@ sum_lanes = _unary(types.float64(vector), emit_lane_sum)
 def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
     """Lane by lane; either choice may be a float."""
     return lowered(vector(mask, yes, no), lambda b, c, p, q: b.select(c, broadcast(b, p), broadcast(b, q)))
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return lowered(vector(), lambda b: ir.Constant(VECTOR, [float(lane) for lane in range(LANES)]))
 
 
 @intrinsic

@@ -5,6 +5,7 @@ optimise it again there, which multiplies the time to the first fit. No stage ra
 assumes that numbers are finite.
 """
 
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -47,12 +48,13 @@ def stage(function: Any, variant: str = "", reorder: bool = False, **kinds: Any)
     several stages made from one function. `reorder` lets scalar sums vectorise.
     """
     for cell in function.__closure__ or ():
-        cell.cell_contents = _Captured(cell.cell_contents)
+        if not isinstance(cell.cell_contents, int):
+            cell.cell_contents = _Captured(cell.cell_contents)
     signature = _signature(function, kinds)
     fastmath = {"contract", "reassoc"} if reorder else {"contract"}
     options = dict(fastmath=fastmath, no_cpython_wrapper=True, no_cfunc_wrapper=True)
     compiled = _compile(njit, function, variant, signature, options).overloads[signature.args]
-    symbol = f"torchlinreg_{function.__qualname__}"
+    symbol = f"{function.__module__}.{function.__qualname__}"
 
     def handle() -> None:
         raise TypeError(f"{symbol} can only be called from compiled code")
@@ -68,6 +70,11 @@ def stage(function: Any, variant: str = "", reorder: bool = False, **kinds: Any)
     lower_builtin(handle, *signature.args)(lower)
     handle.__dict__.update(address=address, compiled=compiled, source=function)
     return handle
+
+
+def variant_name(*settings: Any) -> str:
+    """Tells apart the stages that are generated for different sources and settings."""
+    return re.sub(r"\W+", "_", re.sub(r"torch\.|\w+=|Source", "", str(settings)))
 
 
 def entry_point(function: Any) -> Any:

@@ -1,6 +1,5 @@
 """LLVM code that reads and writes rows whose strides are known when it is generated."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,11 +26,6 @@ class Source(NamedTuple):
     columns: int
     row_step: int | None
     column_step: int | None
-
-
-def variant_name(*settings: Any) -> str:
-    """Tells apart the stages that are generated for different sources and settings."""
-    return re.sub(r"\W+", "_", re.sub(r"torch\.|\w+=|Source", "", str(settings)))
 
 
 class Reader:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...solution import Solution
+from ...solution import Planes, Solution
 from ...summaries import Adjoint, Moments
 from ...tolerances import summation_noise
 from .. import portable
@@ -80,18 +80,27 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
     )  # fmt: skip
 
 
-def fused_evaluate(problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> bool:
-    lines = fit.shape[1]
-    if not _has_kernel(replace(problem, targets=lines), shapes.MAX_PASS_FEATURES):
-        return False
-    ((x, y, _), width), sizes = describe_data(problem), shapes.for_pass(problem.rows, problem.features)
-    each = -(-problem.rows // sizes["T"])
-    launch(
-        passes.evaluate_rows, problem.count * each, problem.device, x, y if problem.targets else None,
-        origin.contiguous(), fit.contiguous(), out, problem.rows, each, problem.features // width, lines,
-        V=width, **sizes,
-    )  # fmt: skip
-    return True
+def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> tuple[Tensor, bool] | None:
+    """Many models on one X are a matrix product, which torch does better."""
+    lines, own_design = planes.coef.shape[-2], problem.X.shape[:-2] == problem.batch and planes.centre.shape[-2] == 1
+    if (
+        kind in ("mse", "r2")
+        or not own_design
+        or not _has_kernel(replace(problem, targets=lines), shapes.MAX_PASS_FEATURES)
+    ):
+        return None
+    out = torch.empty(problem.count, problem.rows, lines, dtype=problem.dtype, device=problem.device)
+    for place, part in problem.chunks(8 * lines * (problem.features + 2)):
+        coef, centre, level = (part.take(t).expand(part.count, -1, -1) for t in planes)
+        origin, fit = torch.cat([centre[:, 0], level[..., 0]], 1), torch.cat([level[..., 1:], coef], -1)
+        ((x, y, _), width), sizes = describe_data(part), shapes.for_pass(part.rows, part.features)
+        each = -(-part.rows // sizes["T"])
+        launch(
+            passes.evaluate_rows, part.count * each, part.device, x, y if part.targets else None,
+            origin.contiguous(), fit.contiguous(), out[place], part.rows, each, part.features // width, lines,
+            V=width, **sizes,
+        )  # fmt: skip
+    return out.reshape(*problem.shape, problem.rows, lines), False
 
 
 def _has_kernel(problem: Problem, max_features: int = shapes.MAX_FEATURES) -> bool:

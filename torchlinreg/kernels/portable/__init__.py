@@ -5,7 +5,7 @@ a TF32 setting touches.
 """
 
 from .elimination import least_norm
-from .gradients import fused_evaluate, fused_inverse, row_gradients
+from .gradients import fused_evaluate, fused_inverse, plan_evaluation, row_gradients
 from .passes import centred_rows, fused_cholesky, fused_dual, moments, project, residual_products, triangle
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "fused_inverse",
     "least_norm",
     "moments",
+    "plan_evaluation",
     "project",
     "residual_products",
     "row_gradients",

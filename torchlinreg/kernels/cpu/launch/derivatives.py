@@ -1,7 +1,6 @@
-"""The primitives of `kernels.Backend` that map rows to gradients or residuals."""
+"""Launch the kernels behind the derivatives."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,20 +37,9 @@ def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tens
 
 
 def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
-    if not _map_rows(problem, "GRADIENTS", adjoint, out):
-        portable.row_gradients(problem, adjoint, out)
-
-
-def fused_evaluate(problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> bool:
-    mode = "RESIDUALS" if problem.targets else "PREDICTIONS"
-    problem = replace(problem, weights=None, targets=fit.shape[1])
-    return _map_rows(problem, mode, Adjoint(origin, fit, fit), (None, out, None))
-
-
-def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tensor | None]) -> bool:
     count, rows, lines = problem.count, problem.rows, adjoint.fit.shape[1]
-    if lines > routing.MAX_ROW_LINES or problem.features > routing.MAX_ROW_FEATURES:
-        return False
+    if lines > routing.MAX_ROW_TARGETS or problem.features > routing.MAX_ROW_FEATURES:
+        return portable.row_gradients(problem, adjoint, out)
     from .. import rows as kernel
 
     team, columns = threads.available(), problem.features + problem.targets + 1
@@ -61,11 +49,9 @@ def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tenso
     at = layout_for(problem, 1 if narrow else rows // LANES if apart else rows)
     adjoint = Adjoint(*(part.contiguous() for part in adjoint))
     described = describe(problem, at)
-    record = kernel.RowsRecord(described, getattr(kernel, mode), lines, *(part.data_ptr() for part in adjoint))
+    record = kernel.RowsRecord(described, lines, *(part.data_ptr() for part in adjoint))
     record.allot()
     job, kinds = record.job, tuple(None if t is None else int(t.dtype is torch.float32) for t in out)
-    if mode == "PREDICTIONS":
-        job.y.address = 0
     for name, tensor, kind in zip(("dx", "dy", "dw"), out, kinds, strict=True):
         if tensor is not None:
             setattr(record, name, tensor.data_ptr())
@@ -73,10 +59,9 @@ def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tenso
     if narrow:
         from ..narrow_rows import narrow_rows_for
 
-        job.narrow = narrow_rows_for(sources(job, problem, True), problem.targets, record.mode, lines, kinds).address
+        job.narrow = narrow_rows_for(sources(job, problem, True), problem.targets, lines, kinds).address
     if not apart:
-        run_groups("rows.map_rows", record, job, cost, record.size)
-        return True
+        return run_groups("rows.map_rows", record, job, cost, record.size)
     tasks = max(
         min(4 * team, cost * count // LANES // routing.THREAD_COST), cost * count // LANES // routing.TASK_COST, 1
     )
@@ -85,4 +70,3 @@ def _map_rows(problem: Problem, mode: str, adjoint: Adjoint, out: Sequence[Tenso
     parts, cost_each = count * job.segments, cost / LANES / job.segments
     job.task_size = task_size(parts, cost_each)
     run("rows.map_rows", record, -(-parts // job.task_size), cost_each * job.task_size, record.size * LANES)
-    return True

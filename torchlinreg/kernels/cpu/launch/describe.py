@@ -1,6 +1,7 @@
 """Describe a problem and its results to a kernel."""
 
 import ctypes
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -94,16 +95,27 @@ def _operand(tensor: Tensor) -> OperandRecord:
     )
 
 
-def _describe_axes(job: JobRecord, problem: Problem) -> None:
-    """Several batch dimensions: join those that can be, as each costs a division a problem."""
-    tensors = problem.X, problem.y, problem.weights, problem.ridge
-    axes: list[list[int]] = []  # innermost first: the size, then each tensor's step
-    for axis, size in reversed(list(enumerate(problem.batch))):
-        steps = [t.stride(axis) * t.itemsize if isinstance(t, Tensor) and t.shape[axis] > 1 else 0 for t in tensors]
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
-            axes[-1][0] *= size
+def batch_steps(batch: tuple[int, ...], tensors: Sequence[object]) -> list[list[int]]:
+    """For each batch dimension, innermost first: its size, then each tensor's step along it."""
+    return [
+        [size, *(t.stride(axis) * t.itemsize if isinstance(t, Tensor) and t.shape[axis] > 1 else 0 for t in tensors)]
+        for axis, size in reversed(list(enumerate(batch)))
+    ]
+
+
+def joined_axes(axes: list[list[int]]) -> list[list[int]]:
+    """Join those dimensions that can be, as each costs a division a problem."""
+    joined: list[list[int]] = []
+    for size, *steps in axes:
+        if joined and steps == [joined[-1][0] * step for step in joined[-1][1:]]:
+            joined[-1][0] *= size
         elif size > 1:
-            axes.append([size, *steps])
+            joined.append([size, *steps])
+    return joined
+
+
+def _describe_axes(job: JobRecord, problem: Problem) -> None:
+    axes = joined_axes(batch_steps(problem.batch, (problem.X, problem.y, problem.weights, problem.ridge)))
     outermost = axes.pop() if axes else [1, 0, 0, 0, 0]
     job.x.batch_step, job.y.batch_step, job.weights.batch_step, job.ridges.batch_step = outermost[1:]
     job.kept_axes = (ctypes.c_int64 * (5 * len(axes)))(*(n for entry in axes for n in entry))

@@ -1,0 +1,51 @@
+"""Remember how a call on the CPU was served, for the next one whose tensors differ only in their numbers.
+
+Checking the shapes and choosing a kernel take several times as long as a small fit or prediction.
+Both depend on the call's form alone: its settings, and each tensor's dtype, shape and strides.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import threads
+from .transforms import is_forward_mode, is_traced, never_compiled
+
+# A plan takes about a kilobyte, and holds no data.
+MAX_PLANS = 1024
+
+Plan = Callable[..., Any]
+_plans: dict[Hashable, Plan | None] = {}
+
+
+def run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None]) -> Any:
+    """What the plan returns for these tensors, or None if the call needs the general route.
+
+    `settings` can be hashed. `make` is called for each new form; it checks the call, and raises if it is bad.
+    """
+    return None if is_traced() or is_forward_mode() else _run(tensors, settings, make)
+
+
+@never_compiled
+def _run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None]) -> Any:
+    form: list[Any] = [settings, threads.available()]
+    for t in tensors:
+        if t is None:
+            form.append(None)
+        elif (
+            type(t) is Tensor
+            and t.is_cpu
+            and t.layout is torch.strided
+            and not (t.is_nested or t.is_neg() or (t.requires_grad and torch.is_grad_enabled()))
+        ):
+            form += t.dtype, t.shape, t.stride()
+        else:
+            return None
+    plan = _plans.get(key := tuple(form), make)
+    if plan is make:
+        plan = _plans[key] = make()
+        if len(_plans) > MAX_PLANS:
+            _plans.clear()
+    return plan and plan(*tensors)
