@@ -41,12 +41,17 @@ def solver(request):
     return request.param
 
 
-@pytest.fixture(params=["cpu", "generated", "portable", *CUDA_BACK_ENDS])
+@pytest.fixture(params=["cpu", "lanes", "generated", "portable", *CUDA_BACK_ENDS])
 def fit(request, monkeypatch):
     """`tlr.fit` on each back end. It takes host data, and returns the model on the host.
 
-    "generated" is the CPU back end with the stages that it otherwise generates for large jobs only.
+    "cpu" takes one problem at a time, and "lanes" has one in each lane wherever that can be. "generated" is
+    the same with the stages that are otherwise generated for large jobs only.
     """
+    if request.param in ("cpu", "lanes", "generated"):
+        from torchlinreg.kernels.cpu.launch import normal_equations
+
+        monkeypatch.setattr(normal_equations, "fills_lanes", lambda *_: request.param != "cpu")
     if request.param == "generated":
         monkeypatch.setattr(routing, "NARROW_COST", 0)
     elif request.param == "portable":
@@ -118,7 +123,7 @@ def launched(monkeypatch):
 
     monkeypatch.setattr(threads, "available", lambda: 2)  # the choice of kernel depends on it
     names, load, narrow_for = set(), schedule._load, describe.narrow_for
-    monkeypatch.setattr(schedule, "_load", lambda name: names.add(name.partition(".")[2]) or load(name))
+    monkeypatch.setattr(schedule, "_load", lambda name: names.add(name.rpartition(".")[2]) or load(name))
     monkeypatch.setattr(describe, "narrow_for", lambda shape: names.add("narrow") or narrow_for(shape))
     return names
 

@@ -106,9 +106,13 @@ def check_ridge(ridge: Tensor) -> None:
         raise ValueError(f"ridge must be finite and at least 0, got {ridge[~valid][0].item()}")
 
 
-def warn_if_feature_axis_is_missing(problem: Problem) -> None:
+def lacks_feature_axis(problem: Problem) -> bool:
     """Signals of shape (B, N) in both X and y read as one wide problem with N targets."""
-    if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.has_ridge:
+    return problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.has_ridge
+
+
+def warn_if_feature_axis_is_missing(problem: Problem) -> None:
+    if lacks_feature_axis(problem):
         warnings.warn(
             f"X and y have the same shape {tuple(problem.X.shape)}, which means "
             f"{problem.features} features and targets, but only {problem.rows} rows. "

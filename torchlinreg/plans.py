@@ -43,9 +43,15 @@ def _run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Ca
             form += t.dtype, t.shape, t.stride()
         else:
             return None
-    plan = _plans.get(key := tuple(form), make)
+    plan = remember(tuple(form), make)
+    return plan and plan(*tensors)
+
+
+def remember(form: Hashable, make: Callable[[], Any]) -> Any:
+    """What `make` returned when this form was first seen."""
+    plan = _plans.get(form, make)
     if plan is make:
-        plan = _plans[key] = make()
+        plan = _plans[form] = make()
         if len(_plans) > MAX_PLANS:
             _plans.clear()
-    return plan and plan(*tensors)
+    return plan

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from . import derivatives
-from .arguments import check_choice, to_problem, warn_if_feature_axis_is_missing
+from . import derivatives, plans
+from .arguments import check_choice, lacks_feature_axis, to_problem, to_tensors, warn_if_feature_axis_is_missing
 from .faults import name_problem
 from .inputs import ArrayLike, Names, column_names
 from .memory import check_room
@@ -68,13 +68,32 @@ def fit(
     """
     if not isinstance(solver, GradientDescent):
         check_choice("solver", solver, SOLVERS)
-    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device)
-    if many_targets:
-        warn_if_feature_axis_is_missing(problem)
-    if problem.batch:
+    names = None if isinstance(X, Tensor) else column_names(X)
+    X, y, weights = to_tensors(X, y, weights)
+
+    def checked() -> "tuple[Problem, bool]":
+        problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device)
         size = problem.count * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
         check_room("the model", size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights)
-    names = None if isinstance(X, Tensor) else column_names(X)
+        return problem, many_targets
+
+    def plan() -> "plans.Plan | None":
+        problem, many_targets = checked()
+        return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver)
+
+    plain = type(solver) is type(nan_policy) is str and type(intercept) is bool and type(ridge) in (float, int)
+    if (
+        plain
+        and rcond is device is None
+        and (planned := plans.run((X, y, weights), (solver, nan_policy, intercept, ridge), plan))
+    ):
+        solution, settled = planned
+        if not settled:
+            solution = ladder.resume(checked()[0], solution, solver, nan_policy)
+        return LinearModel(solution, y.ndim >= X.ndim, names)
+    problem, many_targets = checked()
+    if many_targets:
+        warn_if_feature_axis_is_missing(problem)
     if isinstance(solver, str) and solver != "gd":
         return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, names)
     derivatives.refuse(problem, "gradient descent")

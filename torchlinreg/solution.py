@@ -36,14 +36,21 @@ class Solution(NamedTuple):
 
     @staticmethod
     def empty(problem: Problem, centres: int = 1) -> "Solution":
-        shape, targets, features = problem.shape, problem.targets, problem.features
-        dtype, device = problem.dtype, problem.X.device
+        return Solution.of_shapes(Solution.shapes(problem, centres), problem.dtype, problem.X.device)
+
+    @staticmethod
+    def shapes(problem: Problem, centres: int = 1) -> tuple[tuple[int, ...], ...]:
+        by_target = *problem.shape, problem.targets
+        return (*by_target, problem.features), by_target, (*problem.shape, centres, problem.features), (*by_target, 2)
+
+    @staticmethod
+    def of_shapes(shapes: tuple[tuple[int, ...], ...], dtype: torch.dtype, device: torch.device) -> "Solution":
         return Solution(
-            torch.empty(*shape, targets, features, dtype=dtype, device=device),
-            torch.empty(*shape, targets, dtype=dtype, device=device),
-            torch.empty(*shape, centres, features, dtype=dtype, device=device),
-            torch.empty(*shape, targets, 2, dtype=dtype, device=device),
-            torch.empty(*shape, targets, 2, dtype=torch.int64, device=device),
+            torch.empty(size=shapes[0], dtype=dtype, device=device),
+            torch.empty(size=shapes[1], dtype=dtype, device=device),
+            torch.empty(size=shapes[2], dtype=dtype, device=device),
+            torch.empty(size=shapes[3], dtype=dtype, device=device),
+            torch.empty(size=shapes[3], dtype=torch.int64, device=device),
         )
 
     @staticmethod

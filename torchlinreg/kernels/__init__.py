@@ -33,6 +33,12 @@ class Backend(Protocol):
     def fused_dual(self, problem: Problem) -> tuple[Solution, bool] | None:
         """The same for `solvers.dual`."""
 
+    def plan_fit(self, problem: Problem) -> Plan | None:
+        """The one of these two that suits, as a function of (X, y, weights), for `plans`."""
+
+    def fused_orthogonal(self, problem: Problem) -> tuple[Solution, bool] | None:
+        """The same for `solvers.orthogonal` under "auto"."""
+
     def moments(self, problem: Problem) -> Moments:
         """One pass over the rows."""
 
@@ -40,7 +46,7 @@ class Backend(Protocol):
         """A^T W (y - shift - A coef) for A = [1, X - shift]; it and `coef` are (b, K, 1 + D)."""
 
     def triangle(self, problem: Problem) -> Triangle:
-        """The QR factor of a problem of at most `routing.SEGMENT_ROWS` rows or 8 a feature."""
+        """The QR factor, of any number of rows."""
 
     def least_norm(self, small: Elimination) -> tuple[Tensor, Tensor]:
         """The coefficients (b, K, D) of least norm, and the ranks (b,)."""

@@ -1,16 +1,12 @@
 """Every size at which one way of computing takes over from another. Measured with `make bench`."""
 
-from ..problem import CHUNK, Problem
+from ..problem import CHUNK, Omit, Problem
 
 # Up to this many features a wide problem is treated like any other: D² is small anyway.
 NARROW = 32
 
 # Lanes hold D² products for each of their problems. Past this they no longer fit into any cache.
 MAX_LANE_FEATURES = 320
-# With too few problems to fill the lanes, LAPACK factors faster from here on.
-MAX_LONE_FEATURES = 160
-# Householder QR in lanes is not blocked, and loses to LAPACK past this.
-MAX_HOUSEHOLDER_FEATURES = 128
 
 # With up to this many sums (12 features and a target), keeping them in registers pays.
 MAX_NARROW_SUMS = 105
@@ -25,15 +21,18 @@ MAX_DOT_TARGETS = 5
 # Rows this short would leave most of a vector idle. Enough of them are worth a stage for their length.
 MAX_PACKED_FEATURES, MIN_PACKED_ROWS = 7, 10_000
 
+LANE_BIAS = 1.0
+MIN_LANE_PROBLEMS = 3
+MIN_SHARED_NUMBERS = 4096
 # Longer problems are summed in segments, which bounds the rounding of the sums.
 MAX_LANE_ROWS = 8192
 # The same for QR, whose rounding must stay well below the rank rule's cut-off.
 SEGMENT_ROWS = 2048
 
 # In vector multiply-adds, of which a core does some 5 a nanosecond:
-LAUNCH_COST = 60_000  # what the two more launches of the kernels for tall problems cost
 TORCH_COST = 3_000_000  # what a solve in torch operations costs, however small
 THREAD_COST = 60_000  # the least work that is worth a thread
+SHARING_COST = 150_000  # the least share of one problem that is worth a thread, which must wait for the others
 TASK_COST = 2_000_000  # what a thread claims at a time
 SLICE_COST = 500_000_000  # what a thread does before Python may see a Ctrl-C
 NARROW_COST = 300_000  # the least work that is worth compiling a stage for its shape
@@ -60,6 +59,13 @@ def is_projected(problem: Problem) -> bool:
     small_design = problem.rows * problem.features <= CHUNK
     many_targets = problem.targets >= max(256, 8 * min(problem.features, problem.rows))
     return small_design and many_targets and problem.count * 32 <= problem.targets
+
+
+def is_resummed(problem: Problem) -> bool:
+    """Whether neighbours in the batch have the same design, and enough rows that it pays to sum that only once."""
+    axis, design = len(problem.batch) - 1, [t for t in (problem.X, problem.weights) if t is not None]
+    shared = axis >= 0 and problem.batch[axis] > 1 and all(t.shape[axis] == 1 or not t.stride(axis) for t in design)
+    return shared and problem.omit is not Omit.IN_X_OR_Y and problem.rows * problem.features > MIN_SHARED_NUMBERS
 
 
 def cache_factor(problem: Problem) -> int:

@@ -8,6 +8,7 @@ share a factorisation does.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from .. import kernels
 from ..arguments import check_ridge
 from ..faults import raise_first_fault
 from ..kernels import routing
+from ..plans import Plan
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution, solve_in_chunks, solve_uploaded
 from . import cholesky, dual, orthogonal, projection, regrouping
@@ -32,7 +34,25 @@ def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
             return healthy
         if isinstance(problem.ridge, Tensor):
             check_ridge(problem.ridge)
-    solution, settled = _arrange(problem, solver)
+    return _checked(problem, *_arrange(problem, solver), solver, nan_policy)
+
+
+def plan(problem: Problem, solver: str) -> Plan | None:
+    """The first rung as a function of (X, y, weights), if healthy data of this form needs nothing else.
+
+    What it leaves unsettled goes to `resume`.
+    """
+    plain = problem.rows and problem.targets and all(problem.batch) and not isinstance(problem.ridge, Tensor)
+    if solver not in ("auto", "cholesky") or not plain or _regrouping(problem, solver):
+        return None
+    return kernels.backend_for(problem).plan_fit(problem)
+
+
+def resume(problem: Problem, solution: Solution, solver: str, nan_policy: str) -> Solution:
+    return _checked(problem, *_climb_on(problem, solution, solver), solver, nan_policy)
+
+
+def _checked(problem: Problem, solution: Solution, settled: bool, solver: str, nan_policy: str) -> Solution:
     if not settled and (unsettled := solution.rank == UNSETTLED).any():
         raise_first_fault(problem, unsettled, nan_policy, certain=solver != "cholesky")
         if solver != "cholesky":
@@ -52,49 +72,68 @@ def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
     """The solution, and a promise that nothing in it is UNSETTLED."""
     if not (problem.rows and problem.targets and all(problem.batch)):
         return _without_rows(problem), True
+    regrouped = _regrouping(problem, solver)
+    return (regrouped(), False) if regrouped else _climb(problem, solver)
+
+
+def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
+    """How to solve the batch in another arrangement, or None if it can climb as it is."""
     shared = regrouping.shared_axes(problem) if problem.batch else None
     if problem.targets == 1 and not shared:
-        return _climb(problem, solver)
+        return None
     together, alone = partial(_arrange, solver=solver), partial(_climb, solver=solver)
     if problem.omit is Omit.IN_X_OR_Y:
-        return regrouping.by_gaps(problem, together, alone), False
+        return partial(regrouping.by_gaps, problem, together, alone)
     if isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1:
         if problem.on_gpu and solver == "cholesky":  # only the host could group equal ridges
-            return alone(problem.target_by_target())[0].targets_rejoined(), False
-        return regrouping.by_ridge(problem, problem.ridge, together, alone), False
+            return lambda: alone(problem.target_by_target())[0].targets_rejoined()
+        return partial(regrouping.by_ridge, problem, problem.ridge, together, alone)
     if shared:
-        return regrouping.as_targets(problem, shared, together), False
+        return partial(regrouping.as_targets, problem, shared, together)
     if solver != "cholesky" and routing.is_projected(problem):
         project = partial(projection.solve, solver=solver, backend=kernels.backend_for(problem))
-        return solve_in_chunks(problem, problem.rows * (problem.features + 2), project), False
+        return partial(solve_in_chunks, problem, problem.rows * (problem.features + 2), project)
     step = routing.targets_at_once(problem)
     if problem.targets <= step:
-        return _climb(problem, solver)
+        return None
     if problem.on_gpu and solver == "cholesky":  # few launches matter more there than a small work space
         step = max(step, problem.work_space // max(step, problem.features))
     runs = [slice(start, start + step) for start in range(0, problem.targets, step)]
-    return regrouping.by_targets(problem, runs, alone), False
+    return partial(regrouping.by_targets, problem, runs, alone)
 
 
 def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     backend = kernels.backend_for(problem)
     # QR would hold a wide problem whole, so one that exceeds the work space tries the first rung anyway.
     if solver in ("lstsq", "pinv") and not (problem.is_wide and problem.rows * problem.features > problem.work_space):
-        return orthogonal.solve(problem, solver, backend), False
+        return orthogonal.solve(problem, solver, backend)
     rung = dual if routing.is_dual(problem) else cholesky
     if problem.needs_upload and (numbers_each := _numbers_uploaded(problem)) <= problem.work_space:
         solution = solve_uploaded(problem, numbers_each, lambda part: rung.solve(part, kernels.backend_for(part))[0])
         settled = False
     else:
         solution, settled = rung.solve(problem, backend)
-    if settled or solver == "cholesky":
-        return solution, settled
-    flat = solution.flat()
+    return (solution, True) if settled else _climb_on(problem, solution, solver)
+
+
+def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Solution, bool]:
+    """Replace what the first rung left unsettled."""
+    if solver == "cholesky":
+        return solution, False
+    backend = kernels.backend_for(problem)
+    if problem.count == 1:
+        pending = int(solution.counts.min()) == UNSETTLED
+        return orthogonal.solve(problem, solver, backend) if pending else (solution, True)
+    flat, settled = solution.flat(), True
     for run in spans(problem.count, problem.targets, problem.work_space):
-        pending = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
-        for some in spans(len(pending), problem.targets * (2 * problem.features + 5), problem.work_space):
-            flat.put(pending[some], orthogonal.solve(problem.select(pending[some]), solver, backend))
-    return solution, False
+        some = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
+        if len(some) == problem.count <= problem.work_space // (problem.targets * (2 * problem.features + 5)):
+            return orthogonal.solve(problem, solver, backend)
+        for part in spans(len(some), problem.targets * (2 * problem.features + 5), problem.work_space):
+            found, all_settled = orthogonal.solve(problem.select(some[part]), solver, backend)
+            flat.put(some[part], found)
+            settled &= all_settled
+    return solution, settled
 
 
 def _numbers_uploaded(problem: Problem) -> int:

@@ -11,12 +11,14 @@ from ..devices import is_gpu
 from ..kernels import Backend, portable, routing
 from ..problem import Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
-from ..summaries import Elimination, Triangle, column_norms, merge, triangulate
+from ..summaries import Elimination, Triangle, column_norms, triangulate
 from ..tolerances import DOUBLE_CUTOFF, RANK_MARGIN, fit_slack
 
 
-def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
-    """The solution, UNSETTLED only where the data is not finite."""
+def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
+    """The solution, UNSETTLED only where the data is not finite, and a promise that it nowhere is."""
+    if solver == "auto" and (fused := backend.fused_orthogonal(problem)):
+        return fused
 
     def solve_chunk(part: Problem) -> Solution:
         rows = portable.centred_rows(part)[0] if routing.is_wide(part) else reduce(part, backend)
@@ -24,7 +26,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
 
     side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
     numbers_each = (problem.features + problem.targets) * max(problem.rows, 8 * side + 8)
-    return solve_in_chunks(problem, numbers_each, solve_chunk)
+    return solve_in_chunks(problem, numbers_each, solve_chunk), False
 
 
 def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str = "auto") -> Solution:
@@ -36,19 +38,7 @@ def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str 
 
 
 def reduce(problem: Problem, backend: Backend) -> Triangle:
-    """The triangle of any number of rows, from a tree of merges."""
-    segment = max(routing.SEGMENT_ROWS, 8 * problem.features)
-    if problem.rows <= segment:
-        return backend.triangle(problem)
-    segments = problem.rows // segment
-    if segments > 1 and problem.rows * (problem.features + problem.targets) > problem.work_space:
-        middle = segments // 2 * segment
-        parts = [reduce(problem.row_range(half), backend) for half in (slice(middle), slice(middle, None))]
-    else:
-        parts = [backend.triangle(problem.segments(segment))]
-        if problem.rows % segment:
-            parts.append(backend.triangle(problem.row_range(slice(segments * segment, None))))
-    return merge(parts, problem.count, problem.features)
+    return backend.triangle(problem)
 
 
 def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:

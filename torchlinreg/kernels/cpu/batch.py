@@ -1,14 +1,13 @@
 """The kernel for many problems: one in each lane, from the rows to the results."""
 
-from .cholesky import add_products, factor, load_ridges, solve, store
+from .cholesky import factor, load_ridges, solve, store
 from .job import RANK, ROWS, Job
 from .narrow import FIRST_PASS, REFINEMENT, SHIFTED
-from .products import gram_stage
+from .places import clear, locate
+from .products import add_gram
 from .simd import LANES, Vectors, splat
 from .stage import ask_at, call_at, stage
-from .tile import clear, locate, next_tile, prepare, subtract_fit
-
-add_gram = gram_stage(add_products, "_lanes", Vectors)
+from .tile import next_tile, prepare, subtract_fit
 
 
 @stage

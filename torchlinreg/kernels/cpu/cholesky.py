@@ -7,19 +7,14 @@
 
 import math
 
-from numba.extending import register_jitable
-
 from ... import tolerances
 from ...solution import UNSETTLED
+from .certificates import judge_design, judge_step
 from .job import CONTRACTION, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
 from .output import INTEGER, write
-from .products import block_products
+from .products import add_products
 from .simd import BLOCK, LANES, Vectors, any_lane, doubles, fetch_add, integers, splat, sqrt, to_single, where
 from .stage import ask_at, stage
-
-add_products = stage(block_products)
-judge_design = register_jitable(tolerances.judge_design)
-judge_step = register_jitable(tolerances.judge_step)
 
 
 @stage

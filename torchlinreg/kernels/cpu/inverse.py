@@ -7,9 +7,10 @@ from .batch import sum_products
 from .cholesky import back_substitute, factor, load_ridges, substitute
 from .job import CONTRACTION, USABLE, JobRecord, integer_fields, record_type
 from .output import DOUBLE, INTEGER, read, write
+from .places import clear, locate
 from .simd import LANES, Vectors, splat, where
 from .stage import stage
-from .tile import clear, locate, prepare
+from .tile import prepare
 
 
 class InverseRecord(ctypes.Structure):

@@ -26,9 +26,9 @@ def _float_fields(names: str) -> list[tuple[str, Any]]:
 
 
 class OperandRecord(ctypes.Structure):
-    """A (B, N, C) tensor. `gather` is the stage that reads its dtype; address 0 means absent."""
+    """A (B, N, C) tensor. `read` is the stage of `gather` or `copying` for its dtype; address 0 means absent."""
 
-    _fields_ = integer_fields("address gather item batch_step row_step column_step ahead")
+    _fields_ = integer_fields("address read item batch_step row_step column_step ahead")
 
 
 class LayoutRecord(ctypes.Structure):
@@ -43,7 +43,7 @@ class LayoutRecord(ctypes.Structure):
 class JobRecord(ctypes.Structure):
     _fields_ = [
         # The first two are counted up atomically, by position: see UNSETTLED_COUNT.
-        *integer_fields("unsettled hopeful task_size"),
+        *integer_fields("unsettled progress task_size"),
         ("at", LayoutRecord),
         *((name, OperandRecord) for name in ("x", "y", "weights", "ridges")),
         # Problem i is index[i], or start + i. `axes` points to (size, four steps) for each batch
@@ -53,8 +53,7 @@ class JobRecord(ctypes.Structure):
         ),
         *_float_fields("ridge cutoff noise first_accuracy accuracy"),
         *integer_fields("out_coef out_intercept out_centre out_level out_counts"),
-        # For kernels that go over the rows of one problem in several tasks.
-        *integer_fields("refinement segments segment_rows bands sums estimates states"),
+        *integer_fields("segments segment_rows"),  # where several tasks share the rows of one problem
     ]
 
 
@@ -65,7 +64,7 @@ def record_type(record: type[ctypes.Structure]) -> Any:
 Operand = Annotated[Any, record_type(OperandRecord)]
 Job = Annotated[Any, record_type(JobRecord)]
 
-UNSETTLED_COUNT, HOPEFUL_COUNT = range(2)
+UNSETTLED_COUNT, PROGRESS = range(2)
 # The vectors at `state`. ROWS counts the usable rows; USABLE is 1 where the factor is certified.
 ROWS, RIDGE, CONTRACTION, USABLE, RANK, STATE_SIZE = range(6)
 
@@ -80,7 +79,7 @@ def layout(features: int, targets: int, tile_rows: int) -> LayoutRecord:
     terms, columns = features + 1, features + 1 + targets
     # Blocks of products are always BLOCK wide, so they read and write a little past the terms.
     gram_columns = round_up(terms + 1, BLOCK)
-    gram_rows = max(columns + 1, gram_columns)  # with a spare one for `householder`
+    gram_rows = max(columns, gram_columns)
     # Odd steps keep the rows of a block out of each other's cache sets.
     gram_step, tile_step = (gram_columns + 1) | 1, tile_rows | 1
     sizes = [

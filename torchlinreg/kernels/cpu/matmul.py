@@ -7,6 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .loads import prefetch
 from .simd import I64, LANES, VECTOR, Doubles, Vectors, broadcast, lowered
 from .stage import stage
 
@@ -20,6 +21,10 @@ _ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 def _emit_block(b: Any, height: int, width: int, arguments: Any) -> None:
     left, line_step, depth_step, right, right_step, depth, out, out_step, sign, keep = arguments
     sums = {(i, v): cgutils.alloca_once_value(b, _ZERO) for i in range(height) for v in range(width)}
+    for i, v in (
+        sums if height * width == LANES * WIDTH else ()
+    ):  # `out` may be far away, and is needed once the loop ends
+        prefetch(b, b.ptrtoint(b.gep(out, [b.add(b.mul(out_step, I64(i)), I64(v))]), I64))
     lines = [b.gep(left, [b.mul(line_step, I64(i))]) for i in range(height)]
     with cgutils.for_range(b, depth) as loop:
         line, along = b.gep(right, [b.mul(loop.index, right_step)]), b.mul(loop.index, depth_step)

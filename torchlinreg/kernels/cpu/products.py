@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from .job import Job
 from .loads import prefetch
-from .simd import BLOCK, I64, LANES, VECTOR, Vectors, broadcast, emit_lane_sum
+from .simd import BLOCK, I64, LANES, VECTOR, Vectors, broadcast
 from .stage import stage
 
 # A panel of this many tile columns stays in a 1 MB cache while the other columns pass by.
@@ -25,7 +25,7 @@ def _emit_block(builder: Any, height: int, diagonal: bool, args: Any) -> None:
 
     pairs = [(i, j) for i in range(height) for j in range(i + 1 if diagonal else BLOCK)]
     for i in range(height):  # with many columns `out` is far away, and is needed once the loop ends
-        for j in range(0, BLOCK, 1 if out.type.pointee == VECTOR else BLOCK - 1):
+        for j in range(BLOCK):
             prefetch(builder, builder.ptrtoint(builder.gep(line(out, out_step, i), [I64(j)]), I64))
     zero = ir.Constant(VECTOR, [0.0] * LANES)
     sums = {pair: cgutils.alloca_once_value(builder, zero) for pair in pairs}
@@ -40,12 +40,8 @@ def _emit_block(builder: Any, height: int, diagonal: bool, args: Any) -> None:
             builder.store(builder.fadd(builder.load(sums[i, j]), product, flags=_FUSE), sums[i, j])
     for i, j in pairs:
         place, total = builder.gep(line(out, out_step, i), [I64(j)]), builder.load(sums[i, j])
-        old = builder.load(place)
-        if old.type == VECTOR:
-            total = builder.fmul(total, broadcast(builder, sign), flags=_FUSE)
-            builder.store(builder.fadd(old, total, flags=_FUSE), place)
-        else:
-            builder.store(builder.fadd(old, emit_lane_sum(builder, total)), place)
+        total = builder.fmul(total, broadcast(builder, sign), flags=_FUSE)
+        builder.store(builder.fadd(builder.load(place), total, flags=_FUSE), place)
 
 
 @intrinsic
@@ -67,34 +63,32 @@ def _block(_: Any, height: Any, diagonal: Any, arguments: Any) -> Any:
     return types.void(types.int64, types.boolean, arguments), emit
 
 
-def block_products(
+@stage
+def add_products(
     a: Vectors, a_step: int, height: int, b: Vectors, b_step: int, diagonal: bool, length: int,
     out: Vectors, out_step: int, sign: float,
 ) -> None:  # fmt: skip
     """out[i, j] += sign * dot(a[i, :length], b[j, :length]), for i < height <= BLOCK, j < BLOCK.
 
-    With `diagonal`, `a` is `b` and only j <= i is computed. If `out` holds doubles, the lanes
-    are added up, and `sign` is not used.
+    With `diagonal`, `a` is `b` and only j <= i is computed.
     """
     _block(height, diagonal, (a, a_step, b, b_step, length, out, out_step, sign))
 
 
-def gram_stage(add_products: Any, variant: str, out: Any) -> Any:
-    def add_gram(job: Job, work: Vectors, rows: int, first: int, stop: int, out: Vectors) -> None:
-        """Add the products of the tile's columns first..stop with the terms, and their squares.
+@stage
+def add_gram(job: Job, work: Vectors, rows: int, first: int, stop: int, out: Vectors) -> None:
+    """Add the products of the tile's columns first..stop with the terms, and their squares.
 
-        Column i's square goes to out[i, min(i, gram_columns)]. If `first` is no multiple of
-        BLOCK, only the products with the terms can be relied on.
-        """
-        tile, step = work + job.at.tile, job.at.tile_step
-        out_step, width = job.at.gram_step, job.at.gram_columns
-        for panel in range(0, width, PANEL):
-            for i in range(first, stop, BLOCK):
-                height, a, line = min(BLOCK, stop - i), tile + i * step, out + i * out_step
-                for j in range(panel, min(panel + PANEL, width, i + 1), BLOCK):
-                    add_products(a, step, height, tile + j * step, step, i == j, rows, line + j, out_step, 1.0)
-        for i in range(max(first, width), stop):
-            a = tile + i * step
-            add_products(a, step, 1, a, step, True, rows, out + (i * out_step + width), 0, 1.0)
-
-    return stage(add_gram, variant, out=out)
+    Column i's square goes to out[i, min(i, gram_columns)]. If `first` is no multiple of
+    BLOCK, only the products with the terms can be relied on.
+    """
+    tile, step = work + job.at.tile, job.at.tile_step
+    out_step, width = job.at.gram_step, job.at.gram_columns
+    for panel in range(0, width, PANEL):
+        for i in range(first, stop, BLOCK):
+            height, a, line = min(BLOCK, stop - i), tile + i * step, out + i * out_step
+            for j in range(panel, min(panel + PANEL, width, i + 1), BLOCK):
+                add_products(a, step, height, tile + j * step, step, i == j, rows, line + j, out_step, 1.0)
+    for i in range(max(first, width), stop):
+        a = tile + i * step
+        add_products(a, step, 1, a, step, True, rows, out + (i * out_step + width), 0, 1.0)

@@ -15,6 +15,7 @@ from ...solution import UNSETTLED
 from . import loads
 from .job import UNSETTLED_COUNT, JobRecord, integer_fields, record_type
 from .output import INTEGER, write
+from .places import clear, locate
 from .simd import (
     BLOCK,
     I64,
@@ -33,7 +34,6 @@ from .simd import (
     where,
 )
 from .stage import call_at, stage
-from .tile import clear, locate
 
 # Two vectors of targets times this many lines of the matrix fill the registers.
 MAX_HEIGHT = BLOCK * BLOCK // 2
@@ -150,7 +150,7 @@ def project(projection: Projection, work: Vectors, task: int, fresh: bool) -> No
     clear(shift, width * (1 + lines))
     if job.intercept:
         anchor = integers(projection.facts)[3 * design]
-        call_at(y.gather, (y, bases, anchor, 0, anchor, 1, width, 0, shift, 1, count_up, count_up))
+        call_at(y.read, (y, bases, anchor, 0, anchor, 1, width, 0, shift, 1, count_up, count_up))
     for row in range(0, total, at.tile_rows):
         rows, here = min(at.tile_rows, total - row), design * total + row
         matrix, weights = doubles(projection.matrix) + here * lines, doubles(projection.weights) + here
@@ -163,7 +163,7 @@ def project(projection: Projection, work: Vectors, task: int, fresh: bool) -> No
                 for lane in range(LANES):
                     moved[lane] = bases[lane] + v * y.column_step
                 ahead = 2 * y.column_step
-                call_at(y.gather, (y, moved, row, 0, row, rows, 2, ahead, tile, at.tile_step, count_up, count_up))
+                call_at(y.read, (y, moved, row, 0, row, rows, 2, ahead, tile, at.tile_step, count_up, count_up))
                 address, row_step, vector_step, ahead = address_of(tile), 8 * LANES, 8 * LANES * at.tile_step, 0
             for j in range(0, lines, projection.height):
                 sums = work + (at.coef + v * lines + j)

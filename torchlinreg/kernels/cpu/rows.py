@@ -14,10 +14,11 @@ from numba.extending import intrinsic
 from . import loads
 from .job import Job, JobRecord, integer_fields, record_type
 from .output import SINGLE, read, write
+from .places import locate
 from .simd import I64, LANES, Integers, Vectors, integers, lowered, splat, to_single, where
 from .stage import call_at, stage
 from .strided import STEP
-from .tile import gather_tile, locate, prepare
+from .tile import gather_tile, prepare
 
 
 class RowsRecord(ctypes.Structure):

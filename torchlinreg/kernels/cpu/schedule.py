@@ -50,11 +50,11 @@ def work_through(schedule: Schedule) -> None:
 class Launch:
     """The kernel "module.stage", ready to run in slices so that Ctrl-C gets through. See `routing` for costs."""
 
-    def __init__(self, name: str, tasks: int, cost_each: float, work_doubles: int) -> None:
+    def __init__(self, name: str, tasks: int, cost_each: float, work_doubles: int, team: int | None = None) -> None:
         (self.address, self.kernel), self.tasks, self.work_doubles = _load(name), tasks, work_doubles
         if tasks != 1:
             affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
-            self.team = max(1, min(threads.available(), tasks, affordable))
+            self.team = max(1, min(team or threads.available(), tasks, affordable))
             self.step = self.team * max(4, int(routing.SLICE_COST / cost_each))
 
     def __call__(self, job: ctypes.Structure) -> None:
@@ -74,9 +74,14 @@ def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_dou
 
 
 def run_groups(name: str, record: ctypes.Structure, job: JobRecord, cost: int, work_vectors: int) -> None:
-    """Run a kernel that takes LANES problems at a time, at `cost` for those. `job` is part of `record`."""
+    """`job` is part of `record`."""
+    groups_launch(name, job, cost, work_vectors)(record)
+
+
+def groups_launch(name: str, job: JobRecord, cost: int, work_vectors: int) -> Launch:
+    """For a kernel that takes LANES problems at a time, at `cost` for those."""
     job.task_size = size = task_size(job.count, cost / LANES, LANES) if job.count > LANES else LANES
-    run(name, record, -(-job.count // size), cost * size // LANES, work_vectors * LANES)
+    return Launch(name, -(-job.count // size), cost * size // LANES, work_vectors * LANES)
 
 
 def task_size(count: int, cost_each: float, multiple: int = 1) -> int:
@@ -92,7 +97,7 @@ def address_of_stage(name: str) -> int:
 @cache
 def _load(name: str) -> tuple[int, Any]:
     """Importing a kernel's module compiles it, or loads it from Numba's cache."""
-    module, _, function = name.partition(".")
+    module, _, function = name.rpartition(".")
     address = getattr(importlib.import_module(f"{__package__}.{module}"), function).address
     return address, _Kernel(address)
 

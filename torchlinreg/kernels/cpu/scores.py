@@ -13,6 +13,7 @@ from .copying import copy_for
 from .evaluation import locate
 from .evaluation_job import OUT, R2, SUMS, Evaluation, X
 from .job import VECTOR_BYTES
+from .places import clear
 from .simd import (
     LANES,
     Vectors,
@@ -27,7 +28,6 @@ from .simd import (
     where,
 )
 from .stage import call_at, stage
-from .tile import clear
 
 copy_doubles = copy_for(torch.float64)
 

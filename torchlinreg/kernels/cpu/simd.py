@@ -172,6 +172,10 @@ splat = _unary(vector(types.float64), broadcast)
 sqrt = _unary(vector(vector), emit_sqrt)
 to_single = _unary(vector(vector), emit_to_single)
 any_lane = _unary(types.boolean(mask), emit_any_lane)
+magnitude = _unary(vector(vector), lambda b, value: call_llvm(b, f"llvm.fabs.v{LANES}f64", VECTOR, value))
+largest_lane = _unary(
+    types.float64(vector), lambda b, value: call_llvm(b, f"llvm.vector.reduce.fmax.v{LANES}f64", ir.DoubleType(), value)
+)
 sum_lanes = _unary(types.float64(vector), emit_lane_sum)
 
 
@@ -200,6 +204,12 @@ def address_of(_: Any, cursor: Any) -> Any:
 
 @intrinsic
 def fetch_add(_: Any, counter: Any, amount: Any) -> Any:
-    """Add to `counter[0]` atomically, and return what it was."""
+    """Add to `counter[0]` atomically, and return what it was. Whoever sees the sum sees all earlier writes."""
     signature = types.int64(counter, types.int64)
-    return lowered(signature, lambda b, p, n: b.atomic_rmw("add", p, n, "monotonic"))
+    return lowered(signature, lambda b, p, n: b.atomic_rmw("add", p, n, "acq_rel"))
+
+
+@intrinsic
+def load_count(_: Any, counter: Any) -> Any:
+    """Read what other threads count up with `fetch_add`."""
+    return lowered(types.int64(counter), lambda b, pointer: b.load_atomic(pointer, "acquire", 8))

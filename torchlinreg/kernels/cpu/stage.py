@@ -23,7 +23,7 @@ _PLAIN = {int: types.int64, float: types.float64, bool: types.boolean, type(None
 # Numba's cache notices changes to a function's own file only, but stages share constants, record
 # layouts and intrinsics. This digest is part of every cached name.
 _HERE = Path(__file__).parent
-_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parents[1] / "tolerances.py"]
+_SOURCES = [*sorted(_HERE.glob("*.py")), *sorted(_HERE.glob("dense/*.py")), _HERE.parents[1] / "tolerances.py"]
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 

@@ -13,9 +13,9 @@ from numba.extending import intrinsic
 
 from .gather import prefetch
 from .job import integer_fields, record_type
+from .places import clear
 from .simd import I64, LANES, VECTOR, Doubles, Vectors, address_of, broadcast, doubles, lowered, splat
 from .stage import stage
-from .tile import clear
 
 # HEIGHT * WIDTH sums and WIDTH + 1 operands fill the 32 or 16 registers.
 HEIGHT, WIDTH = (8, 3) if LANES == 8 else (4, 3)

@@ -4,16 +4,11 @@ import math
 
 from ...problem import Omit
 from .job import ROWS, Job
+from .places import clear
 from .simd import LANES, Vectors, any_lane, doubles, integers, splat, sqrt, where
 from .stage import call_at, stage
 
 _OMIT_IN_X = int(Omit.IN_X)
-
-
-@stage
-def clear(start: Vectors, count: int) -> None:
-    for i in range(count):
-        start[i] = splat(-0.0)  # with +0.0 LLVM calls memset, which is slow to start
 
 
 @stage
@@ -28,32 +23,6 @@ def prepare(job: Job, work: Vectors) -> None:
                 table[n * columns + c] = c * at.tile_step + n
         table = table + at.tile_rows * columns
     clear(work + (at.tile + at.columns * at.tile_step), (at.gram_rows - at.columns) * at.tile_step)
-
-
-@stage
-def locate(job: Job, work: Vectors, first: int, spacing: int) -> None:
-    """Point each lane at problem first + lane * spacing. Lanes past the end repeat the last."""
-    bases, index, start, last = integers(work + job.at.bases), job.index, job.start, job.count - 1
-    axes, axis_count = integers(job.axes), job.axis_count
-    addresses = job.x.address, job.y.address, job.weights.address, job.ridges.address
-    steps = job.x.batch_step, job.y.batch_step, job.weights.batch_step, job.ridges.batch_step
-    if not index and not axis_count:  # the same as below, but it vectorises
-        for operand in range(4):
-            for lane in range(LANES):
-                position = start + min(first + lane * spacing, last)
-                bases[operand * LANES + lane] = addresses[operand] + position * steps[operand]
-        return
-    for lane in range(LANES):
-        position = min(first + lane * spacing, last)
-        rest = integers(index)[position] if index else start + position
-        for operand in range(4):
-            bases[operand * LANES + lane] = addresses[operand]
-        for axis in range(axis_count):
-            rest, i = divmod(rest, axes[5 * axis])
-            for operand in range(4):
-                bases[operand * LANES + lane] += i * axes[5 * axis + 1 + operand]
-        for operand in range(4):
-            bases[operand * LANES + lane] += rest * steps[operand]
 
 
 @stage
@@ -76,7 +45,7 @@ def gather_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop
         out, table = tile + first * step, count_up + first * at.tile_rows
         if source.address:
             arguments = source, base, row, spacing, stop - 1, rows, columns, ahead, out, step, table, count_up
-            call_at(source.gather, arguments)
+            call_at(source.read, arguments)
 
 
 @stage

@@ -7,27 +7,15 @@ import ctypes
 import math
 from typing import Annotated, Any
 
-from numba.extending import register_jitable
-
 from ... import tolerances
 from ...problem import Omit
-from .cholesky import (
-    add_products,
-    back_substitute,
-    decompose,
-    inverse_diagonal,
-    judge_step,
-    load_ridges,
-    store,
-    substitute,
-)
+from .certificates import judge_cancellation, judge_rows, judge_step
+from .cholesky import back_substitute, decompose, inverse_diagonal, load_ridges, store, substitute
 from .job import CONTRACTION, RANK, RIDGE, ROWS, STATE_SIZE, USABLE, JobRecord, integer_fields, record_type, round_up
+from .places import clear, locate
+from .products import add_products
 from .simd import BLOCK, LANES, Vectors, any_lane, integers, splat, sqrt, to_single, where
 from .stage import call_at, stage
-from .tile import clear, locate
-
-judge_rows = register_jitable(tolerances.judge_rows)
-judge_cancellation = register_jitable(tolerances.judge_cancellation)
 
 RUN = 32  # columns centred and multiplied at a time, while they are in the cache
 _OMIT_IN_X = int(Omit.IN_X)
@@ -74,12 +62,12 @@ def load_rows(wide: Wide, work: Vectors) -> None:
     at, x, y, w, rows = job.at, job.x, job.y, job.weights, job.rows
     bases, count_up, roots = integers(work + at.bases), integers(work + at.tables), work + wide.roots
     if w.address:
-        call_at(w.gather, (w, bases + 2 * LANES, 0, 0, 0, rows, 1, 0, roots, 1, count_up, count_up))
+        call_at(w.read, (w, bases + 2 * LANES, 0, 0, 0, rows, 1, 0, roots, 1, count_up, count_up))
     total, count = splat(0.0), splat(0.0)
     for n in range(rows):
         line, weight = work + (at.tile + n * at.tile_step), roots[n] if w.address else splat(1.0)
-        call_at(x.gather, (x, bases, 0, 0, 0, at.features, 1, 2 * x.column_step, line + 1, 1, count_up, count_up))
-        call_at(y.gather, (y, bases + LANES, 0, 0, 0, at.targets, 1, 0, line + at.terms, 1, count_up, count_up))
+        call_at(x.read, (x, bases, 0, 0, 0, at.features, 1, 2 * x.column_step, line + 1, 1, count_up, count_up))
+        call_at(y.read, (y, bases + LANES, 0, 0, 0, at.targets, 1, 0, line + at.terms, 1, count_up, count_up))
         for lane in range(LANES):
             bases[lane] += x.column_step
             bases[LANES + lane] += y.column_step

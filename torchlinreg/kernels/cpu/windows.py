@@ -19,9 +19,10 @@ from ...tolerances import RANGE, RANK_MARGIN
 from .cholesky import load_ridges
 from .job import RIDGE, Job, JobRecord, integer_fields, record_type
 from .output import DOUBLE, INTEGER, SINGLE
+from .places import clear, locate
 from .simd import LANES, Integers, Vectors, doubles, integers, singles, splat, sqrt, to_single, where
 from .stage import stage
-from .tile import clear, load_tile, locate, prepare
+from .tile import load_tile, prepare
 
 # A sum of squares below this is dropped. A certified column's own is above 1 / RANGE.
 NEGLIGIBLE = 1e-290

@@ -4,10 +4,19 @@ A program writes to places of its own and reads nothing that its launch writes. 
 atomics and no barriers of ours, and the same call gives the same bits.
 """
 
-from ..portable import fused_dual, fused_inverse, least_norm, plan_evaluation, project, triangle
+from ..portable import (
+    fused_dual,
+    fused_inverse,
+    fused_orthogonal,
+    least_norm,
+    plan_evaluation,
+    plan_fit,
+    project,
+    triangle,
+)
 from .backend import fused_cholesky, fused_evaluate, moments, residual_products, row_gradients
 
 __all__ = [
-    "fused_cholesky", "fused_dual", "fused_evaluate", "fused_inverse", "least_norm", "moments",
-    "plan_evaluation", "project", "residual_products", "row_gradients", "triangle",
+    "fused_cholesky", "fused_dual", "fused_evaluate", "fused_inverse", "fused_orthogonal", "least_norm",
+    "moments", "plan_evaluation", "plan_fit", "project", "residual_products", "row_gradients", "triangle",
 ]  # fmt: skip

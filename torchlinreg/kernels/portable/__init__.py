@@ -6,7 +6,17 @@ a TF32 setting touches.
 
 from .elimination import least_norm
 from .gradients import fused_evaluate, fused_inverse, plan_evaluation, row_gradients
-from .passes import centred_rows, fused_cholesky, fused_dual, moments, project, residual_products, triangle
+from .passes import (
+    centred_rows,
+    fused_cholesky,
+    fused_dual,
+    fused_orthogonal,
+    moments,
+    plan_fit,
+    project,
+    residual_products,
+    triangle,
+)
 
 __all__ = [
     "centred_rows",
@@ -14,9 +24,11 @@ __all__ = [
     "fused_dual",
     "fused_evaluate",
     "fused_inverse",
+    "fused_orthogonal",
     "least_norm",
     "moments",
     "plan_evaluation",
+    "plan_fit",
     "project",
     "residual_products",
     "row_gradients",

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from ...problem import Problem, spans
 from ...solution import UNSETTLED, Solution
-from ...summaries import Moments, Projector, Triangle, triangulate
+from ...summaries import Moments, Projector, Triangle, merge, triangulate
 from ...tolerances import summation_noise
+from .. import routing
 
 
 def fused_cholesky(problem: Problem) -> None:
@@ -14,6 +15,14 @@ def fused_cholesky(problem: Problem) -> None:
 
 
 def fused_dual(problem: Problem) -> None:
+    return None
+
+
+def fused_orthogonal(problem: Problem) -> None:
+    return None
+
+
+def plan_fit(problem: Problem) -> None:
     return None
 
 
@@ -45,6 +54,22 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
 
 
 def triangle(problem: Problem) -> Triangle:
+    """The triangle of any number of rows, from a tree of merges."""
+    segment = max(routing.SEGMENT_ROWS, 8 * problem.features)
+    if problem.rows <= segment:
+        return _short_triangle(problem)
+    segments = problem.rows // segment
+    if segments > 1 and problem.rows * (problem.features + problem.targets) > problem.work_space:
+        middle = segments // 2 * segment
+        parts = [triangle(problem.row_range(half)) for half in (slice(middle), slice(middle, None))]
+    else:
+        parts = [_short_triangle(problem.segments(segment))]
+        if problem.rows % segment:
+            parts.append(_short_triangle(problem.row_range(slice(segments * segment, None))))
+    return merge(parts, problem.count, problem.features)
+
+
+def _short_triangle(problem: Problem) -> Triangle:
     rows, _ = centred_rows(problem)
     return rows._replace(factor=triangulate(rows.factor, problem.features))
 

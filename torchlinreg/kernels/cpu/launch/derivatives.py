@@ -22,7 +22,8 @@ def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tens
     at = layout_for(problem, problem.rows)
     cost = fit_cost(at, problem.rows) + right.shape[1] * at.terms**2
     # The other way is through torch, whose overhead outweighs some idle lanes.
-    if not fills_lanes(problem, at, cost, routing.TORCH_COST):
+    large = problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES
+    if large or not fills_lanes(problem, cost, routing.TORCH_COST):
         return None
     from ..inverse import InverseRecord
 

@@ -1,7 +1,8 @@
 """Describe a problem and its results to a kernel."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import ACCURACY
 from ... import routing
+from ..copying import copy_for
 from ..gather import gather_for
 from ..job import JobRecord, LayoutRecord, OperandRecord
 from ..narrow import Shape, narrow_for
@@ -20,32 +22,40 @@ from ..strided import STEP, Source
 PREFETCH_BYTES = 12288
 
 
-def describe(problem: Problem, at: LayoutRecord) -> JobRecord:
+def describe(problem: Problem, at: LayoutRecord, dense: bool = False) -> JobRecord:
     """The job's fields that all kernels read. `problem` must outlive the job."""
-    job = JobRecord()
+    job, reader = JobRecord(), copy_for if dense else gather_for
     job.at, job.count, job.rows = at, problem.count, problem.rows
     job.intercept, job.omit, job.cutoff = problem.intercept, problem.omit, problem.cutoff
-    job.x, job.y = _operand(problem.X), _operand(problem.y)
+    job.x, job.y = _operand(problem.X, reader), _operand(problem.y, reader)
     if problem.weights is not None:
-        job.weights = _operand(problem.weights)
+        job.weights = _operand(problem.weights, reader)
     if isinstance(problem.ridge, Tensor):
-        job.ridges = _operand(problem.ridge)
-    else:
-        job.ridge = problem.ridge
+        job.ridges = _operand(problem.ridge, None)
     job.first_accuracy = job.accuracy = ACCURACY[problem.dtype]
     if problem.dtype is torch.float32:
         # Any usable row will do as the shift, with nine digits to spare.
         job.single = job.shift_rows = 1
     else:
         job.shift_rows = min(max(4, problem.features), at.tile_rows)
-    if isinstance(problem.index, range):
-        job.start = problem.index.start
-    elif problem.index is not None:
-        job.kept_index = problem.index.contiguous()
-        job.index = job.kept_index.data_ptr()
     if len(problem.batch) > 1:
         _describe_axes(job, problem)
+    point_at(job, problem)
     return job
+
+
+def point_at(job: JobRecord, problem: Problem) -> None:
+    """The fields in which problems of one form differ."""
+    job.x.address, job.y.address, index = problem.X.data_ptr(), problem.y.data_ptr(), problem.index
+    if problem.weights is not None:
+        job.weights.address = problem.weights.data_ptr()
+    if isinstance(problem.ridge, Tensor):
+        job.ridges.address = problem.ridge.data_ptr()
+    else:
+        job.ridge = problem.ridge
+    job.kept_index = index.contiguous() if isinstance(index, Tensor) else None
+    job.index = 0 if job.kept_index is None else job.kept_index.data_ptr()
+    job.start = index.start if isinstance(index, range) else 0
 
 
 def direct_output(job: JobRecord, solution: Solution) -> None:
@@ -86,13 +96,11 @@ def sources(job: JobRecord, problem: Problem, down_rows: bool) -> tuple[Source, 
     return tuple(found)
 
 
-def _operand(tensor: Tensor) -> OperandRecord:
-    dtype, steps = tensor.dtype, tensor.stride()
-    item = dtype.itemsize
+def _operand(tensor: Tensor, reader: Callable[[torch.dtype], Any] | None) -> OperandRecord:
+    steps, item = tensor.stride(), tensor.itemsize
     batch_step = steps[0] * item if len(steps) == 3 and tensor.shape[0] > 1 else 0
-    return OperandRecord(
-        tensor.data_ptr(), gather_for(dtype).address, item, batch_step, steps[-2] * item, steps[-1] * item
-    )
+    read = reader(tensor.dtype).address if reader else 0
+    return OperandRecord(0, read, item, batch_step, steps[-2] * item, steps[-1] * item)
 
 
 def batch_steps(batch: tuple[int, ...], tensors: Sequence[object]) -> list[list[int]]:

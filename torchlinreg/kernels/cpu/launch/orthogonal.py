@@ -1,45 +1,106 @@
-"""Launch the kernels of the careful rungs."""
+"""Prepare and launch the kernels of the careful rungs."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ....devices import CPU
 from ....problem import Problem
+from ....solution import Solution
 from ....summaries import Elimination, Triangle
-from ... import portable, routing
-from ..schedule import new_doubles, run, run_groups, task_size
+from ....tolerances import fit_slack
+from ... import routing
+from ..dense.record import EliminationRecord, EliminationsRecord
+from ..job import round_up
+from ..matmul import WIDTH
+from ..schedule import new_doubles, run, task_size
 from ..simd import LANES
-from .describe import describe
-from .sizes import fit_cost, layout_for
+from .dense import Dense, Phase, place
+from .prepared import Prepared, remembered
+from .sizes import vectors
+
+TILE_ROWS = 128
+# So many tiles are folded into one triangle, and so many of those into the next. More would round too much.
+FAN = 16
+
+
+def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
+    if not problem.features or (routing.is_wide(problem) and problem.has_ridge):
+        return None
+    return _prepare_answer(problem).solve(problem)
 
 
 def triangle(problem: Problem) -> Triangle:
-    features, count = problem.features, problem.count
-    at = layout_for(problem, problem.rows)
-    cost = 4 * fit_cost(at, problem.rows)
-    lanes_idle = count < LANES // 2 and cost > 10 * routing.LAUNCH_COST
-    if features > routing.MAX_HOUSEHOLDER_FEATURES or lanes_idle:
-        return portable.triangle(problem)
-    job = describe(problem, at)
-    out, totals = new_doubles(count, features + 2, at.columns - 1), new_doubles(count, 3)
-    job.sums, job.estimates = out.data_ptr(), totals.data_ptr()
-    run_groups("householder.reduce_batch", job, job, cost, job.at.size)
-    weight, pair_weight, rows = totals.unbind(1)
-    return Triangle(out[:, :-2], out[:, -2], out[:, -1], weight, pair_weight, rows.long())
+    count, problem = problem.count, replace(problem, ridge=0.0)
+    out, totals = new_doubles(count, problem.features + 2, problem.features + problem.targets), new_doubles(count, 3)
+    if count:
+        _prepare_triangle(problem).run(problem, out_coef=out, out_counts=totals)
+    weight, rows, pair_weight = totals.unbind(1)
+    return Triangle(out[:, 1:-1], out[:, 0], out[:, -1], weight, pair_weight, rows.long())
 
 
 def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
-    from ..elimination import EliminationRecord
-
     small = Elimination(*(part.contiguous() for part in small))
     (count, rows, columns), features = small.factor.shape, small.floors.shape[1]
-    coef = new_doubles(count, columns - features, features)
-    ranks = torch.empty(count, dtype=torch.int64, device="cpu")
-    job = EliminationRecord(count=count, rows=rows, features=features, targets=columns - features)
-    job.slots, job.coef, job.ranks = min(rows, features), coef.data_ptr(), ranks.data_ptr()
-    for name, part in small._asdict().items():
-        setattr(job, name, part.data_ptr())
-    job.allot()
-    cost = 1000 + columns * job.slots * (rows + 50)
-    job.task_size = task_size(count, cost)
-    run("elimination.least_norm", job, -(-count // job.task_size), cost * job.task_size, job.size)
+    coef, ranks = new_doubles(count, columns - features, features), torch.empty(count, dtype=torch.int64, device=CPU)
+    layout, cost = _layout(rows, features, columns - features, triangular=False)
+    job = EliminationsRecord(layout, count, task_size(count, cost), *(t.data_ptr() for t in (*small, coef, ranks)))
+    run("dense.elimination.least_norm", job, -(-count // job.task_size), cost * job.task_size, layout.size * LANES)
     return coef, ranks
+
+
+@remembered
+def _prepare_triangle(problem: Problem) -> Prepared:
+    dense, phases = _reducing(problem, EliminationRecord(), 0)
+    return dense.prepared([*phases, ("householder.write_triangle", 1, 0)])
+
+
+@remembered
+def _prepare_answer(problem: Problem) -> Prepared:
+    wide = routing.is_wide(problem)
+    small, cost = _layout(problem.rows if wide else problem.features, problem.features, problem.targets, not wide)
+    dense, phases = _reducing(problem, small, cost, wide)
+    dense.record.small, dense.record.slack = small, fit_slack(problem.cutoff)
+    return dense.prepared([("answer.answer_rows", 1, 0)] if wide else [*phases, ("answer.answer_triangle", 1, 0)])
+
+
+def _reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool = False) -> tuple[Dense, list[Phase]]:
+    """The layout for QR, or with `whole` for all the rows in one tile. `cost` is that of solving `small`."""
+    rows, features, width = problem.rows, problem.features, vectors(problem.features + problem.targets)
+    dense = Dense(problem, 1000 + cost + rows * (20 * width + (0 if whole else features * (width + 6))))
+    record, step = dense.record, width | 1
+    record.step, record.y_at = step, features
+    record.tile_rows = round_up(max(1, rows if whole else min(rows, TILE_ROWS)), LANES)
+    if not whole:
+        record.sums_size, record.level_rows = (features + 2) * step + 1, max(FAN * TILE_ROWS, 8 * features)
+        longest = min(FAN * record.level_rows, max(TILE_ROWS, rows * routing.SLICE_COST // dense.cost))
+        dense.split(rows, LANES, longest, max(TILE_ROWS, 2 * features), record.sums_size * LANES)
+    second = record.sums_size * (record.segment_length > record.level_rows)
+    work = dict(weights=record.tile_rows // LANES, roots=record.tile_rows // LANES, tile=(record.tile_rows + 1) * step)
+    work |= dict(scratch=max(small.size, 3 + (1 + WIDTH) * LANES + record.tile_rows + 1), other=step + 1 + second)
+    dense.allot(work, dict(origin=step, drift=step, left=step, right=step, sums=record.segments * record.sums_size))
+    return dense, [
+        ("householder.reduce_segment", record.segments, 0),
+        ("householder.merge_segments", record.segments > 1, 0),
+    ]
+
+
+def _layout(rows: int, features: int, targets: int, triangular: bool) -> tuple[EliminationRecord, int]:
+    """The work space of `dense.elimination` for a factor of this size, and the cost of solving it."""
+    slots, columns = min(rows, features), features + targets
+    small = EliminationRecord(rows, features, targets, slots, triangular, vectors(columns), round_up(vectors(rows), 2))
+    small.line_step = (small.row_width + vectors(slots)) | 1
+    numbers = dict(
+        scales=columns, spreads=columns, reciprocals=features, inverse=features,
+        clean=features * slots,  # the coefficients of dependent columns, without those that are noise
+        table=columns * slots,  # the same in the units of the norm, for the targets too
+        gram=slots * slots, units=features, variances=slots, status=columns,
+        order=2 * features,  # the basis, then the dependent columns; twice, for the exchanges
+        vectors=2 * features + slots,
+    )  # fmt: skip
+    sizes = dict(
+        scaled=rows * (small.width | 1), lines=(columns + 1) * small.line_step, panel=features * WIDTH * triangular
+    )
+    small.size = place(small, 0, sizes | {name: vectors(size) for name, size in numbers.items()})
+    return small, 2000 + columns * slots * (rows // 4 + 40)

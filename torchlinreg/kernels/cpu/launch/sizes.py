@@ -32,16 +32,30 @@ def fit_cost(at: LayoutRecord, rows: int) -> int:
     return row_cost(at) * int(rows + at.terms + 16)
 
 
-def fills_lanes(problem: Problem, at: LayoutRecord, cost: int, overhead: int = routing.LAUNCH_COST) -> bool:
-    """Whether a problem in each lane, at `cost` for all lanes, beats each problem's rows in the lanes.
+def vectors(numbers: int) -> int:
+    return -(-numbers // LANES)
+
+
+def dense_cost(problem: Problem, solving: bool = True, narrow: bool = False) -> int:
+    """The work of a dense kernel on one problem: its products, and if `solving` the rest."""
+    wide = solving and routing.is_dual(problem)
+    length, order = (problem.features, problem.rows) if wide else (problem.rows, problem.features)
+    width, targets = vectors(order), problem.targets
+    each = (order + LANES) * width // 2 + targets * (width + 1) + 8 * (width + 2)
+    if narrow:
+        each = row_cost(layout_for(problem, LONG_TILE)) // LANES
+    solve = order * width * (order // 3 + 20 + targets) + 100 * (order + targets)
+    return 1500 + length * each + solving * solve
+
+
+def fills_lanes(problem: Problem, cost: int, overhead: int = 0) -> bool:
+    """Whether a problem in each lane, at `cost` for all lanes, beats one problem at a time.
 
     `overhead` is what that other way costs before it reads a row.
     """
-    if problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES:
+    if routing.is_resummed(problem) or (problem.count < routing.MIN_LANE_PROBLEMS and not overhead):
         return False
-    if cost <= overhead:
-        return True
-    # Idle lanes and threads cost as much as busy ones; each problem apart has its lanes to add up.
-    rounds = problem.count / LANES / threads.available()
-    apart = 1.15 * cost + routing.LAUNCH_COST + 8 * LANES * at.gram_rows * at.gram_step
-    return bool(math.ceil(rounds) * cost <= rounds * apart + overhead)
+    # Idle lanes and threads cost as much as busy ones.
+    team = max(1, min(threads.available(), problem.count * cost // (LANES * routing.THREAD_COST)))
+    rounds = math.ceil(problem.count / LANES / team)
+    return bool(rounds * cost <= routing.LANE_BIAS * problem.count * dense_cost(problem) / team + overhead)

@@ -1,0 +1,56 @@
+"""The last step of the careful rungs, from a problem's triangle to its results, as `solvers.orthogonal` does it."""
+
+import math
+
+from ....solution import UNSETTLED
+from ..places import ridge_of
+from ..simd import LANES, Doubles, Vectors, any_lane, doubles, lane_numbers, magnitude, splat, where
+from ..stage import stage
+from .elimination import solve_small
+from .householder import load_centred
+from .record import Dense
+from .results import write_fits
+
+
+@stage
+def answer(
+    dense: Dense, work: Vectors, state: Vectors, problem: int, factor: Vectors, origin: Vectors, drift: Vectors,
+    totals: Doubles,
+) -> None:  # fmt: skip
+    job, small, features, step = dense.job, dense.small, dense.features, dense.step
+    floors, poison, finite = state + dense.left, state + dense.right, math.isfinite(totals[0])
+    for v in range(small.width):
+        total = splat(0.0)
+        for i in range(small.rows):
+            total += factor[i * step + v] * 0.0
+        poison[v], floors[v] = total, magnitude(origin[v]) * math.sqrt(totals[2])
+        finite &= not any_lane(where(lane_numbers() < float(features - v * LANES), total, 0.0) != 0.0)
+    rank, coef, line = UNSETTLED, doubles(state + dense.coef), dense.coef_step * LANES
+    if finite:
+        most = features if ridge_of(job, work) > 0 else int(totals[1]) - job.intercept
+        scratch = work + dense.at_scratch
+        rank = solve_small(
+            small, scratch, doubles(factor), step * LANES, doubles(floors), job.cutoff, dense.slack, most, coef, line
+        )
+    for k in range(dense.targets):
+        offset = doubles(drift)[features + k] + doubles(poison)[features + k]
+        for j in range(features if finite else 0):
+            offset -= coef[k * line + j] * doubles(drift)[j]
+        doubles(state + dense.offsets)[k] = offset
+        doubles(state + dense.ranks)[k] = rank if math.isfinite(offset) else UNSETTLED
+    write_fits(dense, state, problem, 0, dense.targets, origin, doubles(origin) + features, totals[1])
+
+
+@stage
+def answer_triangle(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    origin = state + dense.sums
+    drift = origin + (dense.features + 1) * dense.step
+    answer(dense, work, state, problem, origin + dense.step, origin, drift, doubles(drift + dense.step))
+
+
+@stage
+def answer_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """A wide problem's rows stand in for its triangle."""
+    origin, drift, totals = state + dense.origin, state + dense.drift, doubles(state + dense.scalars)
+    load_centred(dense, work, 0, dense.job.rows, origin, drift, totals)
+    answer(dense, work, state, problem, work + dense.at_tile, origin, drift, totals)

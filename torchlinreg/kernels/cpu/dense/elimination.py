@@ -1,0 +1,168 @@
+"""The rank and the answer of a small problem. `portable.elimination` explains the method.
+
+`scaled` is the factor with each column over its rounding scale. `lines` has a line for each column:
+what the basis leaves of it, then from vector `row_width` on its coefficients on the basis.
+"""
+
+import math
+
+import torch
+
+from ....tolerances import DOUBLE_CUTOFF, RANK_MARGIN, TIE
+from ..copying import reader_for
+from ..job import VECTOR_BYTES
+from ..matmul import WIDTH
+from ..places import clear
+from ..simd import LANES, Doubles, Vectors, address_of, doubles, integers, magnitude, splat, sqrt, sum_lanes, where
+from ..stage import stage
+from .least_norm import BASIS, DEPENDENT, OPEN, try_units
+from .record import PANEL, Eliminations, Small
+from .rows import copy_doubles, transpose
+from .triangular import back_substitute, invert_panel
+
+read = reader_for(torch.float64)
+
+
+@stage
+def scale_columns(small: Small, work: Vectors, factor: Doubles, step: int, floors: Doubles) -> None:
+    scaled, width = work + small.scaled, small.width | 1
+    for v in range(small.width):
+        floor, count = (
+            read(address_of(floors + v * LANES), small.features - v * LANES),
+            small.features + small.targets - v * LANES,
+        )
+        largest, squares = where(floor > 1e-300, floor, 1e-300), splat(0.0)
+        for i in range(small.rows):
+            scaled[i * width + v] = value = read(address_of(factor + (i * step + v * LANES)), count)
+            largest = where(magnitude(value) > largest, magnitude(value), largest)
+        shrink = 1.0 / largest
+        for i in range(small.rows):
+            scaled[i * width + v] = value = scaled[i * width + v] * shrink
+            squares += value * value
+        scale = sqrt(squares + (floor * shrink) * (floor * shrink))
+        shrink = where(scale != 0.0, 1.0 / scale, 0.0)
+        for i in range(small.rows):
+            scaled[i * width + v] *= shrink
+        work[small.scales + v], work[small.spreads + v] = (
+            where(scale != 0.0, scale * largest, 1.0),
+            sqrt(squares) * shrink,
+        )
+
+
+@stage
+def solve_if_full_rank(small: Small, work: Vectors, cutoff: float, coef: Doubles, coef_step: int) -> bool:
+    """For a triangle, with the sufficient test of `solvers.orthogonal`. Most that fail it show so on the diagonal."""
+    features, upper, step = small.features, doubles(work + small.scaled), (small.width | 1) * LANES
+    reciprocals, z, scales = doubles(work + small.reciprocals), work + small.panel, doubles(work + small.scales)
+    for j in range(features):
+        if not abs(upper[j * step + j]) > cutoff:
+            return False
+        reciprocals[j] = 1.0 / upper[j * step + j]
+    for first in range(0, features, PANEL):
+        invert_panel(upper, step, PANEL, reciprocals, z, first, features, work + small.inverse)
+    fragility = 0.0
+    for j in range(features):
+        fragility += math.sqrt(doubles(work + small.inverse)[j])
+    if not fragility * cutoff < RANK_MARGIN:
+        return False
+    for first in range(0, small.targets, PANEL):
+        count, targets = min(PANEL, small.targets - first), address_of(upper + (features + first))
+        clear(z, features * WIDTH)
+        copy_doubles(targets, 8 * step, 8, address_of(z), WIDTH * VECTOR_BYTES, features, count)
+        back_substitute(upper, step, PANEL, reciprocals, z, (count + LANES - 1) // LANES, features)
+        for k in range(first, first + count):
+            for j in range(features):
+                coef[k * coef_step + j] = doubles(z + j * WIDTH)[k - first] * (scales[features + k] / scales[j])
+    return True
+
+
+@stage
+def eliminate(small: Small, work: Vectors, cutoff: float, max_rank: int) -> int:
+    """Sort the columns into a basis and those that depend on it. Returns the rank."""
+    features, columns, slots, width, step = (
+        small.features,
+        small.features + small.targets,
+        small.slots,
+        small.row_width,
+        small.line_step,
+    )
+    status, order, variances = (
+        integers(work + small.status),
+        integers(work + small.order),
+        doubles(work + small.variances),
+    )
+    clear(work + small.lines, (columns + 1) * step)
+    transpose(doubles(work + small.scaled), small.width | 1, doubles(work + small.lines), step, columns, small.rows)
+    for c in range(columns):
+        status[c] = OPEN
+    rank, dependents, inverse, pivot = 0, 0, 0.0, work + (small.lines + columns * step)  # zeros, for the first round
+    while True:
+        best, best_squares = -1, 0.0
+        for c in range(columns):
+            if status[c] != OPEN:
+                continue
+            line, even, odd = work + (small.lines + c * step), splat(0.0), splat(0.0)
+            for v in range(0, width, 2):
+                even, odd = even + line[v] * pivot[v], odd + line[v + 1] * pivot[v + 1]
+            share, even, odd, sizes = sum_lanes(even + odd) * inverse, splat(0.0), splat(0.0), splat(0.0)
+            for v in range(0, width, 2):
+                line[v], line[v + 1] = a, b = line[v] - pivot[v] * share, line[v + 1] - pivot[v + 1] * share
+                even, odd = even + a * a, odd + b * b
+            for v in range(width, width + (rank + LANES - 1) // LANES):
+                line[v] = a = line[v] - pivot[v] * share
+                sizes += magnitude(a)
+            if c >= features:
+                continue
+            squares, size = sum_lanes(even + odd), 1.0 + sum_lanes(sizes)
+            if squares <= (cutoff * size) ** 2 or rank >= min(max_rank, slots):
+                dependents += 1
+                status[c], order[features - dependents] = DEPENDENT, c
+                noise, table = (2 * math.sqrt(squares) + DOUBLE_CUTOFF * size) ** 2, doubles(line + width)
+                for i in range(rank):
+                    doubles(work + small.clean)[c * slots + i] = (
+                        table[i] if table[i] ** 2 > noise * variances[i] else 0.0
+                    )
+                for i in range(rank, slots):
+                    doubles(work + small.clean)[c * slots + i] = 0.0
+            elif squares * (1 - TIE * c) > best_squares * (1 - TIE * best):
+                best, best_squares = c, squares
+        if best < 0:
+            return rank
+        pivot, inverse = work + (small.lines + best * step), 1.0 / best_squares
+        status[best], order[rank], doubles(pivot + width)[rank], variances[rank] = BASIS, best, -1.0, 0.0
+        rank += 1
+        for i in range(rank):
+            variances[i] += doubles(pivot + width)[i] ** 2 * inverse
+
+
+@stage
+def solve_small(
+    small: Small, work: Vectors, factor: Doubles, step: int, floors: Doubles, cutoff: float, slack: float,
+    max_rank: int, coef: Doubles, coef_step: int,
+) -> int:  # fmt: skip
+    """Fill a line of `coef` for each target, and return the rank. These steps count numbers."""
+    features, order, scales = small.features, integers(work + small.order), doubles(work + small.scales)
+    scale_columns(small, work, factor, step, floors)
+    if small.triangular and max_rank >= features and solve_if_full_rank(small, work, cutoff, coef, coef_step):
+        return features
+    rank = eliminate(small, work, cutoff, max_rank)
+    for k in range(small.targets):  # the answer on the basis alone, should no attempt hold
+        basic = doubles(work + (small.lines + (features + k) * small.line_step + small.row_width))
+        for j in range(features):
+            coef[k * coef_step + order[j]] = basic[j] * (scales[features + k] / scales[order[j]]) if j < rank else 0.0
+    for attempt in range(3 if 0 < rank < features else 0):
+        if try_units(small, work, rank, attempt, cutoff, slack, coef, coef_step):
+            break
+    return rank
+
+
+@stage
+def least_norm(job: Eliminations, work: Vectors, task: int, fresh: bool) -> None:
+    """The kernel of `Backend.least_norm`. A task is `task_size` consecutive problems."""
+    small = job.small
+    features, columns = small.features, small.features + small.targets
+    for i in range(task * job.task_size, min((task + 1) * job.task_size, job.count)):
+        factor, floors = doubles(job.factor) + i * small.rows * columns, doubles(job.floors) + i * features
+        cutoff, slack, most = doubles(job.cutoffs)[i], doubles(job.slacks)[i], integers(job.max_ranks)[i]
+        coef = doubles(job.coef) + i * small.targets * features
+        integers(job.ranks)[i] = solve_small(small, work, factor, columns, floors, cutoff, slack, most, coef, features)

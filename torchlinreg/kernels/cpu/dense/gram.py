@@ -1,0 +1,55 @@
+"""The lower triangle of a Gram matrix, summed in segments and bands."""
+
+import math
+
+from ..matmul import WIDTH, multiply
+from ..places import clear
+from ..simd import LANES, Vectors, doubles, integers
+from ..stage import stage
+from .record import DESIGN, KNOWN, Dense
+
+# So many columns of a tile stay in a 1 MB cache while the others pass by.
+CACHED_LINES = 48 * LANES
+
+
+@stage
+def band_edge(dense: Dense, band: int) -> int:
+    """Where a band of lines starts. All bands hold about as many products. The last ends on half a vector."""
+    if band == dense.bands:
+        return (dense.order + LANES // 2 - 1) // (LANES // 2) * (LANES // 2)
+    return int(dense.order * math.sqrt(band / dense.bands)) // LANES * LANES
+
+
+@stage
+def clear_lines(gram: Vectors, step: int, first: int, stop: int) -> None:
+    for i in range(first, stop):
+        clear(gram + i * step, i // LANES + 1)
+
+
+@stage
+def add_gram(tile: Vectors, step: int, rows: int, first: int, stop: int, gram: Vectors, gram_step: int) -> None:
+    """gram[i, j] += tile[:, i] @ tile[:, j] for the lines i from `first` to `stop`, up to the diagonal's vector."""
+    for top in range(first, stop, CACHED_LINES):
+        bottom = min(top + CACHED_LINES, stop)
+        for v in range(0, (bottom + LANES - 1) // LANES, WIDTH):
+            for width in range(1, WIDTH + 1):  # the strip widens along the diagonal
+                i = max(top, (v + width - 1) * LANES)
+                height = (bottom if width == WIDTH else min(bottom, (v + width) * LANES)) - i
+                if height > 0:
+                    left, out = doubles(tile) + i, gram + (i * gram_step + v)
+                    multiply(left, 1, step * LANES, tile + v, step, out, gram_step, height, rows, width, 1.0, True)
+
+
+@stage
+def add_segments(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """Add the segments' new sums into the first, in a tree. Each band takes a share."""
+    known, size = integers(state)[KNOWN], dense.sums_size
+    first = dense.y_lines if refinement or known == DESIGN else size if known else 0
+    start, stop = first + (size - first) * step // dense.bands, first + (size - first) * (step + 1) // dense.bands
+    gap = 1
+    while gap < dense.segments:
+        for segment in range(0, dense.segments - gap, 2 * gap):
+            mine, theirs = state + (dense.sums + segment * size), state + (dense.sums + (segment + gap) * size)
+            for v in range(start, stop):
+                mine[v] += theirs[v]
+        gap *= 2

@@ -1,0 +1,172 @@
+"""Reduce rows to their `Triangle` by blocked Householder QR, a tile at a time.
+
+A triangle is D + 2 lines of `step` vectors: its origin, its factor and its drift. Then comes a
+vector that starts with the weight, the count of rows and the pair weight. A tile has y right after X.
+"""
+
+import math
+
+from ..job import VECTOR_BYTES
+from ..matmul import WIDTH, multiply
+from ..places import clear, ridge_of
+from ..simd import LANES, Doubles, Vectors, address_of, doubles, lane_numbers, power_of_two, splat, where
+from ..stage import stage
+from .record import Dense
+from .rows import centre_tile, copy_doubles, find_means, load_tile
+
+# A panel's columns are scaled to about 1. What is left of one that others explain shrinks by eps
+# with each reflection, and is dropped once its square is below this.
+NEGLIGIBLE = 1e-60
+# The scratch space: the reflections' leads and factors, their products, their effect on a strip, and themselves.
+LEADS, FACTORS, SCALES, PRODUCTS, EFFECT, PANEL = 0, 1, 2, 3, 3 + LANES, 3 + LANES + LANES * WIDTH
+
+
+@stage
+def reflect_panel(top: Vectors, column: Vectors, step: int, rows: int, height: int, scratch: Vectors) -> None:
+    """Fold one vector of the tile's columns into the factor's diagonal block `top`.
+
+    Reflection j is I + factor [lead e_j; v] [lead e_j; v]^T, and v stays in lane j of the panel.
+    """
+    panel, size, lane = scratch + PANEL, splat(0.0), lane_numbers()
+    for n in range(rows + height):
+        power = power_of_two(column[n * step] if n < rows else top[(n - rows) * step])
+        size = where(power > size, power, size)
+    size = where(size > 0.0, size, 1.0)
+    scratch[SCALES] = scale = 1.0 / size
+    for n in range(rows):
+        panel[n] = column[n * step] * scale
+    for j in range(height):
+        v, a, b, c, d = doubles(panel) + j, splat(0.0), splat(0.0), splat(0.0), splat(0.0)
+        for n in range(rows % 4):
+            a += panel[n] * v[n * LANES]
+        for n in range(rows % 4, rows, 4):
+            a, b = a + panel[n] * v[n * LANES], b + panel[n + 1] * v[(n + 1) * LANES]
+            c, d = c + panel[n + 2] * v[(n + 2) * LANES], d + panel[n + 3] * v[(n + 3) * LANES]
+        scratch[PRODUCTS + j] = products = (a + b) + (c + d)
+        head, tail = doubles(top + j * step)[j] * doubles(scratch + SCALES)[j], doubles(scratch + (PRODUCTS + j))[j]
+        if tail < NEGLIGIBLE:
+            doubles(scratch + LEADS)[j] = doubles(scratch + FACTORS)[j] = 0.0
+            continue
+        diagonal = -math.copysign(math.sqrt(head * head + tail), head)
+        lead, line = head - diagonal, top[j * step] * scale
+        factor, unit = 1.0 / (diagonal * lead), power_of_two(splat(lead))
+        effect = (products + line * lead) * factor
+        top[j * step] = where(lane > float(j), line + effect * lead, where(lane == float(j), diagonal, 0.0)) * size
+        # The same update brings v to a norm of about 1, so that its products with the other columns stay in range.
+        effect = where(lane > float(j), effect, where(lane == float(j), 1.0 / unit - 1.0, 0.0))
+        for n in range(rows):
+            panel[n] += effect * v[n * LANES]
+        scratch[PRODUCTS + j] = products / unit
+        scratch[LEADS] = where(lane == float(j), lead / unit, scratch[LEADS])
+        scratch[FACTORS] = where(lane == float(j), unit * factor * unit, scratch[FACTORS])
+
+
+@stage
+def fold(dense: Dense, triangle: Vectors, tile: Vectors, rows: int, first: int, scratch: Vectors) -> None:
+    """Fold `rows` lines into the factor. They are zero before column `first`, and are overwritten."""
+    step, width = dense.step, (dense.features + dense.targets + LANES - 1) // LANES
+    panel, effect = doubles(scratch + PANEL), scratch + EFFECT
+    for p in range(first // LANES, dense.x_width):
+        top, height = triangle + (1 + p * LANES) * step, min(LANES, dense.features - p * LANES)
+        reflect_panel(top + p, tile + p, step, rows, height, scratch)
+        for strip in range(p + 1, width, WIDTH):
+            count = min(WIDTH, width - strip)
+            multiply(panel, 1, LANES, tile + strip, step, effect, WIDTH, LANES, rows, count, 1.0, False)
+            for j in range(height):
+                lead, products = doubles(scratch + LEADS)[j], doubles(scratch + (PRODUCTS + j))
+                for v in range(count):
+                    line = top[j * step + strip + v]
+                    value = effect[j * WIDTH + v] + line * lead
+                    for i in range(j):
+                        value += effect[i * WIDTH + v] * products[i]
+                    effect[j * WIDTH + v] = value = value * doubles(scratch + FACTORS)[j]
+                    top[j * step + strip + v] = line + value * lead
+            multiply(panel, LANES, 1, effect, WIDTH, tile + strip, step, rows, height, count, 1.0, True)
+
+
+@stage
+def join_means(dense: Dense, triangle: Vectors, origin: Vectors, drift: Vectors, totals: Doubles) -> None:
+    """Move the triangle's mean to that of both sets of rows. `origin` becomes the row that stands for the gap."""
+    own_drift, own = triangle + (dense.features + 1) * dense.step, doubles(triangle + (dense.features + 2) * dense.step)
+    weight, swap = own[0] + totals[0], totals[0] > own[0]
+    share = (own[0] if swap else totals[0]) / weight if weight else 0.0
+    between = share * (totals[0] if swap else own[0])
+    for v in range((dense.features + dense.targets + LANES - 1) // LANES):
+        gap = (origin[v] - triangle[v]) + (drift[v] - own_drift[v])
+        base, rest = (origin[v], drift[v] - gap * share) if swap else (triangle[v], own_drift[v] + gap * share)
+        triangle[v] = base + rest
+        own_drift[v], origin[v] = (base - triangle[v]) + rest, gap * math.sqrt(between)
+    heavy, light = (totals[2], own[2]) if swap else (own[2], totals[2])
+    own[0], own[1], own[2] = weight, own[1] + totals[1], heavy * (1 - share) + light * share + 2 * between
+
+
+@stage
+def absorb(dense: Dense, triangle: Vectors, other: Vectors, scratch: Vectors) -> None:
+    """Fold one triangle into another, and spoil it."""
+    features, step = dense.features, dense.step
+    join_means(dense, triangle, other, other + (features + 1) * step, doubles(other + (features + 2) * step))
+    for line in range(0, features + 1, dense.tile_rows):
+        fold(dense, triangle, other + line * step, min(dense.tile_rows, features + 1 - line), max(0, line - 1), scratch)
+
+
+@stage
+def load_centred(
+    dense: Dense, work: Vectors, row: int, rows: int, origin: Vectors, drift: Vectors, totals: Doubles
+) -> None:
+    """Fill the tile with weighted rows about their own mean. `totals` are as in a triangle."""
+    tile, weights = work + dense.at_tile, doubles(work + dense.at_weights)
+    width = (dense.features + dense.targets + LANES - 1) // LANES
+    load_tile(dense, work, row, rows, 0, dense.targets, totals)
+    find_means(tile, dense.step, rows, width, weights, totals[0] if dense.job.intercept else 0.0, origin, drift)
+    centre_tile(tile, dense.step, rows, width, doubles(work + dense.at_roots), origin, drift)
+    pairs, before, share = 0.0, 0.0, 1.0 / totals[0]
+    for n in range(rows if dense.job.weights.address and totals[0] else 0):
+        pairs, before = pairs + weights[n] * before, before + weights[n] * share
+    totals[2] = 2 * pairs if dense.job.weights.address else max(totals[1] - 1, 0.0)
+
+
+@stage
+def reduce_segment(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """Each `level_rows` rows make a triangle of their own first, which bounds the rounding.
+
+    Unless `job.ridge` is 0, the penalty lies on top, where one that dwarfs the data leaves it all its digits.
+    """
+    total, tile, scratch = state + (dense.sums + step * dense.sums_size), work + dense.at_tile, work + dense.at_scratch
+    start, stop = step * dense.segment_length, min((step + 1) * dense.segment_length, dense.job.rows)
+    drift, totals = work + dense.at_other, doubles(work + (dense.at_other + dense.step))
+    clear(total, dense.sums_size)
+    root = 0.0 if step else math.sqrt(ridge_of(dense.job, work))
+    for j in range(dense.features if root else 0):
+        doubles(total + (1 + j) * dense.step)[j] = root
+    for level in range(start, stop, dense.level_rows):
+        triangle, end = total if level == start else drift + (dense.step + 1), min(level + dense.level_rows, stop)
+        clear(triangle, 0 if level == start else dense.sums_size)
+        for row in range(level, end, dense.tile_rows):
+            rows = min(dense.tile_rows, end - row)
+            origin = tile + rows * dense.step
+            load_centred(dense, work, row, rows, origin, drift, totals)
+            join_means(dense, triangle, origin, drift, totals)
+            fold(dense, triangle, tile, rows + (row > level and dense.job.intercept != 0), 0, scratch)
+        if level > start:
+            absorb(dense, total, triangle, scratch)
+
+
+@stage
+def merge_segments(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """Fold the segments' triangles into the first, in a tree."""
+    gap, size = 1, dense.sums_size
+    while gap < dense.segments:
+        for segment in range(0, dense.segments - gap, 2 * gap):
+            mine = state + (dense.sums + segment * size)
+            absorb(dense, mine, mine + gap * size, work + dense.at_scratch)
+        gap *= 2
+
+
+@stage
+def write_triangle(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """`out_coef` is (count, D + 2, D + K), and `out_counts` (count, 3)."""
+    lines, columns, triangle = dense.features + 2, dense.features + dense.targets, state + dense.sums
+    out = dense.job.out_coef + 8 * problem * lines * columns
+    copy_doubles(address_of(triangle), dense.step * VECTOR_BYTES, 8, out, 8 * columns, lines, columns)
+    for i in range(3):
+        doubles(dense.job.out_counts)[3 * problem + i] = doubles(triangle + lines * dense.step)[i]

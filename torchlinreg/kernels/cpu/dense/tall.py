@@ -1,0 +1,93 @@
+"""Solve a tall problem from its sums, as `solvers.cholesky` does. The lanes of a panel are targets."""
+
+from ....tolerances import RANGE
+from ..certificates import judge_design, judge_step
+from ..matmul import WIDTH
+from ..places import clear, ridge_of
+from ..simd import LANES, Vectors, doubles, lane_numbers, splat, sqrt, sum_lanes, where
+from ..stage import stage
+from .record import PANEL, Dense
+from .results import rank_targets, write_fits
+from .rows import transpose
+from .triangular import solve_factored
+
+
+@stage
+def centre_sums(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """Find every column's mean and its squares about that, and set up the factorisation."""
+    x_width, sums, ridge = dense.x_width, state + dense.sums, ridge_of(dense.job, work)
+    weight = doubles(sums + (dense.x_totals + 2 * x_width))[0]
+    for v in range(x_width + dense.y_width):
+        totals = sums + (dense.x_totals + v if v < x_width else dense.y_totals + v - x_width)
+        raw = totals[x_width] + ridge if v < x_width else totals[dense.y_width]
+        mean, shift = totals[0] / weight if dense.job.intercept and weight else splat(0.0), state[dense.shift + v]
+        state[dense.origin + v] = origin = shift + mean
+        state[dense.drift + v] = shift - origin + mean
+        state[dense.raw + v], state[dense.centred + v] = raw, raw - mean * totals[0]
+        if v < x_width:
+            state[dense.left + v], state[dense.right + v] = mean, totals[0]
+        else:  # a sum witnesses that squares of 0 have not underflowed
+            state[dense.stats + v - x_width] = where((raw == 0.0) & (totals[0] == 0.0), 1.0, 0.0)
+
+
+@stage
+def certify(dense: Dense, state: Vectors, weight: float, out: Vectors) -> None:
+    """out[0] is the contraction, and out[1] is 1 if the factor can be used."""
+    inflation, fragility, magnitude = splat(0.0), splat(0.0), splat(0.0)
+    for v in range(dense.x_width):
+        inverse = where(lane_numbers() < float(dense.features - v * LANES), state[dense.inverse + v], 0.0)
+        origin = state[dense.origin + v]
+        inflation, magnitude = inflation + inverse * state[dense.raw + v], magnitude + inverse
+        fragility += sqrt(inverse * (state[dense.centred + v] + origin * weight * origin))
+    totals = splat(sum_lanes(inflation)), splat(sum_lanes(fragility)), splat(sum_lanes(magnitude) + 1 / weight)
+    out[0], usable = judge_design(*totals, float(dense.features), dense.job.noise, dense.job.cutoff)
+    out[1] = where(usable, 1.0, 0.0)
+
+
+@stage
+def solve_targets(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """A step is a panel of targets: it updates their `coef`, judges it, and writes it out."""
+    job, features, x_width, first = dense.job, dense.features, dense.x_width, step * PANEL
+    count, sums, ridge = min(PANEL, dense.targets - first), state + dense.sums, ridge_of(job, work)
+    width, totals = (count + LANES - 1) // LANES, doubles(sums + (dense.x_totals + 2 * x_width))
+    z, lines = work + dense.at_scratch, state + (dense.coef + first * dense.coef_step)
+    coef, verdict = z + features * WIDTH, z + 2 * features * WIDTH
+    clear(z, 2 * features * WIDTH)
+    products = sums + (dense.y_lines + first * dense.gram_step)
+    transpose(doubles(products), dense.gram_step, doubles(z), WIDTH, features, count)
+    if refinement:
+        transpose(doubles(lines), dense.coef_step, doubles(coef), WIDTH, features, count)
+    drift, raw, centred = doubles(state + dense.drift), doubles(state + dense.raw), doubles(state + dense.centred)
+    means = drift if refinement else doubles(state + dense.left)
+    for v in range(width):
+        total = sums[dense.y_totals + step * WIDTH + v] if job.intercept else splat(0.0)
+        for j in range(features):
+            z[j * WIDTH + v] -= total * means[j] + coef[j * WIDTH + v] * ridge
+    solve_factored(dense, state, z, width)
+    certify(dense, state, totals[0], verdict)
+
+    for v in range(width):
+        own = step * WIDTH + v
+        moved, size, offset = state[dense.raw + x_width + own], splat(0.0), state[dense.drift + x_width + own]
+        if refinement:
+            mean = sums[dense.y_totals + own] / totals[0] if job.intercept else splat(0.0)
+            moved, offset = splat(0.0), state[dense.offsets + own] + mean
+        for j in range(features):
+            change = z[j * WIDTH + v]
+            coef[j * WIDTH + v] = slope = coef[j * WIDTH + v] + change
+            offset, moved, size = (
+                offset - change * drift[j],
+                moved + change * raw[j] * change,
+                size + slope * centred[j] * slope,
+            )
+        spread, usable = state[dense.centred + x_width + own], verdict[1] != 0.0
+        state[dense.offsets + own], size = offset, where(size < spread, spread, size)
+        accuracy = job.accuracy if refinement else job.first_accuracy
+        accepted = judge_step(verdict[0], moved, size, state[dense.stats + own] != 0.0, accuracy)
+        verdict[2] = where(usable & accepted, 1.0, where(usable & (size < RANGE), 0.0, -1.0))
+        rank_targets(dense, state, own, verdict + 2, float(features), refinement)
+    for k in range(count if features % LANES else 0):
+        lines[k * dense.coef_step + x_width - 1] = splat(0.0)
+    transpose(doubles(coef), WIDTH, doubles(lines), dense.coef_step, count, features)
+    origin = state + dense.origin
+    write_fits(dense, state, problem, first, first + count, origin, doubles(origin + x_width), totals[1])

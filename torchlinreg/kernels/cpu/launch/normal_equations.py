@@ -1,0 +1,64 @@
+"""Choose and prepare the kernel for the first rung: a problem in each lane, or one problem at a time."""
+
+from dataclasses import replace
+
+from ....problem import Problem
+from ....solution import Solution
+from ....tolerances import summation_noise
+from ... import routing
+from ..job import LayoutRecord
+from ..schedule import groups_launch
+from ..simd import LANES
+from .dense import prepare_tall, prepare_wide
+from .describe import describe, refine_if_free, specialise
+from .prepared import Prepared, remembered
+from .sizes import fills_lanes, fit_cost, layout_for
+
+
+def fused_cholesky(problem: Problem) -> tuple[Solution, bool]:
+    return _prepare_cholesky(problem).solve(problem)
+
+
+def fused_dual(problem: Problem) -> tuple[Solution, bool]:
+    return _prepare_dual(problem).solve(problem)
+
+
+def plan_fit(problem: Problem) -> Prepared:
+    return (_prepare_dual if routing.is_dual(problem) else _prepare_cholesky).__wrapped__(problem)
+
+
+@remembered
+def _prepare_cholesky(problem: Problem) -> Prepared:
+    if problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES:
+        return prepare_tall(problem)
+    at = layout_for(problem, problem.rows)
+    cost = fit_cost(at, problem.rows)
+    if not fills_lanes(problem, cost):
+        return prepare_tall(problem)
+    from ..unrolled import unrolled_for, unrolled_write_for
+
+    job = describe(problem, at)
+    job.noise = summation_noise(problem.rows / at.tile_rows)
+    if cost * job.count > routing.NARROW_COST * LANES:
+        specialise(job, problem, down_rows=False)
+    if job.narrow:
+        job.unrolled = unrolled_for(at.features, at.targets, problem.intercept, bool(job.single)).address
+    if job.narrow and at.targets == 1:
+        job.unrolled_write = unrolled_write_for(at.features, bool(job.single)).address
+    refine_if_free(job, cost * -(-job.count // LANES))
+    return Prepared(problem, job, job, groups_launch("batch.fit_batch", job, cost, at.size))
+
+
+@remembered
+def _prepare_dual(problem: Problem) -> Prepared:
+    rows, features, targets = problem.rows, problem.features, problem.targets
+    cost = (rows * (rows // 2 + 12 + 2 * targets) + 50) * (features + rows)
+    if rows * (features + targets) + targets * features > routing.MAX_WIDE_NUMBERS or not fills_lanes(problem, cost):
+        return prepare_wide(problem)
+    from ..wide import WideRecord
+
+    job = describe(replace(problem, X=problem.X.mT, y=problem.y.mT), LayoutRecord())
+    job.noise = summation_noise(features / 32)
+    record = WideRecord(job)
+    record.allot(features, targets)
+    return Prepared(problem, job, record, groups_launch("wide.fit_wide", record.job, cost, record.job.at.size))

@@ -1,0 +1,79 @@
+"""A job with its launch, kept for the next problem of the same form."""
+
+import ctypes
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import Tensor
+
+from .... import plans, threads
+from ....devices import CPU
+from ....problem import Problem
+from ....solution import Solution
+from ..job import JobRecord
+from ..schedule import Launch, new_doubles
+from .describe import direct_output, point_at
+
+
+class Prepared:
+    """`record` is `job`, or starts with a copy of it. The threads share a state of `shared` doubles, if any."""
+
+    def __init__(
+        self, problem: Problem, job: JobRecord, record: ctypes.Structure, launch: Launch, shared: int = 0
+    ) -> None:
+        self.record, self.launch, self.shared, self.nested = record, launch, shared, record is not job
+        self.dtype, self.shapes = problem.dtype, Solution.shapes(problem)
+        self.job, job.kept_index = job, None  # it keeps the table of the batch's axes alive
+
+    def run(self, problem: Problem, **outputs: Tensor) -> JobRecord:
+        """`outputs` are named as the job's fields."""
+        record, job = self._copy()
+        point_at(job, problem)
+        for name, tensor in outputs.items():
+            setattr(job, name, tensor.data_ptr())
+        self._launch(record)
+        return job
+
+    def solve(self, problem: Problem) -> tuple[Solution, bool]:
+        record, job = self._copy()
+        point_at(job, problem)
+        return self._fit(record, job)
+
+    def __call__(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Solution, bool]:
+        """`solve` as a plan: for the whole batch, and with the ridge that it was prepared with."""
+        record, job = self._copy()
+        job.x.address, job.y.address = X.data_ptr(), y.data_ptr()
+        if weights is not None:
+            job.weights.address = weights.data_ptr()
+        return self._fit(record, job)
+
+    def _copy(self) -> tuple[Any, JobRecord]:
+        record = type(self.record).from_buffer_copy(self.record)
+        return record, record.job if self.nested else record
+
+    def _fit(self, record: Any, job: JobRecord) -> tuple[Solution, bool]:
+        solution = Solution.of_shapes(self.shapes, self.dtype, CPU)
+        direct_output(job, solution)
+        self._launch(record)
+        return solution, not job.unsettled
+
+    def _launch(self, record: Any) -> None:
+        if self.shared:
+            state = new_doubles(self.shared)
+            record.shared = state.data_ptr()
+        self.launch(record)
+
+
+def remembered(prepare: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
+    """Call `prepare` once for each form of problem."""
+
+    @wraps(prepare)
+    def find(problem: Problem) -> Any:
+        form = [prepare, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit]
+        form += problem.cutoff, problem.dtype
+        for t in problem.X, problem.y, problem.weights, problem.ridge:
+            form += (t.dtype, t.shape, t.stride()) if isinstance(t, Tensor) else (t is None,)
+        return plans.remember(tuple(form), lambda: prepare(problem))
+
+    return find
