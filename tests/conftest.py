@@ -31,7 +31,11 @@ def seeded_and_poisoned():
 
 @pytest.fixture(autouse=True)
 def unplanned(monkeypatch):
-    """Plan each call anew, as tests change the routes between calls. `test_plans` undoes this."""
+    """Plan each call anew, as tests change the routes between calls. `test_plans` undoes this.
+
+    Each launch also gets a new work space, full of NaN.
+    """
+    monkeypatch.setattr("torchlinreg.kernels.cpu.schedule.KEPT_WORK", 0)
     monkeypatch.setattr(plans, "MAX_PLANS", 0)
     monkeypatch.setattr(plans, "_plans", {})
 

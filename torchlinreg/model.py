@@ -34,8 +34,11 @@ class LinearModel:
 
     def __init__(self, solution: Solution, many_targets: bool, feature_names: Names | None) -> None:
         coef, intercept, self._centre, self._level, self._counts = solution
-        self.coef = coef.mT if many_targets else coef.squeeze(-2)
-        self.intercept = intercept if many_targets else intercept.squeeze(-1)
+        if many_targets:
+            coef = coef.mT
+        elif coef.ndim == self._level.ndim:  # a plan has dropped the axis K already
+            coef, intercept = coef.squeeze(-2), intercept.squeeze(-1)
+        self.coef, self.intercept = coef, intercept
         self.feature_names = feature_names
 
     def __init_subclass__(cls) -> None:

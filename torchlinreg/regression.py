@@ -79,7 +79,7 @@ def fit(
 
     def plan() -> "plans.Plan | None":
         problem, many_targets = checked()
-        return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver)
+        return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver, many_targets)
 
     plain = type(solver) is type(nan_policy) is str and type(intercept) is bool and type(ridge) in (float, int)
     if (

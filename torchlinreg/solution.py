@@ -111,6 +111,18 @@ class Solution(NamedTuple):
         return Solution(*(part.squeeze(axis) for part in self))
 
 
+class Fitted(NamedTuple):
+    """A solution and the gradients of its results, each (B, K or 1, n)."""
+
+    coef: Tensor
+    centre: Tensor
+    level: Tensor
+    counts: Tensor
+    d_coef: Tensor
+    d_intercept: Tensor
+    d_level: Tensor
+
+
 def solve_in_chunks(problem: Problem, numbers_each: int, solve: Callable[[Problem], Solution]) -> Solution:
     """Give `solve` as many problems at a time as fit into the work space."""
     if problem.count == 1 or problem.count * numbers_each <= problem.work_space:

@@ -53,6 +53,8 @@ def solvers(case):
         "torch solve": partial(normal, torch.linalg.solve, torch.eye),
         "torch Cholesky": partial(normal, lambda G, b: torch.cholesky_solve(b, torch.linalg.cholesky(G)), torch.eye),
     }
+    if case.batch > 1 and min(case.rows, case.features) >= 128:  # torch's batched LU can hang there
+        del found["torch solve"]
     if not ridge:
         found |= {f"torch {driver}": partial(lstsq, driver) for driver in ("gels", "gelsy", "gelsd")}
     if not ridge and case.targets > 1:

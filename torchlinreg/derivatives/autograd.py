@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..problem import Problem
 from ..solution import Solution
-from ..transforms import is_forward_mode
+from ..transforms import is_forward_mode, is_traced
 from . import operators
 from .operators import Settings
 from .replay import replay
@@ -20,7 +20,7 @@ from .replay import replay
 def differentiable_fit(problem: Problem, solver: str, nan_policy: str) -> Solution:
     data, settings = operators.take_apart(problem, solver, nan_policy)
     if not is_forward_mode():
-        return Solution(*_Fit.apply(*data, settings))
+        return Solution(*(_Fit.apply(*data, settings) if is_traced() else _EagerFit.apply(*data, settings, problem)))
     solution = Solution(*operators.fit(*_detached(data), *settings))
     coef, intercept, offset = ((t - t.detach()).to(problem.dtype) for t in _replay(data, solution, settings))
     level = solution.level + torch.nn.functional.pad(offset[..., None], (1, 0))
@@ -52,6 +52,20 @@ class _Fit(torch.autograd.Function):
         else:
             found = operators.gradients(*data, *saved, *given, needs, *ctx.settings)
         return *(gradient if need else None for gradient, need in zip(found, needs, strict=True)), None
+
+
+class _EagerFit(torch.autograd.Function):
+    """`_Fit` without what the transforms need, which costs several times as much as a small fit."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = operators.solve(inputs[5], inputs[4])
+        _Fit.setup_context(ctx, inputs, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return *_Fit.backward(ctx, *gradients), None
 
 
 class _Gradients(torch.autograd.Function):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .. import kernels
 from ..problem import Problem
-from .rule import Fitted, fill_gradients
+from ..solution import Fitted
+from .rule import fill_gradients
 
 
 def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
@@ -22,14 +23,28 @@ def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: s
     elif shared := _shared_axes(problem, fitted):
         found = _as_targets(problem, fitted, needs, solver, shared)
     else:
-        found = _by_chunks(problem, fitted, needs, solver)
-    return [
-        None if d is None else d.reshape(t.shape).to(t.dtype).contiguous() for d, t in zip(found, inputs, strict=True)
-    ]
+        found = _fused(problem, fitted, needs) or _by_chunks(problem, fitted, needs, solver)
+    return [None if d is None else _like(d, t) for d, t in zip(found, inputs, strict=True)]
+
+
+def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
+    same = gradient.shape == tensor.shape and gradient.dtype is tensor.dtype
+    return (gradient if same else gradient.reshape(tensor.shape).to(tensor.dtype)).contiguous()
 
 
 def _inputs(problem: Problem) -> list[Tensor]:
     return [problem.X, problem.y, problem.weights, problem.ridge]  # type: ignore[list-item]
+
+
+def _fused(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
+    """For data that each problem has to itself, in the results' dtype. Only the ridge may be shared."""
+    data = [t for t, need in zip(_inputs(problem)[:3], needs, strict=False) if need]
+    if any(t.shape[:-2] != problem.batch or t.dtype is not problem.dtype for t in (*data, *fitted[:3], *fitted[4:])):
+        return None
+    found = kernels.backend_for(problem).fused_gradients(problem, fitted, needs)
+    if found and found[3] is not None:
+        found[3] = found[3].sum_to_size(_inputs(problem)[3].shape)
+    return found
 
 
 def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:

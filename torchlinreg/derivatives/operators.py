@@ -14,9 +14,9 @@ from .. import kernels
 from ..arguments import check_ridge
 from ..devices import is_gpu
 from ..problem import Omit, Problem
-from ..solution import Solution
+from ..solution import Fitted, Solution
 from ..solvers import ladder
-from . import batches, inverse, rule
+from . import batches, inverse
 
 _DATA = "Tensor X, Tensor y, Tensor? weights, Tensor? ridges"
 _SETTINGS = "float ridge, bool intercept, float cutoff, bool single, str solver, str nan_policy, str device"
@@ -43,9 +43,10 @@ def take_apart(problem: Problem, solver: str, nan_policy: str) -> tuple[tuple[An
 def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
     """The problem, over a batch that also covers `others`."""
     X, y, weights, ridges = data
+    shapes = [t.shape[:-2] for t in (*data, *others) if t is not None]
+    batch = shapes[0] if all(shape == shapes[0] for shape in shapes) else torch.broadcast_shapes(*shapes)
     return Problem(
-        X, y, weights, settings.ridge if ridges is None else ridges,
-        tuple(torch.broadcast_shapes(*(t.shape[:-2] for t in (*data, *others) if t is not None))),
+        X, y, weights, settings.ridge if ridges is None else ridges, tuple(batch),
         X.shape[-2], X.shape[-1], y.shape[-1], settings.intercept,
         Omit.IN_X_OR_Y if settings.nan_policy == "omit" else Omit.NOWHERE, settings.cutoff,
         torch.float32 if settings.single else torch.float64, torch.device(settings.device or X.device),
@@ -68,6 +69,11 @@ def _fit(*arguments: Any) -> tuple[Tensor, ...]:
     problem = put_together(arguments[:4], settings)
     if isinstance(problem.ridge, Tensor) and not is_gpu(problem.ridge.device):  # there the ladder checks it
         check_ridge(problem.ridge)
+    return solve(problem, settings)
+
+
+def solve(problem: Problem, settings: Settings) -> tuple[Tensor, ...]:
+    """What the operator `fit` returns."""
     solution = ladder.solve(problem, settings.solver, settings.nan_policy)
     centre = solution.centre.expand_as(solution.coef) if has_targets_apart(problem) else solution.centre
     return tuple(part.contiguous() for part in solution._replace(centre=centre))
@@ -79,9 +85,9 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    fitted, needs, settings = rule.Fitted(*arguments[4:11]), arguments[11], Settings(*arguments[12:])
+    fitted, needs, settings = Fitted(*arguments[4:11]), arguments[11], Settings(*arguments[12:])
     found = batches.gradients(put_together(arguments[:4], settings, *fitted), fitted, needs, settings.solver)
-    return tuple(arguments[0].new_empty(0) if gradient is None else gradient for gradient in found)
+    return tuple([arguments[0].new_empty(0) if gradient is None else gradient for gradient in found])
 
 
 def _root_shapes(*arguments: Any) -> Tensor:
@@ -121,7 +127,7 @@ def _define(name: str, schema: str, compute: Callable[..., Any], shapes: Callabl
     return operator
 
 
-_FITTED = ", ".join(f"Tensor {name}" for name in rule.Fitted._fields)
+_FITTED = ", ".join(f"Tensor {name}" for name in Fitted._fields)
 fit = _define("fit", f"({_DATA}, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _fit, _fit_shapes)
 gradients = _define(
     "gradients",

@@ -20,21 +20,10 @@ from torch import Tensor
 
 from ..kernels import Backend
 from ..problem import Omit, Problem
+from ..solution import Fitted
 from ..summaries import Adjoint
 from ..tolerances import DOUBLE_CUTOFF
 from .inverse import apply_inverse
-
-
-class Fitted(NamedTuple):
-    """A solution and the gradients of its results, each (B, K or 1, n)."""
-
-    coef: Tensor
-    centre: Tensor
-    level: Tensor
-    counts: Tensor
-    d_coef: Tensor
-    d_intercept: Tensor
-    d_level: Tensor
 
 
 class _Chunk(NamedTuple):

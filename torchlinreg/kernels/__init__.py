@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..plans import Plan
 from ..problem import Problem
-from ..solution import Planes, Solution
+from ..solution import Fitted, Planes, Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
 from ..transforms import never_compiled
 
@@ -33,8 +33,11 @@ class Backend(Protocol):
     def fused_dual(self, problem: Problem) -> tuple[Solution, bool] | None:
         """The same for `solvers.dual`."""
 
-    def plan_fit(self, problem: Problem) -> Plan | None:
-        """The one of these two that suits, as a function of (X, y, weights), for `plans`."""
+    def plan_fit(self, problem: Problem, many_targets: bool) -> Plan | None:
+        """The one of these two that suits, as a function of (X, y, weights), for `plans`.
+
+        Unless `many_targets`, its `coef` and `intercept` lack the axis K.
+        """
 
     def fused_orthogonal(self, problem: Problem) -> tuple[Solution, bool] | None:
         """The same for `solvers.orthogonal` under "auto"."""
@@ -53,6 +56,12 @@ class Backend(Protocol):
 
     def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
         """Apply solved designs to their targets. The flag promises that all are settled."""
+
+    def fused_gradients(self, problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
+        """All of `derivatives.rule` in one go: each problem's own dX, dy, dw and dridge, where needed.
+
+        None if there is no kernel for this shape, or if Cholesky is not accurate enough for some problem.
+        """
 
     def fused_inverse(self, problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
         """All of `derivatives.inverse.by_cholesky` in one go, or None if there is no kernel for this shape."""

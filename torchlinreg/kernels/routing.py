@@ -8,8 +8,10 @@ NARROW = 32
 # Lanes hold D² products for each of their problems. Past this they no longer fit into any cache.
 MAX_LANE_FEATURES = 320
 
-# With up to this many sums (12 features and a target), keeping them in registers pays.
-MAX_NARROW_SUMS = 105
+# With up to this many sums (20 features and a target), a pass that is generated for the shape pays.
+MAX_NARROW_SUMS = 253
+# The same (12 features) for the solve and the gradients.
+MAX_UNROLLED_SUMS = 105
 
 # The kernel for wide problems holds them whole: this many numbers in each lane are 8 MB.
 MAX_WIDE_NUMBERS = 2**17
@@ -21,11 +23,12 @@ MAX_DOT_TARGETS = 5
 # Rows this short would leave most of a vector idle. Enough of them are worth a stage for their length.
 MAX_PACKED_FEATURES, MIN_PACKED_ROWS = 7, 10_000
 
-LANE_BIAS = 1.0
+MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
+MAX_LANE_TARGETS = 256
 MIN_LANE_PROBLEMS = 3
 MIN_SHARED_NUMBERS = 4096
 # Longer problems are summed in segments, which bounds the rounding of the sums.
-MAX_LANE_ROWS = 8192
+MAX_LANE_ROWS = 2048
 # The same for QR, whose rounding must stay well below the rank rule's cut-off.
 SEGMENT_ROWS = 2048
 
@@ -51,14 +54,20 @@ def is_dual(problem: Problem) -> bool:
 
 def targets_at_once(problem: Problem) -> int:
     """How many targets share one factorisation. More would only make the work space larger."""
+    if problem.device.type == "cpu":
+        return max(1024, CHUNK // (4 * (min(problem.rows, 128) + problem.features)))
     return min(max(256, 4 * problem.features), 1024)
 
 
-def is_projected(problem: Problem) -> bool:
+def is_projected(problem: Problem, solver: str) -> bool:
     """Whether to solve the design alone, by QR, and then apply it to all its targets."""
     small_design = problem.rows * problem.features <= CHUNK
     many_targets = problem.targets >= max(256, 8 * min(problem.features, problem.rows))
-    return small_design and many_targets and problem.count * 32 <= problem.targets
+    if solver == "auto" and problem.device.type == "cpu":
+        many_targets &= (
+            problem.features <= MAX_PROJECTED_FEATURES and problem.targets * (problem.rows + 40) > MIN_PROJECTED
+        )
+    return solver != "cholesky" and small_design and many_targets and problem.count * 32 <= problem.targets
 
 
 def is_resummed(problem: Problem) -> bool:

@@ -37,7 +37,7 @@ def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
     return _checked(problem, *_arrange(problem, solver), solver, nan_policy)
 
 
-def plan(problem: Problem, solver: str) -> Plan | None:
+def plan(problem: Problem, solver: str, many_targets: bool) -> Plan | None:
     """The first rung as a function of (X, y, weights), if healthy data of this form needs nothing else.
 
     What it leaves unsettled goes to `resume`.
@@ -45,10 +45,14 @@ def plan(problem: Problem, solver: str) -> Plan | None:
     plain = problem.rows and problem.targets and all(problem.batch) and not isinstance(problem.ridge, Tensor)
     if solver not in ("auto", "cholesky") or not plain or _regrouping(problem, solver):
         return None
-    return kernels.backend_for(problem).plan_fit(problem)
+    return kernels.backend_for(problem).plan_fit(problem, many_targets)
 
 
 def resume(problem: Problem, solution: Solution, solver: str, nan_policy: str) -> Solution:
+    if problem.count == 1 and solver == "auto":
+        return _checked(problem, *orthogonal.solve(problem, solver, kernels.backend_for(problem)), solver, nan_policy)
+    shapes = Solution.shapes(problem)
+    solution = solution._replace(coef=solution.coef.view(shapes[0]), intercept=solution.intercept.view(shapes[1]))
     return _checked(problem, *_climb_on(problem, solution, solver), solver, nan_policy)
 
 
@@ -90,7 +94,7 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
         return partial(regrouping.by_ridge, problem, problem.ridge, together, alone)
     if shared:
         return partial(regrouping.as_targets, problem, shared, together)
-    if solver != "cholesky" and routing.is_projected(problem):
+    if routing.is_projected(problem, solver):
         project = partial(projection.solve, solver=solver, backend=kernels.backend_for(problem))
         return partial(solve_in_chunks, problem, problem.rows * (problem.features + 2), project)
     step = routing.targets_at_once(problem)
@@ -121,9 +125,6 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
     if solver == "cholesky":
         return solution, False
     backend = kernels.backend_for(problem)
-    if problem.count == 1:
-        pending = int(solution.counts.min()) == UNSETTLED
-        return orthogonal.solve(problem, solver, backend) if pending else (solution, True)
     flat, settled = solution.flat(), True
     for run in spans(problem.count, problem.targets, problem.work_space):
         some = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start

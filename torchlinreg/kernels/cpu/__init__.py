@@ -2,7 +2,7 @@
 
 from ...transforms import never_compiled
 from .launch.dense import moments, residual_products
-from .launch.derivatives import fused_inverse, row_gradients
+from .launch.derivatives import fused_gradients, fused_inverse, row_gradients
 from .launch.evaluation import fused_evaluate, plan_evaluation
 from .launch.normal_equations import fused_cholesky, fused_dual, plan_fit
 from .launch.orthogonal import fused_orthogonal, least_norm, triangle
@@ -13,6 +13,7 @@ __all__ = [
     "fused_cholesky",
     "fused_dual",
     "fused_evaluate",
+    "fused_gradients",
     "fused_inverse",
     "fused_orthogonal",
     "least_norm",

@@ -13,7 +13,8 @@ from .stage import stage
 
 # LANES * WIDTH sums and WIDTH + 1 operands fill the 32 or 16 registers.
 WIDTH = 3
-_HEIGHTS = LANES, LANES // 2, 1
+# A single line takes more, or each sum would wait for its last term.
+LINE_WIDTH = 8
 _FUSE = ("contract",)
 _ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 
@@ -21,10 +22,9 @@ _ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 def _emit_block(b: Any, height: int, width: int, arguments: Any) -> None:
     left, line_step, depth_step, right, right_step, depth, out, out_step, sign, keep = arguments
     sums = {(i, v): cgutils.alloca_once_value(b, _ZERO) for i in range(height) for v in range(width)}
-    for i, v in (
-        sums if height * width == LANES * WIDTH else ()
-    ):  # `out` may be far away, and is needed once the loop ends
-        prefetch(b, b.ptrtoint(b.gep(out, [b.add(b.mul(out_step, I64(i)), I64(v))]), I64))
+    with b.if_then(b.icmp_signed(">", depth, I64(2 * LANES))):  # `out` may be far away, and there is time to fetch it
+        for i, v in sums if height == LANES else ():
+            prefetch(b, b.ptrtoint(b.gep(out, [b.add(b.mul(out_step, I64(i)), I64(v))]), I64))
     lines = [b.gep(left, [b.mul(line_step, I64(i))]) for i in range(height)]
     with cgutils.for_range(b, depth) as loop:
         line, along = b.gep(right, [b.mul(loop.index, right_step)]), b.mul(loop.index, depth_step)
@@ -46,10 +46,10 @@ def _emit_block(b: Any, height: int, width: int, arguments: Any) -> None:
 def _block(_: Any, height: Any, width: Any, arguments: Any) -> Any:
     def emit(b: Any, height: Any, width: Any, arguments: Any) -> None:
         values, done = cgutils.unpack_tuple(b, arguments), b.append_basic_block()
-        switch = b.switch(b.add(b.mul(height, I64(WIDTH)), width), done)
-        for lines in _HEIGHTS:
-            for vectors in range(1, WIDTH + 1):
-                switch.add_case(I64(lines * WIDTH + vectors), block := b.append_basic_block())
+        switch = b.switch(b.add(b.mul(height, I64(LINE_WIDTH)), width), done)
+        for lines, most in (LANES, WIDTH), (LANES // 2, WIDTH), (1, LINE_WIDTH):
+            for vectors in range(1, most + 1):
+                switch.add_case(I64(lines * LINE_WIDTH + vectors), block := b.append_basic_block())
                 b.position_at_end(block)
                 _emit_block(b, lines, vectors, values)
                 b.branch(done)
@@ -67,12 +67,18 @@ def multiply(
 
     `left` has any strides. Steps count each array's own elements.
     """
-    v = 0
-    while v < width:
-        i, vectors = 0, 2 if width - v == WIDTH + 1 else min(WIDTH, width - v)
-        while i < height:
-            lines = LANES if height - i >= LANES else LANES // 2 if height - i >= LANES // 2 else 1
-            a, c = left + i * line_step, out + (i * out_step + v)
-            _block(lines, vectors, (a, line_step, depth_step, right + v, right_step, depth, c, out_step, sign, keep))
+    v, i, blocked = 0, 0, height - height % (LANES // 2)
+    while width and i < height:
+        if i < blocked:  # strip by strip, and then the lines that are left
+            lines = LANES if blocked - i >= LANES else LANES // 2
+            vectors = 2 if width - v == WIDTH + 1 else min(WIDTH, width - v)
+        else:
+            lines, vectors = 1, min(LINE_WIDTH, width - v)
+        a, c = left + i * line_step, out + (i * out_step + v)
+        _block(lines, vectors, (a, line_step, depth_step, right + v, right_step, depth, c, out_step, sign, keep))
+        if i + lines < blocked:
             i += lines
-        v += vectors
+        elif v + vectors < width:
+            i, v = 0 if i < blocked else i, v + vectors
+        else:
+            i, v = i + lines, 0

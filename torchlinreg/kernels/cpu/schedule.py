@@ -7,7 +7,8 @@ depend on which thread takes which.
 
 import ctypes
 import importlib
-from functools import cache
+import threading
+from functools import cache, cached_property
 from typing import Annotated, Any
 
 import torch
@@ -26,6 +27,17 @@ _RESULT = ctypes.c_int64()
 _RESULT_ADDRESS = ctypes.addressof(_RESULT)
 # The work spaces of all threads together, in doubles (96 MB), unless one alone needs more.
 MAX_WORK = 6 * CHUNK
+# Each calling thread keeps a work space of 128 KB, as making one takes as long as a small kernel runs.
+KEPT_WORK = 2**14
+
+
+class _Own(threading.local):
+    @cached_property
+    def work(self) -> torch.Tensor:
+        return new_doubles(KEPT_WORK)
+
+
+_own = _Own()
 
 
 class ScheduleRecord(ctypes.Structure):
@@ -59,7 +71,7 @@ class Launch:
 
     def __call__(self, job: ctypes.Structure) -> None:
         if self.tasks == 1:
-            work = torch.empty(self.work_doubles, dtype=torch.float64, device=CPU)
+            work = _own.work if self.work_doubles < KEPT_WORK else new_doubles(self.work_doubles)
             self.kernel(_RESULT_ADDRESS, 0, ctypes.addressof(job), work.data_ptr(), 0, 1)
             return
         work = new_doubles(self.team * self.work_doubles)

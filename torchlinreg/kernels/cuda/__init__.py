@@ -6,6 +6,7 @@ atomics and no barriers of ours, and the same call gives the same bits.
 
 from ..portable import (
     fused_dual,
+    fused_gradients,
     fused_inverse,
     fused_orthogonal,
     least_norm,
@@ -17,6 +18,6 @@ from ..portable import (
 from .backend import fused_cholesky, fused_evaluate, moments, residual_products, row_gradients
 
 __all__ = [
-    "fused_cholesky", "fused_dual", "fused_evaluate", "fused_inverse", "fused_orthogonal", "least_norm",
-    "moments", "plan_evaluation", "plan_fit", "project", "residual_products", "row_gradients", "triangle",
+    "fused_cholesky", "fused_dual", "fused_evaluate", "fused_gradients", "fused_inverse", "fused_orthogonal",
+    "least_norm", "moments", "plan_evaluation", "plan_fit", "project", "residual_products", "row_gradients", "triangle",
 ]  # fmt: skip

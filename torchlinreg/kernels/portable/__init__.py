@@ -5,7 +5,7 @@ a TF32 setting touches.
 """
 
 from .elimination import least_norm
-from .gradients import fused_evaluate, fused_inverse, plan_evaluation, row_gradients
+from .gradients import fused_evaluate, fused_gradients, fused_inverse, plan_evaluation, row_gradients
 from .passes import (
     centred_rows,
     fused_cholesky,
@@ -23,6 +23,7 @@ __all__ = [
     "fused_cholesky",
     "fused_dual",
     "fused_evaluate",
+    "fused_gradients",
     "fused_inverse",
     "fused_orthogonal",
     "least_norm",

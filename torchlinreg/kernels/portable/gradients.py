@@ -7,8 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...problem import Problem, spans
-from ...solution import Planes
+from ...solution import Fitted, Planes
 from ...summaries import Adjoint
+
+
+def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> None:
+    return None
 
 
 def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> None:

@@ -22,7 +22,7 @@ def fused_orthogonal(problem: Problem) -> None:
     return None
 
 
-def plan_fit(problem: Problem) -> None:
+def plan_fit(problem: Problem, many_targets: bool) -> None:
     return None
 
 

@@ -2,6 +2,8 @@
 
 import math
 
+from ..gather import prefetch
+from ..job import Operand
 from ..matmul import WIDTH, multiply
 from ..places import clear
 from ..simd import LANES, Vectors, doubles, integers
@@ -10,6 +12,7 @@ from .record import DESIGN, KNOWN, Dense
 
 # So many columns of a tile stay in a 1 MB cache while the others pass by.
 CACHED_LINES = 48 * LANES
+CACHE_LINE = 64
 
 
 @stage
@@ -27,17 +30,33 @@ def clear_lines(gram: Vectors, step: int, first: int, stop: int) -> None:
 
 
 @stage
-def add_gram(tile: Vectors, step: int, rows: int, first: int, stop: int, gram: Vectors, gram_step: int) -> None:
-    """gram[i, j] += tile[:, i] @ tile[:, j] for the lines i from `first` to `stop`, up to the diagonal's vector."""
+def add_gram(
+    tile: Vectors, step: int, rows: int, first: int, stop: int, gram: Vectors, gram_step: int,
+    source: Operand, address: int, next_rows: int, next_columns: int,
+) -> None:  # fmt: skip
+    """gram[i, j] += tile[:, i] @ tile[:, j] for the lines i from `first` to `stop`, up to the diagonal's vector.
+
+    Meanwhile the next tile is fetched from `address`, a few of its contiguous runs before each block.
+    """
+    runs, run_step, length = next_rows, source.row_step, next_columns * source.column_step
+    if source.row_step < source.column_step:
+        runs, run_step, length = next_columns, source.column_step, next_rows * source.row_step
+    share = (
+        runs // max(1, (stop - first) * (first + stop) // (2 * WIDTH * LANES * LANES) + (stop - first) // (2 * LANES))
+        + 1
+    )
+    runs *= min(source.row_step, source.column_step) <= CACHE_LINE
     for top in range(first, stop, CACHED_LINES):
         bottom = min(top + CACHED_LINES, stop)
         for v in range(0, (bottom + LANES - 1) // LANES, WIDTH):
-            for width in range(1, WIDTH + 1):  # the strip widens along the diagonal
-                i = max(top, (v + width - 1) * LANES)
-                height = (bottom if width == WIDTH else min(bottom, (v + width) * LANES)) - i
-                if height > 0:
-                    left, out = doubles(tile) + i, gram + (i * gram_step + v)
-                    multiply(left, 1, step * LANES, tile + v, step, out, gram_step, height, rows, width, 1.0, True)
+            for i in range(max(top, v * LANES), bottom, LANES):
+                for _ in range(min(share, runs)):
+                    for offset in range(0, length + CACHE_LINE - 1, CACHE_LINE):
+                        prefetch(address + offset)
+                    address, runs = address + run_step, runs - 1
+                left, out = doubles(tile) + i, gram + (i * gram_step + v)
+                height, width = min(LANES, bottom - i), min(WIDTH, i // LANES + 1 - v)
+                multiply(left, 1, step * LANES, tile + v, step, out, gram_step, height, rows, width, 1.0, True)
 
 
 @stage

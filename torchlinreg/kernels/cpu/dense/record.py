@@ -17,7 +17,7 @@ DEPTH = 128
 FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 10)
 NOTHING, DESIGN, EVERYTHING = range(3)
 # The numbers at `scalars`.
-WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, SCALARS = range(8)
+WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, ANY_KNOWN, SCALARS = range(9)
 
 
 class EliminationRecord(ctypes.Structure):
@@ -57,7 +57,9 @@ class DenseRecord(ctypes.Structure):
             "scalars shift origin drift raw centred diagonal reciprocals inverse left right "
             "offsets ranks coef factor roots y duals change stats "
             # `segments` of `sums_size` each: the Gram matrix's lines and X's totals, then the same for y.
-            "sums sums_size x_totals y_lines y_totals"
+            "sums sums_size x_totals y_lines y_totals "
+            # For `gradients`: addresses of gradients, with 0 for one that is not wanted, and more of the state.
+            "d_coef d_intercept d_level dx dy dw dridge copy_in slopes levels known moved"
         ),
         ("slack", ctypes.c_double),
     ]

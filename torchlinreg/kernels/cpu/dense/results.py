@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numba.extending import register_jitable
 
 from ....solution import UNSETTLED
 from ....tolerances import MAX_REFINEMENTS
@@ -30,7 +31,7 @@ from .record import Dense
 REFINING = UNSETTLED - 1
 
 
-@stage
+@register_jitable
 def put(address: int, single: int, place: int, value: float) -> None:
     if single:
         singles(address)[place] = value

@@ -127,6 +127,7 @@ def sum_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: in
             multiply(roots, 0, 1, y, tile_step, y_totals, 0, 1, rows, width, 1.0, True)
         else:
             shift_tile(y, tile_step, rows, width, roots, y_shift, y_totals, y_totals + dense.y_width)
-        add_gram(tile, tile_step, rows, first, last, sums, gram_step)
+        later, more = integers(work + job.at.bases)[0] + (row + rows) * job.x.row_step, min(rows, stop - row - rows)
+        add_gram(tile, tile_step, rows, first, last, sums, gram_step, job.x, later, more, dense.features)
         multiply(doubles(y), 1, tile_step * LANES, tile, tile_step, lines, gram_step, targets, rows, x_width, 1.0, True)
         row += rows

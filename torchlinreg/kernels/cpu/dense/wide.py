@@ -110,7 +110,12 @@ def sum_columns(dense: Dense, work: Vectors, state: Vectors, problem: int, step:
         for v in range(width):
             state[dense.origin + at + v], state[dense.drift + at + v] = centres[v], centres[DEPTH // LANES + v]
         transpose(doubles(tile), dense.step, doubles(turned), dense.gram_step, count, dense.order)
-        add_gram(turned, dense.gram_step, count, top, bottom, sums, dense.gram_step)
+        x, step = dense.job.x, dense.gram_step
+        later, more = (
+            integers(work + dense.job.at.bases)[0] + (first + count) * x.column_step,
+            min(count, stop - first - count),
+        )
+        add_gram(turned, step, count, top, bottom, sums, step, x, later, dense.order * (more > 0), more)
 
 
 @stage

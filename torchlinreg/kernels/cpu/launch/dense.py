@@ -41,6 +41,9 @@ class Dense:
         self.record = record = DenseRecord(features=problem.features, targets=problem.targets, segments=1, bands=1)
         record.x_width, record.y_width = vectors(problem.features), vectors(problem.targets)
         record.coef_step, record.copy_out = record.x_width | 1, copy_for(torch.float64, problem.dtype).address
+        self.work_size, self.state_size = self.job.at.size, vectors(FLAGS)
+        by_target = dict(offsets=record.y_width, ranks=record.y_width, coef=record.targets * record.coef_step)
+        self.allot({}, dict(scalars=vectors(SCALARS), **by_target))
         # Threads share a problem if there are too few to go round, or if one would keep Ctrl-C waiting.
         idle = -problem.count % team / (problem.count + -problem.count % team)
         worthwhile = min(team, cost // (routing.SHARING_COST * (1 if problem.count == 1 else 4)))
@@ -81,11 +84,9 @@ class Dense:
         return "gram.add_segments", self.record.bands * (self.record.segments > 1), refinement
 
     def allot(self, work: dict[str, int], state: dict[str, int]) -> None:
-        """Place the parts, whose sizes are in vectors."""
-        record = self.record
-        targets = dict(offsets=record.y_width, ranks=record.y_width, coef=record.targets * record.coef_step)
-        self.work_size = place(record, self.job.at.size, {f"at_{name}": size for name, size in work.items()})
-        self.state_size = place(record, vectors(FLAGS), dict(scalars=vectors(SCALARS), **targets, **state))
+        """Place more parts, whose sizes are in vectors."""
+        self.work_size = place(self.record, self.work_size, {f"at_{name}": size for name, size in work.items()})
+        self.state_size = place(self.record, self.state_size, state)
 
     def prepared(self, phases: list[Phase]) -> Prepared:
         record, job, count = self.record, self.job, self.problem.count
@@ -111,11 +112,11 @@ def place(record: ctypes.Structure, start: int, sizes: dict[str, int]) -> int:
     return start
 
 
-def _summing(problem: Problem, solving: bool) -> Dense:
+def summing(problem: Problem, solving: bool) -> Dense:
     """The layout of the pass over the rows, and if `solving` of the solve."""
     rows, features, targets = problem.rows, problem.features, problem.targets
-    at = layout_for(problem, -(-rows // LANES)) if is_narrow(problem) else None
-    narrow = at is not None and row_cost(at) * rows * problem.count > routing.NARROW_COST * LANES and targets <= MAX_RUN
+    at = layout_for(problem, -(-rows // LANES)) if is_narrow(problem, routing.MAX_NARROW_SUMS) else None
+    narrow = at is not None and row_cost(at) * rows * problem.count > routing.NARROW_COST * LANES
     dense = Dense(problem, dense_cost(problem, solving, narrow), at if narrow else None)
     record, job = dense.record, dense.job
     if narrow:
@@ -148,17 +149,23 @@ def _pass(dense: Dense, refinement: int) -> list[Phase]:
     return [("sums.sum_rows", dense.record.segments * dense.record.bands, refinement), dense.adding(refinement)]
 
 
-def prepare_tall(problem: Problem) -> Prepared:
-    dense, panels = _summing(problem, solving=True), -(-problem.targets // PANEL)
-    refine_if_free(dense.job, dense.cost * problem.count)
+def factoring_tall(problem: Problem) -> tuple[Dense, list[Phase]]:
+    """The layout of a tall problem's solve, and its phases up to the factor."""
+    dense = summing(problem, solving=True)
     phases = [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("tall.centre_sums", 1, 0)]
-    phases += dense.factor_phases()
+    return dense, phases + dense.factor_phases()
+
+
+def prepare_tall(problem: Problem) -> Prepared:
+    (dense, phases), panels = factoring_tall(problem), -(-problem.targets // PANEL)
+    refine_if_free(dense.job, dense.cost * problem.count)
     for refinement in range(MAX_REFINEMENTS + 1):
         phases += [*(_pass(dense, refinement) if refinement else []), ("tall.solve_targets", panels, refinement)]
     return dense.prepared(phases)
 
 
-def prepare_wide(problem: Problem) -> Prepared:
+def factoring_wide(problem: Problem) -> tuple[Dense, list[Phase]]:
+    """The same for a wide problem."""
     rows, features = problem.rows, problem.features
     dense = Dense(problem, dense_cost(problem, True, False))
     record, depth = dense.record, min(DEPTH, round_up(features, LANES))
@@ -172,9 +179,14 @@ def prepare_wide(problem: Problem) -> Prepared:
     state = dict.fromkeys(("origin", "drift", "centred"), record.x_width + y_width) | dense.factor_sizes()
     state |= dict(diagonal=record.gram_step, roots=2 * record.gram_step, y=by_row, duals=by_row, change=by_row)
     dense.allot(work, state | dict(stats=(1 + 3 * record.segments) * y_width, sums=record.segments * record.sums_size))
-    record.right, steps, panels = record.roots, record.segments * record.bands, -(-problem.targets // PANEL)
+    record.right, steps = record.roots, record.segments * record.bands
     phases = [("wide.weigh_rows", 1, 0), ("wide.sum_columns", steps, 0), dense.adding(0), ("wide.fill_in", 1, 0)]
-    phases += dense.factor_phases()
+    return dense, phases + dense.factor_phases()
+
+
+def prepare_wide(problem: Problem) -> Prepared:
+    dense, phases = factoring_wide(problem)
+    steps, panels = dense.record.segments * dense.record.bands, -(-problem.targets // PANEL)
     for r in range(MAX_REFINEMENTS + 1):
         phases += [("wide.sum_fitted", steps, r), dense.adding(r)] if r else []
         phases += [("wide.solve_duals", panels, r), ("wide.expand", steps, r), ("wide.judge_targets", panels, r)]
@@ -206,7 +218,7 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
 
 @remembered
 def _prepare_moments(problem: Problem) -> Prepared:
-    dense = _summing(problem, solving=False)
+    dense = summing(problem, solving=False)
     return dense.prepared(
         [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("moments.write_moments", 1, 0)]
     )
@@ -214,5 +226,5 @@ def _prepare_moments(problem: Problem) -> Prepared:
 
 @remembered
 def _prepare_residuals(problem: Problem) -> Prepared:
-    dense = _summing(problem, solving=False)
+    dense = summing(problem, solving=False)
     return dense.prepared([("moments.read_fit", 1, 0), *_pass(dense, 1), ("moments.write_products", 1, 1)])

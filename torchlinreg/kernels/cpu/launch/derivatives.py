@@ -6,16 +6,75 @@ import torch
 from torch import Tensor
 
 from .... import threads
+from ....devices import CPU
 from ....problem import Problem
+from ....solution import Fitted
 from ....summaries import Adjoint
 from ....tolerances import GRADIENT_ACCURACY, summation_noise
 from ... import portable, routing
+from ..copying import copy_for
+from ..dense.record import PANEL
 from ..job import round_up
 from ..schedule import new_doubles, run, run_groups, task_size
 from ..simd import LANES
 from ..strided import STEP
+from .dense import factoring_tall, factoring_wide
 from .describe import describe, is_narrow, sources, specialise
-from .sizes import fills_lanes, fit_cost, layout_for
+from .prepared import Prepared, remembered
+from .sizes import dense_cost, fills_lanes, fit_cost, layout_for, vectors
+
+# A tile of the dense gradients holds all the targets.
+MAX_GRADIENT_TARGETS = 2048
+
+
+def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
+    prepared = _prepare_gradients(problem)
+    if prepared is None or (needs[2] and problem.is_wide):
+        return None
+    shapes = (problem.rows, problem.features), (problem.rows, problem.targets), (problem.rows, 1), (1, 1)
+    out = [
+        torch.empty(size=(*problem.batch, *shape), dtype=dtype, device=CPU) if need else None
+        for shape, dtype, need in zip(shapes, (*[problem.dtype] * 3, torch.float64), needs, strict=True)
+    ]
+    arrays = dict(out_coef=fitted.coef, out_centre=fitted.centre, out_level=fitted.level)
+    arrays |= dict(d_coef=fitted.d_coef, d_intercept=fitted.d_intercept, d_level=fitted.d_level)
+    arrays |= {name: t for name, t in zip(("dx", "dy", "dw", "dridge"), out, strict=True) if t is not None}
+    job = prepared.run(problem, **{name: t.contiguous() for name, t in arrays.items()})
+    return None if job.unsettled else out
+
+
+@remembered
+def _prepare_gradients(problem: Problem) -> Prepared | None:
+    """None where the rule in torch is faster: its lanes and generated stages, for all its overhead."""
+    if not (problem.features and problem.count and problem.rows and 0 < problem.targets <= MAX_GRADIENT_TARGETS):
+        return None
+    extra = problem.rows * (vectors(problem.features) + 4) * (12 + 4 * problem.targets)
+    if not problem.is_wide and problem.count * (dense_cost(problem) + extra) > routing.TORCH_COST:
+        short = problem.rows <= routing.MAX_LANE_ROWS and problem.targets <= routing.MAX_ROW_TARGETS
+        if (is_narrow(problem) and problem.targets <= 2) or (
+            short and problem.features <= routing.MAX_ROW_FEATURES and problem.count >= LANES
+        ):
+            return None
+    dense, phases = (factoring_wide if problem.is_wide else factoring_tall)(problem)
+    record, panels = dense.record, -(-problem.targets // PANEL)
+    dense.cost += extra
+    dense.job.accuracy, record.copy_in = GRADIENT_ACCURACY[problem.dtype], copy_for(problem.dtype).address
+    state = dict(
+        slopes=record.targets * record.coef_step, levels=5 * record.y_width, known=record.y_width, moved=record.x_width
+    )
+    phases.append(("gradients.read_fitted", 1, 0))
+    if problem.is_wide:
+        dense.allot({}, state | dict(shift=record.x_width + record.y_width))
+        phases += [
+            ("wide.solve_duals", panels, 0),
+            ("wide.sum_fitted", record.segments * record.bands, 1),
+            dense.adding(1),
+        ]
+        return dense.prepared(
+            [*phases, ("gradients.solve_wide", panels, 0), ("gradients.map_columns", record.segments, 0)]
+        )
+    dense.allot(dict(other=2 * record.tile_rows * (record.y_width | 1) + 2 * record.x_width + 1), state)
+    return dense.prepared([*phases, ("gradients.solve_tall", panels, 0), ("gradients.map_rows", record.segments, 0)])
 
 
 def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -72,14 +72,14 @@ def refine_if_free(job: JobRecord, cost: int) -> None:
 
 def specialise(job: JobRecord, problem: Problem, down_rows: bool) -> None:
     """Give the job a `narrow` stage, if the problem has few enough columns for one."""
-    if is_narrow(problem) and problem.rows >= STEP:
+    if is_narrow(problem, routing.MAX_NARROW_SUMS) and problem.rows >= STEP:
         shape = Shape(sources(job, problem, down_rows), problem.omit, job.at.tile_rows, down_rows)
         job.narrow = narrow_for(shape).address
 
 
-def is_narrow(problem: Problem) -> bool:
+def is_narrow(problem: Problem, most: int = routing.MAX_UNROLLED_SUMS) -> bool:
     terms = problem.features + 1
-    return terms > 1 and terms * (terms + 1) // 2 + problem.targets * (terms + 1) <= routing.MAX_NARROW_SUMS
+    return terms > 1 and terms * (terms + 1) // 2 + problem.targets * (terms + 1) <= most
 
 
 def sources(job: JobRecord, problem: Problem, down_rows: bool) -> tuple[Source, ...]:

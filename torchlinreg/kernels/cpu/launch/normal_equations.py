@@ -10,7 +10,7 @@ from ..job import LayoutRecord
 from ..schedule import groups_launch
 from ..simd import LANES
 from .dense import prepare_tall, prepare_wide
-from .describe import describe, refine_if_free, specialise
+from .describe import describe, is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
 from .sizes import fills_lanes, fit_cost, layout_for
 
@@ -23,8 +23,11 @@ def fused_dual(problem: Problem) -> tuple[Solution, bool]:
     return _prepare_dual(problem).solve(problem)
 
 
-def plan_fit(problem: Problem) -> Prepared:
-    return (_prepare_dual if routing.is_dual(problem) else _prepare_cholesky).__wrapped__(problem)
+def plan_fit(problem: Problem, many_targets: bool) -> Prepared:
+    prepared = (_prepare_dual if routing.is_dual(problem) else _prepare_cholesky).__wrapped__(problem)
+    if not many_targets:
+        prepared.shapes = (*problem.batch, problem.features), problem.batch, *prepared.shapes[2:]
+    return prepared
 
 
 @remembered
@@ -41,9 +44,9 @@ def _prepare_cholesky(problem: Problem) -> Prepared:
     job.noise = summation_noise(problem.rows / at.tile_rows)
     if cost * job.count > routing.NARROW_COST * LANES:
         specialise(job, problem, down_rows=False)
-    if job.narrow:
+    if job.narrow and is_narrow(problem):
         job.unrolled = unrolled_for(at.features, at.targets, problem.intercept, bool(job.single)).address
-    if job.narrow and at.targets == 1:
+    if job.unrolled and at.targets == 1:
         job.unrolled_write = unrolled_write_for(at.features, bool(job.single)).address
     refine_if_free(job, cost * -(-job.count // LANES))
     return Prepared(problem, job, job, groups_launch("batch.fit_batch", job, cost, at.size))
@@ -52,7 +55,7 @@ def _prepare_cholesky(problem: Problem) -> Prepared:
 @remembered
 def _prepare_dual(problem: Problem) -> Prepared:
     rows, features, targets = problem.rows, problem.features, problem.targets
-    cost = (rows * (rows // 2 + 12 + 2 * targets) + 50) * (features + rows)
+    cost = (rows * (rows + 24 + 4 * targets) + 100) * (features + rows)
     if rows * (features + targets) + targets * features > routing.MAX_WIDE_NUMBERS or not fills_lanes(problem, cost):
         return prepare_wide(problem)
     from ..wide import WideRecord

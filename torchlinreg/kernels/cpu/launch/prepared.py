@@ -27,11 +27,11 @@ class Prepared:
         self.job, job.kept_index = job, None  # it keeps the table of the batch's axes alive
 
     def run(self, problem: Problem, **outputs: Tensor) -> JobRecord:
-        """`outputs` are named as the job's fields."""
+        """`outputs` are named as the fields of the job, which start with "out_", or of the record."""
         record, job = self._copy()
         point_at(job, problem)
         for name, tensor in outputs.items():
-            setattr(job, name, tensor.data_ptr())
+            setattr(job if name.startswith("out_") else record, name, tensor.data_ptr())
         self._launch(record)
         return job
 

@@ -53,9 +53,13 @@ def fills_lanes(problem: Problem, cost: int, overhead: int = 0) -> bool:
 
     `overhead` is what that other way costs before it reads a row.
     """
-    if routing.is_resummed(problem) or (problem.count < routing.MIN_LANE_PROBLEMS and not overhead):
+    if (
+        routing.is_resummed(problem)
+        or problem.targets > routing.MAX_LANE_TARGETS
+        or (problem.count < routing.MIN_LANE_PROBLEMS and not overhead)
+    ):
         return False
-    # Idle lanes and threads cost as much as busy ones.
+    # Idle lanes and threads cost as much as busy ones, but lanes waste less than their cost says.
     team = max(1, min(threads.available(), problem.count * cost // (LANES * routing.THREAD_COST)))
     rounds = math.ceil(problem.count / LANES / team)
-    return bool(rounds * cost <= routing.LANE_BIAS * problem.count * dense_cost(problem) / team + overhead)
+    return bool(0.8 * rounds * cost <= problem.count * dense_cost(problem) / team + overhead)

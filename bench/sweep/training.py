@@ -1,0 +1,40 @@
+"""Forward plus backward through `fit`, and through `mse` of a fixed model, beside the same by hand."""
+
+from functools import partial
+
+import torch
+
+import torchlinreg as tlr
+
+from .cases import build, draw
+from .fit import RIGHT, by_hand, centred, solvers
+from .timing import race
+
+
+def has_same_gradient(ours, theirs):
+    return (ours - theirs).norm() <= 10 * RIGHT[ours.dtype] * ours.norm()
+
+
+def suits(case):
+    return case.holder not in ("numpy", "pandas") and case.dtype.itemsize > 2 and case.option != "omit"
+
+
+def measure(rng, numbers):
+    case = draw(rng, numbers // 4, suits)
+    X, y, weights = build(case)
+    fit = partial(tlr.fit, X.requires_grad_(), y, weights=weights, ridge=float(case.option == "ridge"))
+
+    def step(loss):
+        return torch.autograd.grad(loss().square().sum(), X)[0]
+
+    peers = {
+        name: partial(step, lambda solve=solve: centred(solve, case, X, y, weights)[0])
+        for name, solve in solvers(case).items()
+        if name.startswith("torch") and name not in ("torch gelsy", "torch gelsd")
+    }
+    yield from race("fit, grad", case, partial(step, lambda: fit().coef), peers, has_same_gradient)
+    with torch.no_grad():
+        model, y = fit(), y + 1
+    peer = partial(step, by_hand(case, model, X, y, weights)["mse"])
+    ours = partial(step, partial(model.mse, X, y, weights=weights))
+    yield from race("mse, grad", case, ours, {"torch by hand": peer}, has_same_gradient)
