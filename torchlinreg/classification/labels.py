@@ -6,52 +6,53 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..problem import Problem
+from ..problem import Problem, spans
 from ..solution import Solution
 from ..solvers import ladder
-
-
-class Planes(NamedTuple):
-    """The classifiers of a flat batch, in float64. The solvers improve them in place."""
-
-    coef: Tensor  # (b, D)
-    centre: Tensor  # (b, D)
-    level: Tensor  # (b,), the score at the centre
+from .runs import Planes, Run, chunks, fit_runs, row_runs, row_weights
 
 
 class Start(NamedTuple):
     problem: Problem  # target by target, with results in float64
-    solution: Solution  # of the regression on labels of -1 and +1, with a flat batch
-    classes: Tensor  # the caller's negative and positive label
+    planes: Planes  # of the regression on labels of -1 and +1
+    counts: Tensor  # (b, 2), its ranks and rows
+    negative: int  # the caller's negative label
 
-    def planes(self, factor: float = 1.0) -> Planes:
-        coef, _, centre, level, _ = self.solution
-        return Planes(factor * coef[:, 0], centre[:, 0].clone(), factor * level[:, 0].sum(1))
+    def finish(self, dtype: torch.dtype) -> Solution:
+        """The planes as they are now, with the caller's batch, targets and dtype."""
+        (coef, centre, level), (rank, rows) = self.planes, self.counts.unbind(1)
+        origin = torch.cat([centre, level[:, None]], 1)
+        offset, problem = torch.zeros_like(origin[:, -1:]), replace(self.problem, dtype=dtype)
+        solution = Solution.through(problem, coef[:, None], origin, offset, rank[:, None], rows)
+        return solution.reshaped(*problem.batch).targets_rejoined()
 
 
 def regress(problem: Problem, nan_policy: str, ridge_factor: float = 1.0) -> Start:
     """This also finds whatever `nan_policy` forbids, and leaves NaN where a problem has no answer."""
     problem = replace(problem, dtype=torch.float64)
     solution = ladder.solve(replace(problem, ridge=problem.ridge * ridge_factor), "auto", nan_policy)
-    solution = Solution(*(part.clone() for part in solution.targets_apart().flat()))
-    problem = problem.target_by_target()
+    solution, problem = solution.targets_apart().flat(), problem.target_by_target()
+    coef, _, level = planes = Planes(*(part.clone() for part in Planes.of(solution)))
     negative = negative_label(problem)
     if negative == 0 and problem.intercept:
-        solution.coef.mul_(2)
-        solution.level.mul_(2)[..., 0] -= 1
+        coef.mul_(2)
+        level.mul_(2).sub_(1)
     elif negative == 0:  # no intercept takes up the shift
-        signs = problem.y.to(torch.float32).mul(2).sub_(1)
-        shifted = replace(problem.with_targets(signs), ridge=problem.ridge * ridge_factor)
-        solution = ladder.solve(shifted, "auto", nan_policy).flat()
-    return Start(problem, solution, torch.tensor([negative, 1], device=problem.device).to(problem.y.dtype))
+        answered = (~level.isnan()).nonzero()[:, 0]
+        for place, part in chunks(problem.select(answered), problem.features):
+            ridge = ridge_factor * part.ridges()[:, None, None] if part.has_ridge else 0.0
+            runs = map(Run.of, row_runs(part))
+            signed = (run.as_problem(part, run.signs[..., None], run.weights[..., None], ridge) for run in runs)
+            coef[answered[place]] = fit_runs(signed, part.rows).coef[:, 0]
+    return Start(problem, planes, solution.counts[:, 0], negative)
 
 
 def negative_label(problem: Problem) -> int:
     """0 or -1, from the finite labels in the rows that are used. The problem has one target."""
-    if problem.y.dtype is torch.bool:
-        return 0
+    if (negative := plain_negative_label(problem.y)) is not None:
+        return negative
     found: set[float] = set()
-    for _, part in problem.chunks(4 * problem.rows):
+    for part in (run for _, some in chunks(problem, 0) for run in row_runs(some)):
         y = part.take(part.y)[..., 0]
         y = y.where(y.isfinite() & (row_weights(part) != 0), 1.0)
         other = (y != 1) & (y != 0) & (y != -1)
@@ -66,24 +67,21 @@ def negative_label(problem: Problem) -> int:
     return -1 if -1 in found else 0
 
 
-def row_weights(problem: Problem) -> Tensor:
-    """(b, N), with 0 for each row that is absent."""
-    if not problem.omit:  # then the data has no say
-        problem = replace(problem.with_targets(problem.y[..., :0]), X=problem.X[..., :0], features=0)
-    parts = [part.load()[1][..., 0] for part in problem.row_chunks()]
-    return torch.cat(parts, 1) if parts else problem.load()[1][..., 0]
-
-
-def row_signs(problem: Problem) -> Tensor:
-    """(b, N): +1 for the positive label, and -1 for anything else."""
-    return (problem.take(problem.y)[..., 0] > 0).double().mul_(2).sub_(1).expand(problem.count, -1)
-
-
-def finish(start: Start, planes: Planes, dtype: torch.dtype) -> Solution:
-    """With the caller's batch, targets and dtype, and the regression's ranks."""
-    coef, centre, level = planes
-    problem, (rank, rows) = start.problem, start.solution.counts[:, 0].unbind(1)
-    origin = torch.cat([centre, level[:, None]], 1)
-    offset = torch.zeros_like(origin[:, -1:])
-    solution = Solution.through(replace(problem, dtype=dtype), coef[:, None], origin, offset, rank[:, None], rows)
-    return solution.reshaped(*problem.batch).targets_rejoined()
+def plain_negative_label(y: Tensor) -> int | None:
+    """The same where every number of `y` is a label, so that it does not matter which rows are used."""
+    if y.dtype is torch.bool or not y.numel():
+        return 0
+    if not y.is_signed() and y.itemsize > 1:  # torch cannot compare those
+        return None
+    y = y.detach()
+    negative, highest = map(int if not y.is_floating_point() else float, y.aminmax())
+    if negative not in (-1, 0) or highest > 1:
+        return None
+    if y.is_floating_point() or negative:  # between the two labels, this is negative
+        axis = max(range(y.ndim), key=y.size)
+        pieces = (
+            y.narrow(axis, run.start, run.stop - run.start) for run in spans(y.size(axis), y.numel() // y.size(axis))
+        )
+        if any((piece - 1).mul_(piece - negative if negative else piece).min() < 0 for piece in pieces):
+            return None
+    return int(negative)

@@ -2,15 +2,17 @@
 
 import torch
 
+from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..derivatives import refuse
 from ..faults import name_problem
 from ..inputs import ArrayLike, column_names
 from ..model import ConvergenceError
 from . import newton
-from .labels import finish, regress
+from .labels import regress
 from .model import LogisticModel
 from .newton import Outcome
+from .runs import Planes
 
 _REASONS = {
     Outcome.ONE_CLASS: "y holds one class only{where}, so the intercept has no finite value, with or without a ridge; "
@@ -56,12 +58,29 @@ def fit_logistic(
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     refuse(problem, "fit_logistic")
+    apart, names = problem.target_by_target() if many_targets else problem, column_names(X)
+    fused = getattr(kernels.backend_for(apart), "fused_logistic", None)
+    first, negative = (fused and fused(apart)) or (None, None)
+    if first is not None and negative is not None:
+        return LogisticModel(
+            first.targets_rejoined() if many_targets else first, many_targets, names, problem.y.dtype, negative
+        )
+
     # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
+    # The curvature is nowhere larger, so that step needs no safeguard.
     start = regress(problem, nan_policy, ridge_factor=4.0)
-    planes, outcomes = newton.solve(start, problem.dtype)
+    start.planes.coef.mul_(2)
+    start.planes.level.mul_(2)
+    running = ~start.planes.level.isnan()
+    if first is not None:
+        found = Planes.of(first := first.flat())
+        arrived = running & ~found.level.isnan()
+        for field, values in zip(start.planes, found, strict=True):
+            field[arrived] = values[arrived]
+        running &= first.rank[:, 0] != problem.features
+    outcomes = newton.solve(start, running, problem.dtype)
     converged = outcomes == Outcome.CONVERGED
-    solution = finish(start, planes, problem.dtype)
-    model = LogisticModel(solution, many_targets, column_names(X), start.classes, converged)
+    model = LogisticModel(start.finish(problem.dtype), many_targets, names, problem.y.dtype, start.negative, converged)
     if not converged.all():
         failed = torch.nonzero(~converged)[:, 0]
         where = f" in problem {name_problem(failed[0] // problem.targets, problem.batch)}" if problem.batch else ""

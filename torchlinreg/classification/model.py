@@ -1,18 +1,20 @@
 """The result of fitting a classifier."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import softplus
 
-from ..faults import raise_first_fault
 from ..inputs import ArrayLike, Names
 from ..model import LinearModel
 from ..solution import Solution
-from .labels import negative_label, row_weights
+from ..transforms import is_traced, needs_derivative
+from .losses import Loss, mean_loss
+
+# From here on, log(1 + exp(x)) is x in float64.
+LINEAR_FROM = 40
 
 
 class LinearClassifier(LinearModel):
@@ -26,11 +28,14 @@ class LinearClassifier(LinearModel):
     _TENSORS = (*LinearModel._TENSORS, "classes", "converged")
 
     def __init__(
-        self, solution: Solution, many_targets: bool, feature_names: Names | None, classes: Tensor, converged: Tensor
-    ) -> None:
+        self, solution: Solution, many_targets: bool, feature_names: Names | None,
+        label_dtype: torch.dtype, negative: int, converged: Tensor | None = None,
+    ) -> None:  # fmt: skip
         super().__init__(solution, many_targets, feature_names)
-        self.classes = classes.repeat(*self.batch_shape, 1)
-        self.converged = converged.reshape(self.intercept.shape)
+        classes = torch.tensor([negative, 1], dtype=label_dtype, device=self.coef.device)
+        self.classes = classes.repeat(*self.batch_shape, 1) if self.batch_shape else classes
+        shape = self.intercept.shape
+        self.converged = classes.new_ones(shape, dtype=torch.bool) if converged is None else converged.reshape(shape)
 
     def decision_function(self, X: ArrayLike) -> Tensor:
         """`X @ coef + intercept`, as (B, N) or (B, N, K). It is positive for the positive label."""
@@ -38,12 +43,15 @@ class LinearClassifier(LinearModel):
 
     def predict(self, X: ArrayLike) -> Tensor:
         """The labels, as (B, N) or (B, N, K), in the dtype that `y` had."""
-        scores = self.decision_function(X)
-        negative, positive = (c.reshape(*c.shape, *[1] * (1 + self._many_targets)) for c in self.classes.unbind(-1))
-        labels = torch.where(scores > 0, positive, negative)
-        if labels.is_floating_point():
-            return labels.masked_fill_(scores.isnan(), math.nan)
-        if scores.isnan().any():
+        scores, classes = self.decision_function(X).detach(), self.classes
+        labels = scores > 0
+        if classes.dtype is not torch.bool:
+            negative = classes[..., :1, None] if self._many_targets else classes[..., :1]
+            labels = labels.to(classes.dtype)
+            labels = labels.where(labels != 0, negative) if negative.any() else labels
+        if math.isnan(scores.sum()) and (missing := scores.isnan()).any():
+            if labels.is_floating_point():
+                return labels.masked_fill_(missing, math.nan)
             raise ValueError(
                 f"X or the model holds NaN, for which labels of {labels.dtype} have no value; "
                 "use decision_function, or fit on floating-point labels to get NaN predictions"
@@ -60,23 +68,8 @@ class LinearClassifier(LinearModel):
 
     mse = r2 = residuals
 
-    def _mean(
-        self, loss: Callable[[Tensor, Tensor], Tensor], X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str
-    ) -> Tensor:
-        problem, _ = self._data(X, y, weights, nan_policy)
-        apart, shape = problem.target_by_target(), (*problem.batch, problem.targets, problem.rows)
-        negative_label(apart)
-        scores = self.decision_function(X)
-        scores, labels = scores.mT if self._many_targets else scores.unsqueeze(-2), problem.y.mT
-        shares, finite = row_weights(apart).reshape(shape), scores.isfinite() & labels.isfinite()
-        # Where the result is NaN, its gradient is zero.
-        losses = loss(scores.where(finite, 0.0).double(), labels > 0)
-        total = shares.sum(-1)
-        spoilt = (~finite & (shares != 0)).any(-1) | ~(total > 0)
-        if spoilt.any():
-            raise_first_fault(problem, spoilt, nan_policy, certain=False)
-        mean = (shares * losses).sum(-1) / total.masked_fill(spoilt, 1.0)
-        return self._like_y(mean.masked_fill(spoilt, math.nan).to(problem.dtype))
+    def _mean(self, loss: Loss, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> Tensor:
+        return self._like_y(mean_loss(loss, *self._data(X, y, weights, nan_policy), nan_policy))
 
 
 class LogisticModel(LinearClassifier):
@@ -88,7 +81,9 @@ class LogisticModel(LinearClassifier):
     def predict_proba(self, X: ArrayLike) -> Tensor:
         """The chance of the positive label, as (B, N) or (B, N, K)."""
         scores = self.decision_function(X)
-        missing = scores.isnan()
+        if not is_traced() and not needs_derivative(scores):
+            return scores.sigmoid_()
+        missing = scores.isnan()  # which passes zero gradient back
         return scores.masked_fill(missing, 0.0).sigmoid().masked_fill(missing, math.nan)
 
     def cross_entropy(
@@ -96,5 +91,9 @@ class LogisticModel(LinearClassifier):
     ) -> Tensor:
         """The weighted mean of -log(the chance of the true label), shaped like `intercept`."""
         return self._mean(
-            lambda scores, positive: -logsigmoid(scores.where(positive, -scores)), X, y, weights, nan_policy
+            lambda scores, positive: softplus(scores * (1 - 2 * positive.to(scores.dtype)), threshold=LINEAR_FROM),
+            X,
+            y,
+            weights,
+            nan_policy,
         )

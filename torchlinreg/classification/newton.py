@@ -7,20 +7,21 @@ weights p q, with the same ridge.
 
 import enum
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ..kernels import routing
-from ..model import LinearModel
-from ..problem import Omit, Problem, unravel
+from ..problem import Problem
 from ..solution import Solution
-from ..solvers import ladder
 from ..tolerances import ACCURACY, DOUBLE_CUTOFF, EPS64
-from .labels import Planes, Start, row_signs, row_weights
+from .labels import Start
+from .runs import Planes, Run, chunks, fit_runs, row_runs
 
 # Far from the minimum a step adds about 1 to the margins, and few minima lie past margins of 100.
 MAX_STEPS = 200
@@ -49,55 +50,55 @@ class _State(NamedTuple):
     """The problems that still run."""
 
     positions: Tensor  # (b,), in the flattened batch
-    X: Tensor  # (b, N, D), or (1, N, D) for all of them
-    signs: Tensor  # (b, N), 0 in an absent row
-    weights: Tensor  # (b, N)
     ridge: Tensor  # (b,)
     rank: Tensor  # (b,), of the design
-    coef: Tensor  # as in `Planes`, like the next two
-    centre: Tensor  # that of the last fit, among the rows that matter: an outlier would move the plain mean
-    level: Tensor
-    margins: Tensor  # (b, N), s f
     moved: Tensor  # (b,), the size of the last step
+    planes: Planes  # centred as the last fit, among the rows that matter: an outlier would move the plain mean
+    held: tuple[Run, Tensor] | None = None  # the rows and their margins s f, unless they are too many
 
     def some(self, chosen: Tensor) -> "_State":
-        return _State(*(part if len(part) < len(chosen) else part[chosen] for part in self))
+        def pick(part: Tensor) -> Tensor:
+            return part if len(part) < len(chosen) else part[chosen]
+
+        if len(chosen) == 1:  # it is chosen, and may be of any size
+            return self
+        held = self.held and (Run(*map(pick, self.held[0])), pick(self.held[1]))
+        return _State(*map(pick, self[:4]), Planes(*map(pick, self.planes)), held)  # type: ignore[arg-type, call-arg]
+
+    def at(self, problem: Problem, planes: Planes) -> "_State":
+        return self._replace(planes=planes, held=self.held and (self.held[0], self.held[0].margins(problem, planes)))
+
+    def runs(self, problem: Problem) -> Iterator[tuple[Run, Tensor]]:
+        if self.held:
+            return iter([self.held])
+        return ((run, run.margins(problem, self.planes)) for run in map(Run.of, row_runs(problem)))
 
 
-def solve(start: Start, dtype: torch.dtype) -> tuple[Planes, Tensor]:
-    """The last iterates, and the `Outcome` (b,) of each."""
-    # The curvature is nowhere larger than at zero, so the first step needs no safeguard.
-    problem, first, planes = start.problem, start.solution, start.planes(2.0)
-    outcomes = torch.where(planes.level.isnan(), Outcome.CONVERGED, Outcome.RUNNING)
-    numbers_each = routing.cache_factor(problem) * problem.rows * (problem.features + 2)
+def solve(start: Start, running: Tensor, dtype: torch.dtype) -> Tensor:
+    """Improve the planes that are `running` (b,), and return the `Outcome` (b,) of each."""
+    problem, planes, rank = start.problem, start.planes, start.counts[:, 0]
+    outcomes = torch.where(running, Outcome.RUNNING, Outcome.CONVERGED)
     # The rank is decided once. Newton's weights must not make a full-rank design look collinear.
-    full, running = first.rank[:, 0] == problem.features, outcomes == Outcome.RUNNING
+    full = rank == problem.features
     for group, cutoff in (running & full, DOUBLE_CUTOFF), (running & ~full, problem.cutoff):
         members = group.nonzero()[:, 0]
-        for place, part in replace(problem, cutoff=cutoff).select(members).chunks(numbers_each):
-            _iterate(part, _begin(part, members[place], first, planes), math.sqrt(ACCURACY[dtype]), (*planes, outcomes))
-    return planes, outcomes
-
-
-def _begin(problem: Problem, index: Tensor, first: Solution, planes: Planes) -> _State:
-    if problem.count == 1:  # it may be of any size, so it is not copied
-        X = problem.X.expand(*problem.batch, -1, -1)[tuple(map(int, unravel(index[0], problem.batch)))][None]
-    else:
-        X = problem.take(problem.X)
-    weights, own = row_weights(problem), Solution(*(part[index] for part in first))
-    signs = row_signs(problem).masked_fill(weights == 0, 0.0)
-    coef, centre, level = (part[index] for part in planes)
-    margins, moved = 2 * _margins(own, X, signs), torch.full_like(level, math.inf)
-    return _State(index, X, signs, weights, problem.ridges(), own.rank[:, 0], coef, centre, level, margins, moved)
+        for place, part in chunks(replace(problem, cutoff=cutoff).select(members), problem.features + 2):
+            index = members[place]
+            own = Planes(*(field[index] for field in planes))
+            state = _State(index, part.ridges(), rank[index], torch.full_like(own.level, math.inf), own)
+            if len(row_runs(part)) == 1:
+                state = state._replace(held=next(state.runs(part)))
+            _iterate(part, state, math.sqrt(ACCURACY[dtype]), (*planes, outcomes))
+    return outcomes
 
 
 def _iterate(problem: Problem, state: _State, tolerance: float, results: tuple[Tensor, ...]) -> None:
-    one_class = ((state.signs.amin(1) >= 0) | (state.signs.amax(1) <= 0)) & problem.intercept
-    outcomes = torch.where(one_class, Outcome.ONE_CLASS, Outcome.RUNNING)
+    both = _largest((-run.signs.amin(1), run.signs.amax(1)) for run, _ in state.runs(problem)).amin(0) > 0
+    outcomes = torch.where(~both & problem.intercept, Outcome.ONE_CLASS, Outcome.RUNNING)
     for step in range(MAX_STEPS + 1):
         done = (outcomes != Outcome.RUNNING) | (step == MAX_STEPS)
         if finished := int(done.sum()):
-            for result, values in zip(results, (state.coef, state.centre, state.level, outcomes), strict=True):
+            for result, values in zip(results, (*state.planes, outcomes), strict=True):
                 result[state.positions] = values
             if finished == len(done):
                 return
@@ -106,41 +107,45 @@ def _iterate(problem: Problem, state: _State, tolerance: float, results: tuple[T
         arrived = (state.moved <= tolerance) | ((state.moved <= STALL) & (state.moved >= before))
         due = step >= 2 * TEST_EVERY and step % TEST_EVERY == 0
         outcomes = torch.where(arrived, Outcome.CONVERGED, Outcome.RUNNING)
-        outcomes.masked_fill_(_is_separable(problem, state, arrived | due), Outcome.SEPARABLE)
+        if (state.ridge == 0).any():
+            outcomes.masked_fill_(_is_separable(problem, state, arrived | due), Outcome.SEPARABLE)
 
 
 def _step(problem: Problem, state: _State) -> _State:
-    chance = state.margins.sigmoid().clamp_(min=MIN_CHANCE)
-    curvature = state.margins.neg().sigmoid_().mul_(chance).mul_(state.weights)
-    fitted = _fit(problem, state, chance.reciprocal_().add_(state.margins).mul_(state.signs), curvature)
-    coef, centre, level = fitted.coef[:, 0], fitted.centre[:, 0], fitted.level[:, 0].sum(1)
-    margins = _margins(fitted, state.X, state.signs)
-    move = (margins - state.margins).abs_()
-    furthest, moved = move.amax(1), move.div_(state.margins.abs().clamp_(min=1.0)).amax(1)
+    def regression(run: Run, margins: Tensor) -> tuple[Tensor, Tensor]:
+        chance = margins.sigmoid().clamp_(min=MIN_CHANCE)
+        curvature = margins.neg().sigmoid_().mul_(chance).mul_(run.weights)
+        return chance.reciprocal_().add_(margins).mul_(run.signs), curvature
+
+    def moves(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+        move = (after - before).abs_()
+        return move.amax(1), move.div_(before.abs().clamp_(min=1.0)).amax(1)
+
+    fitted = _fit(problem, state, regression)
+    new = state.at(problem, Planes.of(fitted))
+    pairs = zip(state.runs(problem), new.runs(problem), strict=True)
+    furthest, moved = _largest(moves(before, after) for (_, before), (_, after) in pairs)
     # A step that has lost a direction says nothing about the distance along it.
-    moved.masked_fill_(fitted.rank[:, 0] < state.rank, math.inf)
-    new = state._replace(coef=coef, centre=centre, level=level, margins=margins, moved=moved)
-    return new if (furthest <= SAFE_MOVE).all() else _shorten(state, new, furthest)
+    new = new._replace(moved=moved.masked_fill(fitted.rank[:, 0] < state.rank, math.inf))
+    return new if (furthest <= SAFE_MOVE).all() else _shorten(problem, state, new, furthest)
 
 
-def _shorten(old: _State, new: _State, furthest: Tensor) -> _State:
+def _shorten(problem: Problem, old: _State, new: _State, furthest: Tensor) -> _State:
     """Halve each step until it lowers the loss, or is so short that it must."""
-    limit = _loss(old) * (1 + LOSS_ROUNDING)
-    level = old.level + ((new.centre - old.centre) * old.coef).sum(1)
-    while (worse := (furthest > SAFE_MOVE) & furthest.isfinite() & (_loss(new) > limit)).any():
-        share = 1 - worse.double() / 2
+    limit, (coef, centre, level) = _loss(problem, old) * (1 + LOSS_ROUNDING), old.planes
+    level = level + ((new.planes.centre - centre) * coef).sum(1)
+    while (worse := (furthest > SAFE_MOVE) & furthest.isfinite() & (_loss(problem, new) > limit)).any():
+        share, ahead = 1 - worse.double() / 2, new.planes
         furthest = furthest * share
-        new = new._replace(
-            coef=old.coef.lerp(new.coef, share[:, None]),
-            level=level.lerp(new.level, share),
-            margins=old.margins.lerp(new.margins, share[:, None]),
+        new = new.at(
+            problem, Planes(coef.lerp(ahead.coef, share[:, None]), ahead.centre, level.lerp(ahead.level, share))
         )
     return new
 
 
-def _loss(state: _State) -> Tensor:
-    penalty = (state.coef * state.ridge.sqrt()[:, None]).square().sum(1) / 2
-    return penalty - logsigmoid(state.margins).mul_(state.weights).sum(1)
+def _loss(problem: Problem, state: _State) -> Tensor:
+    penalty = (state.planes.coef * state.ridge.sqrt()[:, None]).square().sum(1) / 2
+    return penalty - sum(logsigmoid(margins).mul_(run.weights).sum(1) for run, margins in state.runs(problem))
 
 
 def _is_separable(problem: Problem, state: _State, in_full: Tensor) -> Tensor:
@@ -148,25 +153,30 @@ def _is_separable(problem: Problem, state: _State, in_full: Tensor) -> Tensor:
 
     It is free if the rows of which it is not yet sure span less than all rows do.
     """
+    shortfall, surest = _largest(
+        ((run.signs.abs() - 1 - margins).amax(1), margins.amax(1)) for run, margins in state.runs(problem)
+    )
     unheld = state.ridge == 0
-    separable = unheld & ((state.margins + (1 - state.signs.abs())).amin(1) > STALL)
-    doubtful = unheld & in_full & ~separable & (state.margins.amax(1) > SURE_MARGIN)
+    separable = unheld & (shortfall < -STALL)
+    doubtful = unheld & in_full & ~separable & (surest > SURE_MARGIN)
     if doubtful.any():
         some = state.some(doubtful)
-        fitted = _fit(problem, some, some.signs, some.weights * (some.margins <= SURE_MARGIN))
+        fitted = _fit(problem, some, lambda run, margins: (run.signs, run.weights * (margins <= SURE_MARGIN)))
         separable[doubtful] = fitted.rank[:, 0] < some.rank
     return separable
 
 
-def _fit(problem: Problem, state: _State, targets: Tensor, weights: Tensor) -> Solution:
+def _fit(problem: Problem, state: _State, regression: Callable[[Run, Tensor], tuple[Tensor, Tensor]]) -> Solution:
+    """`regression` gives the targets and the weights of a run."""
+
+    def weighted(run: Run, margins: Tensor) -> Problem:
+        targets, weights = regression(run, margins)
+        return run.as_problem(problem, targets[..., None], weights[..., None], ridge)
+
     ridge = state.ridge[:, None, None] if isinstance(problem.ridge, Tensor) else problem.ridge
-    weighted = replace(
-        problem, X=state.X, y=targets[..., None], weights=weights[..., None], ridge=ridge,
-        batch=(len(targets),), omit=Omit.NOWHERE, index=None,
-    )  # fmt: skip
-    return ladder.solve(weighted, "auto", "propagate")
+    return fit_runs(starmap(weighted, state.runs(problem)), problem.rows)
 
 
-def _margins(fitted: Solution, X: Tensor, signs: Tensor) -> Tensor:
-    """What is not finite belongs to an absent row, or to a fit that has no row left."""
-    return LinearModel(fitted, False, None).predict(X).mul_(signs).nan_to_num_(0.0, 0.0, 0.0)
+def _largest(by_run: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """(2, b): the maxima over the runs."""
+    return reduce(torch.maximum, map(torch.stack, by_run))

@@ -5,15 +5,17 @@ import numbers
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..derivatives import refuse
 from ..inputs import ArrayLike, column_names
-from ..kernels import routing
-from ..problem import Problem
+from ..problem import Problem, spans
 from ..solvers.whitening import whiten
-from .labels import Planes, finish, regress, row_signs
+from .labels import regress
 from .model import LinearClassifier
+from .runs import Planes, Run, chunks, row_runs
 
 # An update raises the margin of a typical row by this much. The regression's margins are near 1,
 # so a whole step would throw the start away.
@@ -22,6 +24,8 @@ RATE = 0.1
 MIN_MARGIN = 1e-6
 # How often the host looks whether problems have finished.
 LOOK_EVERY = 16
+# A problem is held in its white coordinates while they fill at most this many work spaces.
+MAX_HELD = 4
 # Multiples of the golden ratio, modulo 1, pick rows evenly with no random state.
 GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -61,49 +65,94 @@ def fit_perceptron(
         warn_if_feature_axis_is_missing(problem)
     refuse(problem, "fit_perceptron")
     start = regress(problem, nan_policy)
-    coef, centre, level = planes = start.planes()
+    coef, _, level = start.planes
     converged = torch.zeros_like(level, dtype=torch.bool)
     running = (~level.isnan()).nonzero()[:, 0]
-    numbers_each = routing.cache_factor(problem) * problem.rows * (problem.features + 4)
-    for place, part in start.problem.select(running).chunks(numbers_each):
+    for place, part in chunks(start.problem.select(running), problem.features + 4):
         index = running[place]
-        coef[index], level[index], converged[index] = _train(
-            part, Planes(coef[index], centre[index], level[index]), max_steps
-        )
-    solution = finish(start, planes, problem.dtype)
-    return LinearClassifier(solution, many_targets, column_names(X), start.classes, converged)
+        planes, inverse = Planes(*(field[index] for field in start.planes)), _whitening(part)
+        held = part.count > 1 or part.rows * (part.features + 4) <= MAX_HELD * part.work_space
+        pocket, errors = (_train if held else _train_in_runs)(part, planes, inverse, max_steps)
+        best = _moved(planes, inverse, pocket)
+        coef[index], level[index], converged[index] = best.coef, best.level, errors == 0
+    solution = start.finish(problem.dtype)
+    return LinearClassifier(solution, many_targets, column_names(X), problem.y.dtype, start.negative, converged)
 
 
-def _train(problem: Problem, start: Planes, max_steps: int) -> tuple[Tensor, ...]:
-    """The best slopes (b, D) and heights (b,) at the same centres, and whether they make no error."""
-    coef, centre, level = start
-    design, (data, weights), signs = whiten(problem), problem.load(), row_signs(problem)[:, None]
-    X, inverse = data[..., :-1].sub_(centre[:, None]).mT, design.inverse * design.weight.sqrt()
-    # (b, 2 + D, N): each row's margin at the start, its constant and its white columns, all times its sign.
-    first = (coef[:, None] @ X).add_(level[:, None, None])
-    lines = torch.cat([first, torch.full_like(first, problem.intercept), inverse.mT @ X], 1).mul_(signs)
-    plane, errors = _pocket(lines, weights[..., 0], max_steps)
-    return coef + (inverse @ plane[:, 2:, None])[..., 0], level + plane[:, 1], errors == 0
+def _whitening(problem: Problem) -> Tensor:
+    """(b, D, D), which gives the centred rows unit variance in every direction."""
+    design = whiten(problem)
+    return design.inverse * design.weight.sqrt()
 
 
-def _pocket(lines: Tensor, weights: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
-    """The best combinations (b, 2 + D) of the lines, in which the first always has the factor 1."""
-    count, size, _ = lines.shape
-    plane = lines.new_zeros(count, size)
-    plane[:, 0] = 1.0
-    rates = (1 - plane[0]) * RATE / (size - 1)
+def _moved(start: Planes, inverse: Tensor, plane: Tensor) -> Planes:
+    """A plane (b, 2 + D) is the start, with the factor 1, plus multiples of the constant and of the white columns."""
+    return Planes(start.coef + (inverse @ plane[:, 2:, None])[..., 0], start.centre, start.level + plane[:, 1])
+
+
+def _lines(problem: Problem, start: Planes, inverse: Tensor) -> Tensor:
+    """(b, 4 + D, N): each row's margin under the parts of a plane, its weight and its turn."""
+    lines = start.coef.new_empty(problem.count, problem.features + 4, problem.rows)
+    mixture = torch.cat([start.coef[:, None], torch.zeros_like(start.coef[:, None]), inverse.mT], 1)
+    constants = pad(
+        torch.stack([start.level, torch.full_like(start.level, problem.intercept)], 1), (0, problem.features)
+    )
+    for rows in spans(problem.rows, 4 * problem.count * (problem.features + 2), problem.work_space):
+        data, weights = problem.row_range(rows).load()
+        X, signs = data[..., :-1].sub_(start.centre[:, None]).mT, 2.0 * (data[:, None, :, -1] > 0) - 1
+        lines[:, :-2, rows], lines[:, -2, rows] = constants[..., None].baddbmm(mixture, X).mul_(signs), weights[..., 0]
+    lines[:, -1] = _turns(lines[:, -2], 0)
+    return lines
+
+
+def _turns(weights: Tensor, rows_before: Tensor | int) -> Tensor:
+    """Absent rows take no turn, so that padding changes nothing."""
+    return (weights != 0).cumsum(1).add_(rows_before).double().mul_(GOLDEN).frac_()
+
+
+def _judge(margins: Tensor, weights: Tensor, turns: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each (b,): the errors, and the priority and the place of the misclassified row whose turn it is."""
+    wrong = (margins <= MIN_MARGIN) * weights
+    return wrong.sum(1), *(turns * (step + 1)).frac_().add_(1.0).mul_(wrong.sign_()).max(1)
+
+
+def _train(problem: Problem, start: Planes, inverse: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
+    """The best planes (b, 2 + D), and their errors (b,)."""
+    lines, rate = _lines(problem, start, inverse), RATE / (problem.features + 1)
+    if fused := getattr(kernels.backend_for(problem), "pocket_steps", None):
+        return fused(lines, max_steps, rate, MIN_MARGIN)  # type: ignore[no-any-return]
+    plane = pad(torch.ones_like(lines[:, :1, 0]), (0, problem.features + 1))
     pocket, least = plane.clone(), torch.full_like(plane[:, 0], math.inf)
-    index = torch.arange(count, device=lines.device)
-    # Absent rows take no turn, so that padding changes nothing.
-    turns = (weights != 0).cumsum(1).double().mul_(GOLDEN).frac_()
+    index = torch.arange(len(lines), device=lines.device)
     for step in range(max_steps + 1):
-        wrong = ((plane[:, None] @ lines)[:, 0] <= MIN_MARGIN) * weights
-        errors, best = wrong.sum(1), least[index]
+        errors, _, chosen = _judge((plane[:, None] @ lines[:, :-2])[:, 0], lines[:, -2], lines[:, -1], step)
+        best = least[index]
         pocket[index], least[index] = plane.where((errors < best)[:, None], pocket[index]), errors.minimum(best)
-        chosen = (turns * (step + 1)).frac_().add_(1.0).mul_(wrong.sign_()).argmax(1)
-        plane = plane.addcmul(lines.take_along_dim(chosen[:, None, None], 2)[..., 0], rates)
+        plane[:, 1:] += rate * lines[:, 1:-2].take_along_dim(chosen[:, None, None], 2)[..., 0]
         if step % LOOK_EVERY == 0 and not (running := least[index] > 0).all():
-            index, plane, lines, weights, turns = (part[running] for part in (index, plane, lines, weights, turns))
+            index, plane, lines = index[running], plane[running], lines[running]
             if not len(index):
                 break
+    return pocket, least
+
+
+def _train_in_runs(problem: Problem, start: Planes, inverse: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
+    """The same for one problem that is too large to hold: each step reads its rows again."""
+    pocket = plane = pad(torch.ones_like(start.level[:, None]), (0, problem.features + 1))
+    least = torch.full_like(start.level, math.inf)
+    for step in range(max_steps + 1):
+        planes, errors, rows_before, highest = _moved(start, inverse, plane), torch.zeros_like(least), 0, -1.0
+        for part in row_runs(problem):
+            run = Run.of(part)
+            wrong, priority, row = _judge(
+                run.margins(part, planes), run.weights, _turns(run.weights, rows_before), step
+            )
+            errors, rows_before = errors + wrong, rows_before + int(run.signs.count_nonzero())
+            if priority > highest:
+                highest, chosen = float(priority), part.row_range(slice(int(row), int(row) + 1))
+        if errors < least:
+            pocket, least = plane, errors
+        if least == 0:
+            break
+        plane = plane + pad(_lines(chosen, start, inverse)[:, 1:-2, 0], (1, 0)) * (RATE / (problem.features + 1))
     return pocket, least

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..arguments import broadcast_batches, check_choice, with_batch_dims
 from ..inputs import ArrayLike, is_pandas
+from ..labels import encode
 from ..problem import Problem
 from .sandwich import Autocorrelated, Clustered, Leveraged, Rescaled, Sandwich
 
@@ -27,7 +28,7 @@ _PLAIN: dict[str, Callable[[Tensor], Sandwich] | None] = {
 class Covariance(NamedTuple):
     name: str
     codes: Tensor | None  # (B, N, 1), of the clusters
-    lags: int
+    span: int  # the lags, or how many codes there are
 
     def apart(self) -> "Covariance":
         """For `Problem.target_by_target`."""
@@ -35,8 +36,8 @@ class Covariance(NamedTuple):
 
     def estimator(self) -> Callable[[Tensor], Sandwich] | None:
         if self.codes is not None:
-            return partial(Clustered, codes=self.codes, size=int(self.codes.max()) + 1 if self.codes.numel() else 0)
-        return partial(Autocorrelated, lags=self.lags) if self.name == "HAC" else _PLAIN[self.name]
+            return partial(Clustered, codes=self.codes, size=self.span)
+        return partial(Autocorrelated, lags=self.span) if self.name == "HAC" else _PLAIN[self.name]
 
 
 def to_covariance(problem: Problem, cov: str, clusters: ArrayLike, lags: int | None) -> Covariance:
@@ -54,36 +55,44 @@ def to_covariance(problem: Problem, cov: str, clusters: ArrayLike, lags: int | N
             raise TypeError(f"lags must be an integer, got {lags!r}")
         if not 0 <= lags < max(problem.rows, 1):
             raise ValueError(f"lags must be at least 0 and less than the {problem.rows} rows, got {lags}")
-    return Covariance(cov, None if clusters is None else _to_codes(clusters, problem), int(lags or 0))
+    return Covariance(cov, None, int(lags or 0)) if clusters is None else Covariance(cov, *_to_codes(clusters, problem))
 
 
-def _to_codes(clusters: ArrayLike, problem: Problem) -> Tensor:
-    """Each problem's labels numbered from 0, with -1 for a missing one."""
-    labels, missing = (clusters, clusters.isnan()) if isinstance(clusters, Tensor) else _from_host(clusters)
-    if labels.ndim == 0 or labels.shape[-1] != problem.rows or is_pandas(clusters, "DataFrame"):
+def _to_codes(clusters: ArrayLike, problem: Problem) -> tuple[Tensor, int]:
+    """The labels as numbers from 0, with -1 for a missing one, and a bound above those numbers."""
+    if not hasattr(clusters, "shape"):
+        array = np.asarray(clusters)  # which turns NaN into text, if any label is text
+        clusters = np.array(clusters, object) if array.dtype.kind == "U" else array
+    shape = tuple(clusters.shape)
+    if shape[-1:] != (problem.rows,) or is_pandas(clusters, "DataFrame"):
         raise ValueError(
-            f"clusters has shape {tuple(labels.shape)}, but X has {problem.rows} rows; "
+            f"clusters has shape {shape}, but X has {problem.rows} rows; "
             f"pass one label for each row, as (..., {problem.rows}) or a Series"
         )
-    if broadcast_batches(data=torch.empty(*problem.batch, 0, 0), clusters=labels[..., None]) != problem.batch:
-        raise ValueError(
-            f"clusters has the batch dimensions {tuple(labels.shape[:-1])}, but the data has {problem.batch}; "
-            "expand y to them"
-        )
-    ordered, order = labels.detach().masked_fill(missing, 0).sort(-1)
-    ranks = (ordered != torch.cat([ordered[..., :1], ordered[..., :-1]], -1)).cumsum(-1)
-    codes = torch.empty_like(ranks).scatter_(-1, order, ranks).masked_fill_(missing, -1)
-    return with_batch_dims(codes.to(problem.X.device).unsqueeze(-1), problem.batch)
+    if len(shape) > 1:
+        data, labels = (torch.empty(*batch, 0, 0) for batch in (problem.batch, shape[:-1]))
+        if broadcast_batches(data=data, clusters=labels) != problem.batch:
+            raise ValueError(
+                f"clusters has the batch dimensions {shape[:-1]}, but the data has {problem.batch}; expand y to them"
+            )
+        clusters = clusters.reshape(-1)
+    missing, device = _missing(clusters), problem.X.device
+    known = clusters[~missing] if missing.any() else clusters
+    labels, codes = encode("clusters", known, len(known), device)
+    if known is not clusters:
+        codes = codes.new_full(missing.shape, -1).masked_scatter_(torch.as_tensor(~missing, device=device), codes)
+    codes = codes.reshape(shape)
+    if len(labels) > problem.rows:  # the problems have labels of their own, so each is numbered apart
+        ordered, order = codes.sort(-1)
+        ranks = (ordered.diff(prepend=torch.full_like(ordered[..., :1], -1)) != 0).cumsum(-1) - 1
+        codes = torch.empty_like(ranks).scatter_(-1, order, ranks)
+    size = int(codes.max()) + 1 if len(labels) > problem.rows else len(labels)
+    return with_batch_dims(codes.unsqueeze(-1), problem.batch), max(size, 1)
 
 
-def _from_host(clusters: ArrayLike) -> tuple[Tensor, Tensor]:
-    """Labels of any kind as integers, and where they are missing."""
-    labels, pandas = np.asarray(clusters), sys.modules.get("pandas")
-    missing = np.asarray(pandas.isna(labels) if pandas else (labels != labels) | (labels == np.array(None)))
-    missing = missing | np.ma.getmask(clusters) if np.ma.isMaskedArray(clusters) else missing
-    codes = np.zeros(labels.shape, np.int64)
-    try:
-        codes[~missing] = np.unique(labels[~missing], return_inverse=True)[1]
-    except TypeError as error:
-        raise TypeError(f"clusters holds labels that cannot be compared ({error}); give them one type") from error
-    return torch.from_numpy(codes), torch.from_numpy(missing)
+def _missing(labels: ArrayLike) -> ArrayLike:
+    if isinstance(labels, Tensor):
+        return labels.isnan()
+    pandas = sys.modules.get("pandas")
+    missing = pandas.isna(labels) if pandas else (labels != labels) | (labels == np.array(None))
+    return np.asarray(missing) | np.ma.getmaskarray(labels) if np.ma.isMaskedArray(labels) else np.asarray(missing)

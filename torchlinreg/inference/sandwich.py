@@ -11,9 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..problem import Problem
-
-# Closer to 1 than this, a leverage is 1: the fit passes through the row, whatever its error.
-FULL_LEVERAGE = 1e-10
+from ..tolerances import FULL_LEVERAGE
 
 
 class Rows(NamedTuple):

@@ -65,10 +65,13 @@ class Summary:
     """
 
     def __init__(
-        self, model: LinearModel, estimates: Estimates, cov: str, intercept: bool, target_names: Names | None
-    ) -> None:
+        self, model: LinearModel, estimates: Estimates, cov: str, intercept: bool, target_names: Names | None,
+        stderr: Tensor | None = None,
+    ) -> None:  # fmt: skip
         self.model, self.cov = model, cov
         self._estimates, self._intercept, self._target_names = estimates, intercept, target_names
+        if stderr is not None:
+            self._stderr = stderr
 
     @property
     def names(self) -> Names:
@@ -126,17 +129,19 @@ class Summary:
 
     @property
     def f_pvalue(self) -> Tensor:
-        rank = self.model._counts[..., 0].double()
-        return self.model._like_y(_special("fdtrc", rank, self._estimates.df_tests, self._estimates.fvalue))
+        parts = self.model._counts[..., 0], self._estimates.df_tests, self._estimates.fvalue
+        tail = _special().fdtrc(*(part.numpy(force=True) for part in parts))
+        return self.model._like_y(torch.as_tensor(tail, device=parts[0].device))
 
     def conf_int(self, level: float = 0.95) -> Tensor:
         """Shaped like `params`, with a last axis for the lower and the upper end."""
         if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
             raise ValueError(f"level must be a number between 0 and 1, such as 0.95; got {level!r}")
-        distinct, which = self._estimates.df_tests.unique(return_inverse=True)
-        quantiles = _special("stdtrit", distinct, distinct.new_tensor((1 - level) / 2))
-        params, half = self._estimates.params, -quantiles[which][..., None] * self._stderr
-        return torch.stack([self._lines(params - half), self._lines(params + half)], -1)
+        distinct, which = np.unique(self._estimates.df_tests.numpy(force=True), return_inverse=True)
+        quantiles = _special().stdtrit(distinct, (1 - level) / 2)[which, None, None] * (1, -1)
+        params = self._estimates.params[..., None]
+        ends = params.addcmul(self._stderr[..., None], torch.as_tensor(quantiles, device=params.device))
+        return (ends.transpose(-3, -2) if self.model._many_targets else ends.squeeze(-3)).to(self.model.coef.dtype)
 
     def t_test(self, contrast: ArrayLike, value: float = 0.0) -> TTest:
         """Test whether `contrast @ params` equals `value`.
@@ -238,8 +243,9 @@ class Summary:
 
     def _pvalues(self, tvalues: Tensor) -> Tensor:
         # The lower tail keeps its digits where 1 - cdf would be 0.
-        tail = _special("stdtr", self._estimates.df_tests[..., None], -tvalues.abs())
-        return self.model._like_y(2 * tail.mT)
+        df_tests, size = self._estimates.df_tests.numpy(force=True), np.abs(tvalues.numpy(force=True))
+        tails = 2 * _special().stdtr(df_tests[..., None], -size).mT
+        return torch.as_tensor(tails if self.model._many_targets else tails[..., 0], device=tvalues.device)
 
     def _columns(self, level: float) -> dict[str, Tensor]:
         """Each (B, K, P)."""
@@ -262,7 +268,6 @@ class Summary:
 torch.serialization.add_safe_globals([Summary])
 
 
-def _special(name: str, *arguments: Tensor) -> Tensor:
-    """A function of `scipy.special`, which runs on the host."""
-    function = getattr(require("scipy.special", "stats", "a p-value or an interval"), name)
-    return torch.as_tensor(function(*(part.cpu().numpy() for part in arguments)), device=arguments[0].device)
+def _special() -> Any:
+    """`scipy.special`, which runs on the host."""
+    return require("scipy.special", "stats", "a p-value or an interval")

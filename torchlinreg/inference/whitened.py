@@ -1,0 +1,153 @@
+"""The statistics of any fit, in plain torch: whiten each design once, and take the scores in one more pass."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..kernels import routing
+from ..problem import Omit, Problem, spans
+from ..solution import Solution
+from ..solvers import regrouping
+from ..solvers.whitening import Whitening, whiten
+from ..tolerances import SINGULAR
+from .options import Covariance
+from .sandwich import Rows, Sandwich
+from .summary import Estimates
+
+# Each run of rows adds to every filling, which is negligible beside the work on this many rows.
+LONG_RUN = 512
+
+
+def estimate(problem: Problem, solution: Solution, covariance: Covariance) -> Estimates:
+    design = whiten(_distinct_designs(problem))
+    rank, n_rows = solution.counts.double().unbind(-1)
+    df_resid = (n_rows - rank - int(problem.intercept)).clamp(min=0)
+    effects = solution.coef @ design.factor.mT  # (B, K, D), the whitened slopes
+    # Residuals are measured in this unit, so that their squares neither overflow nor underflow.
+    unit = torch.cat([effects, solution.level[..., :1] * design.weight.sqrt()], -1).abs().amax(-1)
+    unit = unit.where(unit > 0, 1.0)
+    effects = effects / unit[..., None]
+    base, offset = solution.level.unbind(-1)
+    offset = offset + ((design.origin - solution.centre + design.drift) * solution.coef).sum(-1)
+    # (B, K, 5 + D): all that the pass over the rows needs of a fit, as one matrix for `Problem.take`.
+    planes = torch.cat([torch.stack([unit, base, offset, n_rows, df_resid], -1), solution.coef], -1)
+
+    estimator = covariance.estimator()
+    errors, df_tests, filling, blind = _read_rows(problem, design, planes, estimator)
+    explained, variance = effects.square().sum(-1), (errors / df_resid).where(df_resid > 0, math.nan)
+    residual_std, unexplained = variance.sqrt() * unit, errors / (explained + errors)
+    if estimator is None:
+        scale, wald = residual_std, explained / variance
+    else:
+        scale = unit.where((df_resid > 0) & (df_tests > 0), math.nan)
+        wald = _wald(effects, filling, design).where((df_tests >= rank) & (df_resid > 0), math.nan)
+        wald = wald.where(blind.diagonal(0, -2, -1).sum(-1) == 0, math.nan)
+    params = torch.cat([solution.intercept[..., None]] * problem.intercept + [solution.coef], -1)
+    by_design = (*(part.unsqueeze(-3) for part in _by_parameter(problem, design)), blind)
+    return Estimates(
+        params, scale, residual_std, explained / (explained + errors),
+        (1 - unexplained * (n_rows - int(problem.intercept)) / df_resid).where(df_resid > 0, math.nan),
+        (wald / rank).where(rank > 0, math.nan), df_resid, df_tests, filling,
+        *(part.expand(*problem.batch, -1, -1, -1) for part in by_design),
+    )  # fmt: skip
+
+
+def _distinct_designs(problem: Problem) -> Problem:
+    """The batch without the dimensions along which only y varies, and with a single target."""
+    if problem.omit is Omit.IN_X_OR_Y:
+        return problem
+    shared = regrouping.shared_axes(problem)
+    first = tuple(slice(1 if axis in shared else None) for axis in range(len(problem.batch)))
+    batch = tuple(1 if axis in shared else size for axis, size in enumerate(problem.batch))
+    y = problem.y[first][..., :1] if problem.targets else problem.y.new_zeros(*batch, problem.rows, 1)
+    weights = None if problem.weights is None else problem.weights[first]
+    return replace(problem.with_targets(y), X=problem.X[first], weights=weights, batch=batch)
+
+
+def _read_rows(
+    problem: Problem, design: Whitening, planes: Tensor, estimator: Callable[[Tensor], Sandwich] | None
+) -> tuple[Tensor, ...]:
+    """The squared error and the tests' degrees of freedom (B, K), and the two sums of `Sandwich`."""
+    targets, terms = problem.targets, problem.features + problem.intercept
+    size = terms if estimator else 0
+    errors, df_tests = planes.new_zeros(2, problem.count, targets)
+    filling, blind = (planes.new_zeros(problem.count, lines, size, size) for lines in (targets, 1))
+    for place, some, part in _pieces(problem, size):
+        own, fitted = Whitening(*map(part.take, design)), part.take(planes[..., some, :])
+        sandwich = estimator(filling[place, some]) if estimator else None
+        for run in spans(part.rows, part.count * _row_width(part, size)):
+            rows = _whitened_rows(part.row_range(run), run, own, fitted, sandwich is not None)
+            errors[place, some] += rows.residuals.square().sum(-1)
+            if sandwich:
+                sandwich.add(rows)
+        n_rows, df_tests[place, some] = fitted[..., 3], fitted[..., 4]
+        if sandwich:
+            filling[place, some], df_tests[place, some] = sandwich.finish(n_rows, fitted[..., 4])
+            blind[place] = sandwich.blind
+    return tuple(part.reshape(*problem.batch, *part.shape[1:]) for part in (errors, df_tests, filling, blind))
+
+
+def _pieces(problem: Problem, size: int) -> Iterator[tuple[slice, slice, Problem]]:
+    """Runs of problems and of targets, so that a long run of rows still fits into the work space."""
+    for some in spans(problem.targets, routing.cache_factor(problem) * min(problem.rows, LONG_RUN) * (size + 2)):
+        group = problem.with_targets(problem.y[..., some])
+        for place, part in group.chunks((group.rows + size) * _row_width(group, size)):
+            yield place, some, part
+
+
+def _row_width(problem: Problem, size: int) -> int:
+    return routing.cache_factor(problem) * (problem.features + problem.targets * (size + 2) + 1)
+
+
+def _whitened_rows(part: Problem, run: slice, design: Whitening, planes: Tensor, regressors: bool) -> Rows:
+    own = part if part.omit is Omit.IN_X_OR_Y else part.with_targets(part.y[..., :0])
+    data, weights = own.select(range(len(design.origin))).load()  # a shared design only once
+    # Rows run along the last axis, where torch's kernels are fastest.
+    X, weights = data[..., : part.features].sub_(design.origin).mT, weights.mT
+    unit, base, offset = planes[..., :3, None].unbind(-2)
+    coef, drift = planes[..., 5:], design.drift.mT
+    rise = coef @ (X[0] if len(X) == 1 else X)
+    residuals = rise.add_(offset - coef @ drift).sub_(part.take(part.y).mT - base).div_(unit)
+    u = X[:, :0]
+    if regressors:
+        lines = pad(design.inverse.mT, (0, 0, int(part.intercept), 0))
+        constant = -(lines @ drift)
+        constant[:, : part.intercept] = design.weight.rsqrt()
+        u = (lines @ X).add_(constant)
+    present = weights != 0
+    if part.weights is not None or part.omit:
+        root = weights.sqrt()
+        u, residuals = u * root, residuals.mul_(root).masked_fill_(~present, 0.0)
+    return Rows(part, run, u, residuals, present)
+
+
+def _wald(effects: Tensor, filling: Tensor, design: Whitening) -> Tensor:
+    """(B, K): the statistic of the test that all slopes are zero."""
+    features = effects.shape[-1]
+    first = filling.shape[-1] - features
+    filling = filling[..., first:, first:]
+    trace = filling.diagonal(0, -2, -1).sum(-1, keepdim=True)
+    # Directions past the rank hold neither effects nor scores. Any variance will do for them.
+    unused = torch.eye(features, dtype=trace.dtype, device=trace.device) - design.factor @ design.inverse
+    unused = (unused @ unused.mT).where(design.null.flatten(-2).any(-1)[..., None, None], 0.0)
+    lower, failed = torch.linalg.cholesky_ex(filling + unused.unsqueeze(-3) * trace[..., None])
+    regular = (failed == 0) & (lower.diagonal(0, -2, -1).square() > SINGULAR * trace).all(-1)
+    statistic = torch.linalg.solve_triangular(lower, effects[..., None], upper=False).square().sum((-2, -1))
+    return statistic.where(regular, math.nan)
+
+
+def _by_parameter(problem: Problem, design: Whitening) -> tuple[Tensor, Tensor, Tensor]:
+    """`root`, `null` and `reach` of `Estimates`. The intercept is the level at the mean, less mean @ coef."""
+    reach = design.scales.mT.reciprocal()
+    root, null = design.inverse, design.null * reach
+    if problem.intercept:
+        mean, of_level = design.origin + design.drift, design.weight.rsqrt()
+        root = torch.cat([torch.cat([of_level, -mean @ root], -1), pad(root, (1, 0))], -2)
+        null, reach = torch.cat([-mean @ null, null], -2), torch.cat([of_level, reach], -2)
+    # The rank rule lets a null direction v have the length cutoff * |v|_1, and the inverse rounds too.
+    tolerance = 4 * problem.cutoff * math.sqrt(problem.features + 1)
+    return root, null / tolerance, reach / tolerance
