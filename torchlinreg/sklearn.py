@@ -13,11 +13,11 @@ from .extras import require
 require("sklearn", "sklearn", "torchlinreg.sklearn")
 
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, check_cv
 from sklearn.utils.validation import _check_sample_weight, assert_all_finite, check_is_fitted, validate_data
 
 from .arguments import to_problem
-from .inputs import ArrayLike, to_tensor
+from .inputs import ArrayLike, is_pandas, to_tensor
 from .model import LinearModel
 from .regression import fit
 from .selection import ridge_cv
@@ -36,13 +36,20 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """`X @ coef_.T + intercept_`, taken from the mean of the training data to keep its digits."""
-        check_is_fitted(self)
-        X = validate_data(self, X, dtype=_FLOATS, reset=False)
-        model = self.model_
-        if not (np.array_equal(self.coef_, self._coef(model)) and np.array_equal(self.intercept_, self._offset(model))):
-            return X @ self.coef_.T + self.intercept_  # the caller has changed them
-        predictions = model.predict(X).numpy()
-        return predictions.reshape(len(X), *self.coef_.shape[:-1])
+        if not hasattr(self, "model_"):
+            check_is_fitted(self)
+        if (array := _floats(X, 2)) is None:
+            array = validate_data(self, X, dtype=_FLOATS, ensure_all_finite=False, reset=False)
+        elif array is not X or hasattr(self, "feature_names_in_") or X.shape[1] != getattr(self, "n_features_in_", 0):
+            validate_data(self, X, skip_check_array=True, reset=False)
+        model = getattr(self, "model_", None)
+        if model and np.array_equal(self.coef_, self._coef(model)) and np.all(self.intercept_ == self._offset(model)):
+            predictions = model.predict(array).numpy().reshape(len(array), *self.coef_.shape[:-1])
+        else:  # the caller has set them
+            predictions = array @ self.coef_.T + self.intercept_
+        if not np.isfinite(predictions).all():
+            assert_all_finite(array, input_name="X")
+        return predictions
 
     def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Any, Any, Any]:
         for name, (allowed, reason) in self._LIMITS.items():
@@ -51,17 +58,23 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 raise ValueError(f"{name}={value!r} is not supported: {reason}; pass {name}={choices}")
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
-        # A scan of X for NaN would take as long as the fit, which shows them anyway.
-        X, y = validate_data(self, X, y, dtype=_FLOATS, ensure_all_finite=False, multi_output=True, y_numeric=True)
+        design, targets = _floats(X, 2), _floats(y, 1, 2)
+        if design is None or targets is None or len(design) != len(targets):
+            # A scan of X for NaN would take as long as the fit, which shows them anyway.
+            X, y = validate_data(self, X, y, dtype=_FLOATS, ensure_all_finite=False, multi_output=True, y_numeric=True)
+        else:
+            validate_data(self, X, y, skip_check_array=True)
+            X, y = design, targets
         if weights is not None:
             weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
         return X, y, weights
 
-    def _keep(self, model: LinearModel, X: np.ndarray) -> Self:
-        if not model.intercept.isfinite().all():
-            assert_all_finite(X, input_name="X")
+    def _keep(self, model: LinearModel, X: np.ndarray, y: np.ndarray) -> Self:
+        if not np.isfinite(model.intercept.numpy(force=True)).all():
+            _refuse_non_finite(X, y)
             raise ValueError("the fit is not finite; check that sample_weight is not all zero, and X and y not huge")
-        self.model_ = model.to("cpu", torch.float32 if X.dtype == np.float32 else torch.float64)
+        dtype = torch.float32 if X.dtype == np.float32 else torch.float64
+        self.model_ = model if model.coef.is_cpu and model.coef.dtype is dtype else model.to("cpu", dtype)
         self.coef_, self.intercept_ = self._coef(self.model_).copy(), self._offset(self.model_)
         return self
 
@@ -75,8 +88,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _fit(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, ridge: ArrayLike = 0.0, **options: Any) -> Self:
         options |= dict(intercept=self.fit_intercept, weights=weights, nan_policy="propagate", device=self.device)
         if X.shape == y.shape:  # with a batch dimension on y, fit does not suspect a missing feature axis
-            return self._keep(fit(X, y[None], ridge=ridge if np.ndim(ridge) == 0 else ridge[None], **options)[0], X)
-        return self._keep(fit(X, y, ridge=ridge, **options), X)
+            return self._keep(fit(X, y[None], ridge=ridge if np.ndim(ridge) == 0 else ridge[None], **options)[0], X, y)
+        return self._keep(fit(X, y, ridge=ridge, **options), X, y)
 
 
 class LinearRegression(_Regressor):
@@ -174,7 +187,7 @@ class RidgeCV(_Regressor):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
         X, y, weights = self._checked(X, y, sample_weight)
-        assert_all_finite(X, input_name="X")
+        _refuse_non_finite(X, y)
         alphas = _penalties("alphas", self.alphas)
         return (self._leave_one_out if self.cv is None else self._search)(X, y, weights, alphas)
 
@@ -193,16 +206,43 @@ class RidgeCV(_Regressor):
         apart = self.alpha_per_target and y.ndim > 1
         self.alpha_ = chosen if apart and len(chosen) > 1 else float(chosen[0])
         self.best_score_ = -np.nanmin(errors if apart else errors.mean(1), 0)
-        return self._keep(model, X)
+        return self._keep(model, X, y)
 
     def _search(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, alphas: np.ndarray) -> Self:
         if self.alpha_per_target:
             raise ValueError("alpha_per_target=True is not supported with a cv; pass cv=None")
-        ridge = Ridge(fit_intercept=self.fit_intercept, device=self.device)
-        search = GridSearchCV(ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring, error_score="raise")
-        search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
-        self.alpha_, self.best_score_ = float(search.best_params_["alpha"]), search.best_score_
-        return self._keep(search.best_estimator_.model_, X)
+        folds = list(check_cv(self.cv).split(X, y))
+        scores = self._mean_r2(X, y, alphas, folds) if self.scoring is None and weights is None and folds else None
+        if scores is None or not np.isfinite(scores).all():  # scikit-learn has its own rules for a constant y
+            ridge = Ridge(fit_intercept=self.fit_intercept, device=self.device)
+            search = GridSearchCV(
+                ridge, {"alpha": alphas}, cv=folds, scoring=self.scoring, error_score="raise", refit=False
+            )
+            search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+            self.alpha_, self.best_score_ = float(search.best_params_["alpha"]), search.best_score_
+        else:
+            self.alpha_, self.best_score_ = float(alphas[scores.argmax()]), scores.max()
+        return self._fit(X, y, weights, self.alpha_)
+
+    def _mean_r2(self, X: np.ndarray, y: np.ndarray, alphas: np.ndarray, folds: list[Any]) -> np.ndarray:
+        """The grid search's default scores, with all alphas in one call."""
+        y, total = y.reshape(len(y), -1), np.zeros(len(alphas))
+        for train, test in folds:
+            models = fit(X[None, train], y[None, train], ridge=alphas, intercept=self.fit_intercept, device=self.device)
+            total += models.r2(X[None, test], y[None, test]).numpy().mean(1)
+        return total / len(folds)
+
+
+def _floats(value: ArrayLike, *dimensions: int) -> np.ndarray | None:
+    """What scikit-learn's checks, which take longer than a small fit, would pass as it is."""
+    array = value.to_numpy() if is_pandas(value, "DataFrame", "Series") else value
+    plain = type(array) is np.ndarray and array.dtype in _FLOATS and array.ndim in dimensions and array.size
+    return array if plain else None
+
+
+def _refuse_non_finite(X: np.ndarray, y: np.ndarray) -> None:
+    assert_all_finite(X, input_name="X")
+    assert_all_finite(y, input_name="y")
 
 
 def _penalties(name: str, value: ArrayLike) -> np.ndarray:

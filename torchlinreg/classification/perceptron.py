@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..derivatives import refuse
+from ..derivatives.inverse import inverse_root
 from ..inputs import ArrayLike, column_names
 from ..problem import Problem, spans
 from ..solvers.whitening import whiten
@@ -25,7 +26,7 @@ MIN_MARGIN = 1e-6
 # How often the host looks whether problems have finished.
 LOOK_EVERY = 16
 # A problem is held in its white coordinates while they fill at most this many work spaces.
-MAX_HELD = 4
+MAX_HELD = 3
 # Multiples of the golden ratio, modulo 1, pick rows evenly with no random state.
 GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -66,11 +67,13 @@ def fit_perceptron(
     refuse(problem, "fit_perceptron")
     start = regress(problem, nan_policy)
     coef, _, level = start.planes
-    converged = torch.zeros_like(level, dtype=torch.bool)
-    running = (~level.isnan()).nonzero()[:, 0]
+    rank, rows = start.counts.unbind(1)
+    converged = (rank + problem.intercept >= rows) & ~level.isnan()  # the regression passes through every label
+    running = (~converged & ~level.isnan()).nonzero()[:, 0]
     for place, part in chunks(start.problem.select(running), problem.features + 4):
         index = running[place]
-        planes, inverse = Planes(*(field[index] for field in start.planes)), _whitening(part)
+        planes = Planes(*(field[index] for field in start.planes))
+        inverse = _whitening(part, bool((rank[index] == problem.features).all()))
         held = part.count > 1 or part.rows * (part.features + 4) <= MAX_HELD * part.work_space
         pocket, errors = (_train if held else _train_in_runs)(part, planes, inverse, max_steps)
         best = _moved(planes, inverse, pocket)
@@ -79,23 +82,26 @@ def fit_perceptron(
     return LinearClassifier(solution, many_targets, column_names(X), problem.y.dtype, start.negative, converged)
 
 
-def _whitening(problem: Problem) -> Tensor:
-    """(b, D, D), which gives the centred rows unit variance in every direction."""
-    design = whiten(problem)
+def _whitening(problem: Problem, full_rank: bool) -> Tensor:
+    """(b, D, M), which gives the centred rows unit variance in every direction. M is D, or N if that is less."""
+    if problem.is_wide:
+        rows, root, _ = inverse_root(problem, kernels.backend_for(problem))
+        return root.mT * rows.weight.sqrt()[:, None, None]
+    design = whiten(problem, full_rank)
     return design.inverse * design.weight.sqrt()
 
 
 def _moved(start: Planes, inverse: Tensor, plane: Tensor) -> Planes:
-    """A plane (b, 2 + D) is the start, with the factor 1, plus multiples of the constant and of the white columns."""
+    """A plane (b, 2 + M) is the start, with the factor 1, plus multiples of the constant and of the white columns."""
     return Planes(start.coef + (inverse @ plane[:, 2:, None])[..., 0], start.centre, start.level + plane[:, 1])
 
 
 def _lines(problem: Problem, start: Planes, inverse: Tensor) -> Tensor:
-    """(b, 4 + D, N): each row's margin under the parts of a plane, its weight and its turn."""
-    lines = start.coef.new_empty(problem.count, problem.features + 4, problem.rows)
+    """(b, 4 + M, N): each row's margin under the parts of a plane, its weight and its turn."""
+    lines = start.coef.new_empty(problem.count, inverse.shape[2] + 4, problem.rows)
     mixture = torch.cat([start.coef[:, None], torch.zeros_like(start.coef[:, None]), inverse.mT], 1)
     constants = pad(
-        torch.stack([start.level, torch.full_like(start.level, problem.intercept)], 1), (0, problem.features)
+        torch.stack([start.level, torch.full_like(start.level, problem.intercept)], 1), (0, inverse.shape[2])
     )
     for rows in spans(problem.rows, 4 * problem.count * (problem.features + 2), problem.work_space):
         data, weights = problem.row_range(rows).load()
@@ -117,11 +123,11 @@ def _judge(margins: Tensor, weights: Tensor, turns: Tensor, step: int) -> tuple[
 
 
 def _train(problem: Problem, start: Planes, inverse: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
-    """The best planes (b, 2 + D), and their errors (b,)."""
-    lines, rate = _lines(problem, start, inverse), RATE / (problem.features + 1)
+    """The best planes (b, 2 + M), and their errors (b,)."""
+    lines, rate = _lines(problem, start, inverse), RATE / (inverse.shape[2] + 1)
     if fused := getattr(kernels.backend_for(problem), "pocket_steps", None):
         return fused(lines, max_steps, rate, MIN_MARGIN)  # type: ignore[no-any-return]
-    plane = pad(torch.ones_like(lines[:, :1, 0]), (0, problem.features + 1))
+    plane = pad(torch.ones_like(lines[:, :1, 0]), (0, inverse.shape[2] + 1))
     pocket, least = plane.clone(), torch.full_like(plane[:, 0], math.inf)
     index = torch.arange(len(lines), device=lines.device)
     for step in range(max_steps + 1):
@@ -138,7 +144,7 @@ def _train(problem: Problem, start: Planes, inverse: Tensor, max_steps: int) -> 
 
 def _train_in_runs(problem: Problem, start: Planes, inverse: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
     """The same for one problem that is too large to hold: each step reads its rows again."""
-    pocket = plane = pad(torch.ones_like(start.level[:, None]), (0, problem.features + 1))
+    pocket = plane = pad(torch.ones_like(start.level[:, None]), (0, inverse.shape[2] + 1))
     least = torch.full_like(start.level, math.inf)
     for step in range(max_steps + 1):
         planes, errors, rows_before, highest = _moved(start, inverse, plane), torch.zeros_like(least), 0, -1.0
@@ -154,5 +160,5 @@ def _train_in_runs(problem: Problem, start: Planes, inverse: Tensor, max_steps: 
             pocket, least = plane, errors
         if least == 0:
             break
-        plane = plane + pad(_lines(chosen, start, inverse)[:, 1:-2, 0], (1, 0)) * (RATE / (problem.features + 1))
+        plane = plane + pad(_lines(chosen, start, inverse)[:, 1:-2, 0], (1, 0)) * (RATE / (inverse.shape[2] + 1))
     return pocket, least

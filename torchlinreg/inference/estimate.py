@@ -76,7 +76,7 @@ def summarize(
         exact = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
         model = LinearModel(exact, many_targets, column_names(X)).to(problem.dtype)
         exact = exact.targets_apart() if apart else exact
-        estimates = _complete(replace(lined_up, dtype=torch.float64), exact, covariance, solution, estimates)
+        estimates = _complete(lined_up, exact, covariance, solution, estimates)
     else:
         model = LinearModel(solution.targets_rejoined() if apart else solution, many_targets, column_names(X))
     if apart:

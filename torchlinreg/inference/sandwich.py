@@ -36,7 +36,12 @@ class Sandwich:
         self.blind = torch.zeros_like(zeros[:, :1])  # the sum of u u^T over rows whose error is unseen
 
     def add(self, rows: Rows) -> None:
-        self.total += _gram(rows.scores())
+        u, (_, targets, size, _) = rows.regressors, self.total.shape
+        if targets * len(self.total) <= size * len(u):
+            self.total += _gram(rows.scores())
+        else:  # with many targets for each design, all their fillings are one product
+            pairs, squares = (u[:, None] * u[:, :, None]).flatten(1, 2).mT, rows.residuals.square()
+            self.total += (squares @ (pairs[0] if len(u) == 1 else pairs)).unflatten(-1, (size, size))
 
     def finish(self, n_rows: Tensor, df_resid: Tensor) -> tuple[Tensor, Tensor]:
         """The filling, and the degrees of freedom (b, K) of the tests that use it."""

@@ -23,8 +23,8 @@ LONG_RUN = 512
 
 
 def estimate(problem: Problem, solution: Solution, covariance: Covariance) -> Estimates:
-    design = whiten(_distinct_designs(problem))
     rank, n_rows = solution.counts.double().unbind(-1)
+    design = whiten(_distinct_designs(problem), bool((rank == problem.features).all()))
     df_resid = (n_rows - rank - int(problem.intercept)).clamp(min=0)
     effects = solution.coef @ design.factor.mT  # (B, K, D), the whitened slopes
     # Residuals are measured in this unit, so that their squares neither overflow nor underflow.

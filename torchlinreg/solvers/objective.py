@@ -54,7 +54,8 @@ class Objective:
     def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
         """The objective and its squared-error part, each (b, K)."""
         # The rows are centred, so the offset's error is orthogonal to theirs.
-        errors = torch.baddbmm(self.y, point.slopes, self.X, alpha=-1).square().sum(-1) + point.offset.square()
+        residuals = torch.baddbmm(self.y, point.slopes, self.X, alpha=-1)
+        errors = (residuals * residuals).sum(-1) + point.offset.square()
         if not self.problem.has_ridge:
             return errors, errors
         return errors + (self.penalty * point.slopes.square()).sum(-1), errors

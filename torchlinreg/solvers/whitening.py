@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..problem import Problem
 from ..summaries import column_norms
+from ..tolerances import GRADIENT_ACCURACY, judge_design
 from . import orthogonal
 
 
@@ -24,19 +25,39 @@ class Whitening(NamedTuple):
     null: Tensor  # (D, D): the projector on the null space of Z / scales
 
 
-def whiten(problem: Problem) -> Whitening:
-    """The problem has one target, which only says under `Omit.IN_X_OR_Y` which rows are absent."""
-    features = problem.features
+def whiten(problem: Problem, full_rank: bool) -> Whitening:
+    """The problem has one target, which only says under `Omit.IN_X_OR_Y` which rows are absent.
+
+    Where the designs are known to have `full_rank`, Cholesky is tried before QR.
+    """
+    features, numbers_each = problem.features, (problem.features + 1) * max(problem.rows, 8 * problem.features + 8)
     shapes = [(1, features), (1, features), (1, 1), (1, features), *[(features, features)] * 3]
     whole = [torch.zeros(problem.count, *shape, dtype=torch.float64, device=problem.device) for shape in shapes]
-    if problem.rows:
-        for place, part in problem.chunks((features + 1) * max(problem.rows, 8 * features + 8)):
-            for field, values in zip(whole, _whiten(part), strict=True):
-                field[place] = values
+    for place, part in problem.chunks(numbers_each) if problem.rows else ():
+        found = (full_rank and features and _by_cholesky(part)) or _by_qr(part)
+        for field, values in zip(whole, found, strict=True):
+            field[place] = values
     return Whitening(*(field.reshape(*problem.shape, *field.shape[1:]) for field in whole))
 
 
-def _whiten(problem: Problem) -> Whitening:
+def _by_cholesky(problem: Problem) -> Whitening | None:
+    """None unless every factor is certified."""
+    features = problem.features
+    products, _, shift, _, noise = kernels.backend_for(problem).moments(problem)
+    weight, sums, gram = products[:, :1, :1], products[:, 1 : features + 1, :1], products[:, 1 : features + 1, 1:]
+    mean, shift = sums.mT / weight * problem.intercept, shift[:, None, :features]
+    R, failed = torch.linalg.cholesky_ex(gram.baddbmm(sums, mean, alpha=-1).mT, upper=True)
+    inverse = torch.linalg.solve_triangular(R, torch.eye(features, dtype=R.dtype, device=R.device), upper=True)
+    origin, diagonal, raw = shift + mean, inverse.square().sum(2), gram.diagonal(0, 1, 2)
+    scales = (raw[:, None] - mean * sums.mT + weight * origin.square()).sqrt()
+    inflation, fragility = (diagonal * raw).sum(1), (diagonal.sqrt() * scales[:, 0]).sum(1)
+    contraction, usable = judge_design(inflation, fragility, diagonal.sum(1), features, noise, problem.cutoff)
+    if not (usable & (contraction < GRADIENT_ACCURACY[problem.dtype]) & (failed == 0)).all():
+        return None
+    return Whitening(origin, shift - origin + mean, weight, scales, R, inverse, R.new_zeros(()))
+
+
+def _by_qr(problem: Problem) -> Whitening:
     features, backend = problem.features, kernels.backend_for(problem)
     rows = orthogonal.reduce(problem, backend)
     origin, drift = rows.origin[:, None, :features], rows.drift[:, None, :features]

@@ -39,17 +39,29 @@ Summary = Annotated[Any, record_type(SummaryRecord)]
 
 @stage
 def whiten_tile(job: Job, work: Vectors, rows: int) -> None:
-    """Solve L u = row in place, four rows at a time."""
+    """Solve L u = row in place, for four rows and two columns at a time."""
     at = job.at
+    gram, step, odd = work + at.gram, at.tile_step, at.terms % 2
     for n in range(0, rows, 4):
         tile = work + (at.tile + n)
-        for i in range(at.terms):
-            line, u = work + (at.gram + i * at.gram_step), tile + i * at.tile_step
-            u0, u1, u2, u3 = u[0], u[1], u[2], u[3]
+        for row in range(4 * odd):
+            tile[row] *= gram[0]
+        for i in range(odd, at.terms, 2):
+            upper, lower, u, v = (
+                gram + i * at.gram_step,
+                gram + (i + 1) * at.gram_step,
+                tile + i * step,
+                tile + (i + 1) * step,
+            )
+            u0, u1, u2, u3, v0, v1, v2, v3 = u[0], u[1], u[2], u[3], v[0], v[1], v[2], v[3]
             for j in range(i):
-                v, entry = tile + j * at.tile_step, line[j]
-                u0, u1, u2, u3 = u0 - v[0] * entry, u1 - v[1] * entry, u2 - v[2] * entry, u3 - v[3] * entry
-            u[0], u[1], u[2], u[3] = u0 * line[i], u1 * line[i], u2 * line[i], u3 * line[i]
+                x, p, q = tile + j * step, upper[j], lower[j]
+                u0, u1, u2, u3 = u0 - x[0] * p, u1 - x[1] * p, u2 - x[2] * p, u3 - x[3] * p
+                v0, v1, v2, v3 = v0 - x[0] * q, v1 - x[1] * q, v2 - x[2] * q, v3 - x[3] * q
+            u[0], u[1], u[2], u[3], v[0], v[1], v[2], v[3] = u0, u1, u2, u3, v0, v1, v2, v3
+            for row in range(4):
+                u[row] *= upper[i]
+                v[row] = (v[row] - u[row] * lower[i]) * lower[i + 1]
 
 
 @stage

@@ -7,9 +7,9 @@ import math
 
 from ...tolerances import FULL_LEVERAGE, SINGULAR
 from .batch import add_gram
-from .cholesky import decompose, factor, solve, substitute, write_results
+from .cholesky import add_products, decompose, factor, solve, substitute, write_results
 from .fillings import CLASSICAL, CLUSTER, HC1, INFLATION, UNLABELLED, Summary, add_scores, empty_table
-from .job import CONTRACTION, RANK, ROWS, UNSETTLED_COUNT
+from .job import CONTRACTION, RANK, ROWS, UNSETTLED_COUNT, Job
 from .output import DOUBLE, write
 from .rounds import copy, join_lanes, round_number
 from .simd import BLOCK, LANES, Vectors, any_lane, fetch_add, integers, splat, sqrt, where
@@ -62,43 +62,46 @@ def judge_fit(record: Summary, work: Vectors) -> bool:
 
 
 @stage
-def find_root(record: Summary, work: Vectors, parameter: int, line: Vectors) -> None:
-    """A line of `Estimates.root`. The intercept is the level at the shift, less shift @ coef."""
-    at = record.rounds.job.at
-    for j in range(at.gram_columns):
-        line[j] = splat(1.0 if j == parameter else 0.0)
-    for j in range(1, 1 if parameter else at.terms):
-        line[j] -= work[at.shift + j]
-    substitute(work + at.gram, at.gram_step, line, 1, parameter - parameter % BLOCK, at.terms)
+def find_roots(job: Job, work: Vectors, start: int, height: int) -> None:
+    """Put lines of `Estimates.root` into the scratch. The intercept is the level at the shift, less shift @ coef."""
+    at = job.at
+    roots = work + at.scratch
+    clear(roots, height * at.gram_step)
+    for i in range(height):
+        roots[i * at.gram_step + start + i] = splat(1.0)
+    for j in range(1, 1 if start else at.terms):
+        roots[j] -= work[at.shift + j]
+    substitute(work + at.gram, at.gram_step, roots, height, start, at.terms)
 
 
 @stage
-def write_lines(record: Summary, work: Vectors, first: int, lanes: int) -> None:
-    """`root`, and each parameter with its standard error. The squared errors have become scales."""
+def write_lines(record: Summary, work: Vectors, first: int, lanes: int, start: int) -> None:
+    """For BLOCK terms from `start` on: `root`, and the parameters with their standard errors."""
     rounds = record.rounds
     job, at = rounds.job, rounds.job.at
-    skip, root, out = 1 - job.intercept, work + at.scratch, work + rounds.spare
-    size, step = at.terms - skip, at.gram_step
-    for p in range(skip, at.terms):
-        find_root(record, work, p, root)
-        write(record.out_root, DOUBLE, (first * size + p - skip) * size, size * size, lanes, root + skip, size)
-        for k in range(at.targets):
-            coef, filling = work + (at.coef + k * at.terms), work + (rounds.sums + at.targets + k * record.filling)
+    skip, step, height = 1 - job.intercept, at.gram_step, min(BLOCK, at.terms - start)
+    size, roots, out = at.terms - skip, work + at.scratch, work + at.raw
+    find_roots(job, work, start, height)
+    for p in range(max(start, skip), start + height):
+        line = roots + ((p - start) * step + skip)
+        write(record.out_root, DOUBLE, (first * size + p - skip) * size, size * size, lanes, line, size)
+    for k in range(at.targets):
+        coef, filling = work + (at.coef + k * at.terms), work + (rounds.sums + at.targets + k * record.filling)
+        filled = work + rounds.spare if record.filling else roots
+        clear(filled, height * step if record.filling else 0)
+        for j in range(start, at.terms if record.filling else 0, BLOCK):
+            lines = filling + (j * step + start)
+            add_products(roots + start, step, height, lines, step, False, at.terms - start, filled + j, step, 1.0)
+        for p in range(max(start, skip), start + height):
             out[0], variance = coef[p] if p else coef[0] + work[at.shift + at.terms + k], splat(0.0)
-            for i in range(p, at.terms):
-                if i and not p:
-                    out[0] -= work[at.shift + i] * coef[i]
-                total = root[i]
-                if record.kind != CLASSICAL:
-                    total = splat(0.0)
-                    for j in range(p, i):
-                        total += filling[i * step + j] * root[j]
-                    total = 2.0 * total + filling[i * step + i] * root[i]
-                variance += total * root[i]
+            for j in range(1, 1 if p else at.terms):
+                out[0] -= work[at.shift + j] * coef[j]
+            for j in range((p - start) * step + p, (p - start) * step + at.terms):
+                variance += filled[j] * roots[j]
             out[1] = sqrt(where(variance < 0.0, 0.0, variance)) * work[rounds.sums + k]
             for field in range(2):
-                start = ((field * job.count + first) * at.targets + k) * size + p - skip
-                write(record.out_lines, DOUBLE, start, at.targets * size, lanes, out + field, 1)
+                place = ((field * job.count + first) * at.targets + k) * size + p - skip
+                write(record.out_lines, DOUBLE, place, at.targets * size, lanes, out + field, 1)
 
 
 @stage
@@ -121,6 +124,7 @@ def find_wald(record: Summary, work: Vectors, target: int, out: Vectors) -> None
 
 @stage
 def write_statistics(record: Summary, work: Vectors, first: int, lanes: int, clusters: float) -> None:
+    """The squared errors move to the tile, and `Estimates.scale` takes their place in the sums."""
     rounds = record.rounds
     job, at = rounds.job, rounds.job.at
     skip, rows, robust = 1 - job.intercept, work[at.state + ROWS], record.kind != CLASSICAL
@@ -139,7 +143,8 @@ def write_statistics(record: Summary, work: Vectors, first: int, lanes: int, clu
         for i in range(size if robust else 0):
             start, line = ((first * at.targets + k) * size + i) * size, filling + ((i + skip) * step + skip)
             write(record.out_filling, DOUBLE, start, at.targets * size * size, lanes, line, size)
-    write_lines(record, work, first, lanes)
+    for start in range(0, at.terms, BLOCK):
+        write_lines(record, work, first, lanes, start)
     for k in range(at.targets):
         explained, variance = work[rounds.kept + EFFECTS + k * at.terms], errors[k] / df_resid
         out[4], total = explained / variance, explained + errors[k]

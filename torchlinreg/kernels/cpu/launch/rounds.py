@@ -38,7 +38,7 @@ def lay_out(rounds: Any, problem: Problem, in_order: bool = False) -> None:
 
 
 def run_rounds(record: ctypes.Structure, kernel: Any, passes: int, table: int = 0) -> None:
-    """`kernel` is a module with the two stages. It takes about so many passes, and `table` more vectors of work space."""
+    """`kernel` is a module with the two stages. It takes about so many passes, and `table` more vectors."""
     rounds = record.rounds
     job, size, team = rounds.job, (rounds.size + table) * LANES, threads.available()
     rounds.add_tile, rounds.conclude = kernel.add_tile.address, kernel.conclude.address

@@ -76,11 +76,16 @@ def fused_logistic(problem: Problem) -> tuple[Solution, int | None] | None:
 def pocket_steps(lines: Tensor, max_steps: int, rate: float, min_margin: float) -> tuple[Tensor, Tensor]:
     """`classification.perceptron.pocket_steps`, for lines (b, size + 2, N) that end with the weights and the turns."""
     kernel, count, size = _module("pocket"), len(lines), lines.shape[1] - 2
-    lines = torch.nn.functional.pad(lines, (0, -lines.shape[2] % kernel.STRIP)).contiguous()
-    state = lines.new_zeros(count, 2 * size + 1)
+    whole, rest = divmod(lines.shape[2], kernel.STRIP)
+    strips, state = (
+        lines.new_zeros(count, whole + bool(rest), size + 2, kernel.STRIP),
+        lines.new_zeros(count, 2 * size + 1),
+    )
+    strips[:, :whole] = lines[..., : whole * kernel.STRIP].unflatten(2, (whole, kernel.STRIP)).transpose(1, 2)
+    strips[:, whole:, :, :rest] = lines[:, None, :, whole * kernel.STRIP :]
     state[:, : size + 1 : size], state[:, -1] = 1.0, math.inf
     job = kernel.PocketRecord(
-        count, 0, size, lines.shape[2], 0, 0, lines.data_ptr(), state.data_ptr(), rate, min_margin
+        count, 0, size, strips.shape[1], 0, 0, strips.data_ptr(), state.data_ptr(), rate, min_margin
     )
     cost = (size + 12) * lines.shape[2] // LANES + 100
     steps = max(1, min(max_steps + 1, routing.SLICE_COST // (8 * cost)))
