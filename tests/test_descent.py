@@ -33,7 +33,7 @@ def test_it_really_descends_by_autograd(monkeypatch):
     calls, grad = [], torch.autograd.grad
     monkeypatch.setattr(torch.autograd, "grad", lambda *a: calls.append(1) or grad(*a))
     losses = tlr.fit(X, y, solver="gd").losses
-    assert len(calls) == len(losses) >= 7 and (losses.diff() < 0).all()
+    assert len(calls) + 1 == len(losses) >= 7 and (losses.diff() < 0).all()
     assert_close(losses[0], y.var(correction=0))
 
 

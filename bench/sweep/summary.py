@@ -1,5 +1,6 @@
 """`summarize` with its p-values, beside statsmodels and the textbook's formulas in torch and NumPy."""
 
+import warnings
 from functools import partial
 from itertools import product
 
@@ -115,5 +116,5 @@ def measure(rng, numbers):
     peers = {f"{xp.__name__} {dtype}": partial(by_hand, xp, dtype) for xp in (torch, np) for dtype in dtypes}
     peers |= {"statsmodels": statsmodels} if case.batch * case.targets <= MAX_LOOP else {}
     peers = {name: partial(peer, case, X, y, weights, **options) for name, peer in peers.items()}
-    with np.errstate(all="ignore"):
+    with warnings.catch_warnings(action="ignore"):
         yield from race("summarize", f"{case} {options['cov']}", ours, peers, partial(has_same_errors, case))

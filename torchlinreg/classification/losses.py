@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..faults import raise_first_fault
-from ..prediction import Planes, evaluate, is_recorded
+from ..prediction import evaluate, is_recorded
 from ..problem import Problem, spans
+from ..solution import Planes
 from .labels import negative_label, plain_negative_label
 
 # From the scores, and from where the label is positive.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import kernels, prediction
+from .. import kernels, prediction, solution
 from ..kernels import routing
 from ..problem import Omit, Problem, spans
 from ..solution import Solution
@@ -46,7 +46,7 @@ class Run(NamedTuple):
     def margins(self, problem: Problem, planes: Planes) -> Tensor:
         """(b, n), the scores times the signs. What is not finite belongs to an absent row, or to a fit without rows."""
         coef, centre, level = (part[:, None] for part in planes)
-        planes_of_rows = prediction.Planes(coef, centre, level[..., None] * level.new_tensor([1, 0]))
+        planes_of_rows = solution.Planes(coef, centre, level[..., None] * level.new_tensor([1, 0]))
         scores = prediction.evaluate(*prediction.line_up(self.as_problem(problem, self.X[..., :0]), planes_of_rows))
         return scores[..., 0].mul_(self.signs).nan_to_num_(0.0, 0.0, 0.0)
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ..problem import Omit, Problem
 from ..solution import Solution
@@ -72,6 +73,12 @@ class Descent(NamedTuple):
     solution: Solution
     losses: Tensor  # (steps + 1, B)
     converged: Tensor  # (B,)
+
+
+class _Step(NamedTuple):
+    point: Point
+    value: Tensor  # (b, K), of the objective
+    errors: Tensor  # its squared-error part
 
 
 def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Descent:
@@ -135,44 +142,41 @@ def _descend(
     limit = 1000 + 100 * objective.problem.features if settings.max_steps is None else settings.max_steps
     steps = _textbook(objective, settings.optimizer) if settings.optimizer else _conjugate(objective)
     history = []
-    for point, losses in itertools.islice(steps, limit + 1):
-        history.append(objective.mean_over_targets(losses))
-        if len(history) > 1:
-            report(history[-1])
-        last = point
-    return objective.solution(last), torch.stack(history), objective.has_arrived(last).all(1)
+    for last in itertools.islice(steps, limit + 1):
+        history.append(last.errors)
+        if settings.progress and len(history) > 1:
+            report(objective.mean_over_targets(last.errors))
+    arrived = objective.has_arrived(last.point, last.value).all(1)
+    return objective.solution(last.point), objective.mean_over_targets(torch.stack(history)), arrived
 
 
-def _conjugate(objective: Objective) -> Iterator[tuple[Point, Tensor]]:
-    """Each point and its MSE (b, K), until all have arrived. The offset is optimal throughout."""
-    slopes = torch.zeros_like(objective.goal.slopes)
-    offset = torch.zeros_like(objective.goal.offset)
-    direction, before, squares_before = torch.zeros_like(slopes), torch.zeros_like(slopes), offset
-    period = _steps_between_looks(objective.problem)
+def _conjugate(objective: Objective) -> Iterator[_Step]:
+    """Each step, until all have arrived. The offset is optimal throughout."""
+    slopes = direction = before = torch.zeros_like(objective.goal)
+    ones, period = torch.ones_like(objective.y_scale), _steps_between_looks(objective.problem)
+    squares_before = ones
     for step in itertools.count():
         with torch.enable_grad():
-            point = Point(slopes.requires_grad_(), offset)
-            value, losses = objective(point)
-            (gradient,) = torch.autograd.grad(value.sum(), slopes)
-        point = Point(slopes.detach(), offset)
-        yield point, losses.detach()
-        arrived = objective.has_arrived(point)
+            leaf = slopes.detach().requires_grad_()
+            value, errors = objective(Point(leaf))
+        yield _Step(Point(slopes), value.detach(), errors.detach())
+        arrived = objective.has_arrived(Point(slopes), value)
         if step % period == 0 and arrived.all():
             return
+        (gradient,) = torch.autograd.grad(value, leaf, ones)
         # Polak and Ribière's rule, which restarts by itself when progress stalls.
-        memory = ((gradient * (gradient - before)).sum(-1) / squares_before).nan_to_num(0.0, 0.0, 0.0)
-        direction = memory.clamp(min=0)[..., None] * direction - gradient
-        length = -(gradient * direction).sum(-1) / objective.curvature(direction)
-        slopes = point.slopes + length.nan_to_num(0.0, 0.0, 0.0).masked_fill(arrived, 0.0)[..., None] * direction
-        before, squares_before = gradient, gradient.square().sum(-1)
+        squares = vecdot(gradient, gradient)
+        memory = (squares - vecdot(gradient, before)).div_(squares_before).nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
+        direction = gradient.addcmul(memory[..., None], direction)  # uphill
+        length = vecdot(gradient, direction).div_(objective.growth(direction)).nan_to_num_(0.0, 0.0, 0.0)
+        slopes = slopes.addcmul(length.masked_fill_(arrived, 0.0)[..., None], direction, value=-0.5)
+        before, squares_before = gradient, squares
 
 
-def _textbook(
-    objective: Objective, make: Callable[[list[Tensor]], torch.optim.Optimizer]
-) -> Iterator[tuple[Point, Tensor]]:
+def _textbook(objective: Objective, make: Callable[[list[Tensor]], torch.optim.Optimizer]) -> Iterator[_Step]:
     """The caller's optimizer on each problem's mean error, in the caller's units."""
-    coef = torch.zeros_like(objective.goal.slopes, requires_grad=True)
-    intercept = torch.zeros_like(objective.goal.offset, requires_grad=objective.problem.intercept)
+    coef = torch.zeros_like(objective.goal, requires_grad=True)
+    intercept = torch.zeros_like(objective.y_scale, requires_grad=objective.problem.intercept)
     optimizer = make([coef, intercept] if objective.problem.intercept else [coef])
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must return a torch.optim optimizer, got {type(optimizer).__name__}")
@@ -186,5 +190,5 @@ def _textbook(
 
     while True:
         point = objective.standardise(coef, intercept)
-        yield point, objective(point)[1]
+        yield _Step(point, *objective(point))
         optimizer.step(closure)

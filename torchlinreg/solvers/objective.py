@@ -4,18 +4,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot, vector_norm
 
 from ..kernels import portable
 from ..problem import Problem
 from ..solution import UNSETTLED, Solution
 from ..summaries import column_norms
+from ..tolerances import RANGE
 
 DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
 
 
 class Point(NamedTuple):
     slopes: Tensor  # (b, K, D)
-    offset: Tensor  # (b, K), of the plane above the mean
+    offset: Tensor | None = None  # (b, K), of the plane above the mean; None for the best, which is 0
 
 
 class Objective:
@@ -24,57 +26,58 @@ class Objective:
     def __init__(self, problem: Problem, closed: Solution, tol: float | None) -> None:
         self.problem, self.tol = problem, tol or DEFAULT_TOLERANCE[problem.dtype]
         closed = Solution(*(part.to(problem.device) for part in closed))
-        self.rows, _ = portable.centred_rows(problem)
+        rows, _ = portable.centred_rows(problem)
+        self.rows = rows._replace(factor=rows.origin[:, None])  # only the copy below is kept
         features, root = problem.features, problem.ridges().sqrt()[:, None]
         # Problems and targets with no answer take no part, and stay NaN.
         self.absent = closed.intercept.isnan()
-        data = self.rows.factor.nan_to_num_(0.0, 0.0, 0.0)
+        # (b, D + K, N): rows run along the last axis, where torch's kernels are fastest.
+        data = rows.factor.mT.contiguous().nan_to_num_(0.0, 0.0, 0.0)
         self.mean = (self.rows.origin + self.rows.drift).nan_to_num(0.0, 0.0, 0.0)
-        x_norms, y_norms = column_norms(data).tensor_split([features], 1)
+        x_norms, y_norms = _norms(data).tensor_split([features], 1)
         x_norms = x_norms.hypot(root)
         # A column that varies only by rounding is constant, and gets no slope.
         floors = self.mean[:, :features] * self.rows.pair_weight.sqrt()[:, None]
         live = x_norms > problem.cutoff * x_norms.hypot(floors)
         self.x_scale, self.y_scale = x_norms.where(live, 1.0), y_norms.where(y_norms > 0, 1.0)
-        X, y = data.mT.tensor_split([features], 1)
-        # (b, D, N) and (b, K, N): rows run along the last axis, where torch's kernels are fastest.
-        self.X = torch.div(X, x_norms.where(live, torch.inf)[..., None], out=X.new_empty(X.shape))
-        self.y = (y / self.y_scale[..., None]).masked_fill_(self.absent[..., None], 0.0)
+        divisors = torch.cat([x_norms.where(live, torch.inf), self.y_scale.masked_fill(self.absent, torch.inf)], 1)
+        self.X, self.y = data.div_(divisors[..., None]).tensor_split([features], 1)
         self.penalty = (root / self.x_scale).square()[:, None]
         self.weight = self.rows.weight.where(self.rows.weight > 0, 1.0)[:, None]
         self.units = self.x_scale[:, None] / self.y_scale[..., None]
 
         slopes = (closed.coef * self.units).masked_fill(self.absent[..., None], 0.0)
-        self.goal = Point(slopes, torch.zeros_like(self.y_scale))
+        self.goal = slopes
         self.unique = closed.rank == features
-        self.all_unique = bool((self.unique | self.absent).all())
-        self.least = self(self.goal)[0]
-        self.size = slopes.square().sum(-1).clamp(min=1.0)
+        self.least = None if (self.unique | self.absent).all() else self(Point(slopes))[0]
+        # Half the tolerance is left for rounding the result.
+        self.limit = (self.tol / 2) ** 2
+        self.limits = (self.limit * vecdot(slopes, slopes).clamp(min=1.0)).masked_fill(self.absent, torch.inf)
 
     def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
         """The objective and its squared-error part, each (b, K)."""
-        # The rows are centred, so the offset's error is orthogonal to theirs.
         residuals = torch.baddbmm(self.y, point.slopes, self.X, alpha=-1)
-        errors = (residuals * residuals).sum(-1) + point.offset.square()
+        errors = vecdot(residuals, residuals)
+        if point.offset is not None:  # the rows are centred, so its error is orthogonal to theirs
+            errors = errors + point.offset.square()
         if not self.problem.has_ridge:
             return errors, errors
-        return errors + (self.penalty * point.slopes.square()).sum(-1), errors
+        return errors + vecdot(self.penalty * point.slopes, point.slopes), errors
 
-    def curvature(self, direction: Tensor) -> Tensor:
-        """The objective's second derivative along `direction`."""
-        return 2 * ((direction @ self.X).square().sum(-1) + (self.penalty * direction.square()).sum(-1))
+    def growth(self, direction: Tensor) -> Tensor:
+        """Half the objective's second derivative along `direction`."""
+        growth = vector_norm(direction.bmm(self.X), dim=-1).square_()
+        return growth + vecdot(self.penalty * direction, direction) if self.problem.has_ridge else growth
 
-    def has_arrived(self, point: Point) -> Tensor:
-        """(b, K). Where the minimiser is not unique, the fitted values are compared instead."""
-        gap, offset = point.slopes - self.goal.slopes, point.offset.square()
-        # Half the tolerance is left for rounding the result.
-        limit = (self.tol / 2) ** 2
-        arrived = gap.square().sum(-1) + offset <= limit * self.size
-        if not self.all_unique:
-            excess = self(point)[0] - self.least
-            near = (self.curvature(gap) / 2 + offset <= limit) | (excess < 0)
-            arrived = arrived.where(self.unique, near)
-        return arrived | self.absent
+    def has_arrived(self, point: Point, value: Tensor) -> Tensor:
+        """(b, K), given the objective's `value`. Where the minimiser is not unique, the fitted values are compared."""
+        gap, offset = point.slopes - self.goal, 0.0 if point.offset is None else point.offset.square()
+        arrived = vecdot(gap, gap).add_(offset) <= self.limits
+        if self.least is not None:
+            arrived = arrived.where(
+                self.unique | self.absent, (self.growth(gap) + offset <= self.limit) | (value < self.least)
+            )
+        return arrived
 
     def standardise(self, coef: Tensor, intercept: Tensor) -> Point:
         x_mean, y_mean = self.mean.tensor_split([self.problem.features], 1)
@@ -91,6 +94,14 @@ class Objective:
     def solution(self, point: Point) -> Solution:
         coef, rows = point.slopes / self.units, self.rows
         x_drift, y_drift = rows.drift.tensor_split([self.problem.features], 1)
-        offset = point.offset * self.y_scale / self.weight.sqrt() + y_drift - (coef * x_drift[:, None]).sum(-1)
+        offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+        if point.offset is not None:
+            offset = offset + point.offset * self.y_scale / self.weight.sqrt()
         rank = torch.where(self.absent, UNSETTLED, 0)
         return Solution.through(self.problem, coef, rows.origin, offset, rank, rows.rows)
+
+
+def _norms(lines: Tensor) -> Tensor:
+    """Along the last axis: in one pass, unless their squares leave the range."""
+    norms = vector_norm(lines, dim=-1)
+    return norms if ((norms < RANGE**0.5) & (norms > RANGE**-0.5)).all() else column_norms(lines.mT)

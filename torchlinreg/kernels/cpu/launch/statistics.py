@@ -1,26 +1,28 @@
 """The launches of the optional primitives for summaries and classifiers. Other back ends may lack them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from importlib import import_module
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .... import plans
 from ....problem import CHUNK, Problem
 from ....solution import Solution
 from ....tolerances import ACCURACY, GRADIENT_ACCURACY
 from ... import routing
 from ..schedule import new_doubles, run, task_size
 from ..simd import LANES
-from .describe import direct_output, refine_if_free
-from .rounds import lay_out, run_rounds
+from .describe import refine_if_free
+from .rounds import RoundsPlan
 from .sizes import fit_cost
 
 # The usual number of Newton's steps.
 NEWTON_STEPS = 6
+# With fewer rows than this for each feature, factoring is a large part of a step.
+FEW_ROWS_A_FEATURE = 16
 
 
 def fused_summary(
@@ -31,51 +33,85 @@ def fused_summary(
     `span` is the number of clusters or of lags. The statistics are `params` and their standard errors
     (2, B, K, P); `scale` to `df_tests` of `Estimates` (7, B, K); and its `filling` and `root`.
     """
+    tensors = problem.X, problem.y, problem.weights, codes
+    if not (plan := _plan(tensors, problem, partial(_plan_summary, problem, cov, codes, span), cov, span)):
+        return None
+    solution, size, shape = Solution.empty(problem), problem.features + problem.intercept, problem.batch
+    record, targets, filled = plan.filled(*tensors, solution), problem.targets, size * (cov != "classical")
+    lines, numbers = new_doubles(2, *shape, targets, size), new_doubles(7, *shape, targets)
+    filling, root = new_doubles(*shape, targets, filled, filled), new_doubles(*shape, 1, size, size)
+    record.out_lines, record.out_numbers = lines.data_ptr(), numbers.data_ptr()
+    record.out_filling, record.out_root = filling.data_ptr(), root.data_ptr()
+    return solution, (lines, numbers, filling, root), plan.run(record)
+
+
+def _plan_summary(problem: Problem, cov: str, codes: Tensor | None, span: int) -> RoundsPlan | None:
     features, targets, robust = problem.features, problem.targets, cov != "classical"
     products = (features + 8) * (features + targets + targets * (features + 8) * robust)
     if not _suits_rounds(problem) or problem.rows <= features + problem.intercept or products * LANES > CHUNK:
         return None
-    kernel, fillings, shape, size = _module("summary"), _module("fillings"), problem.shape, features + problem.intercept
+    from .. import fillings, summary
+
     record = fillings.SummaryRecord(kind=fillings.KINDS[cov], accuracy=GRADIENT_ACCURACY[problem.dtype])
-    rounds, record.entries = record.rounds, span + 2 if cov == "HAC" else span
-    lay_out(rounds, problem if codes is None else replace(problem, ridge=codes), in_order=record.entries > 0)
-    job, solution = rounds.job, Solution.empty(problem)
-    at = job.at
+    record.entries = span + 2 if cov == "HAC" else span
+    plan = RoundsPlan(record, problem if codes is None else replace(problem, ridge=codes), record.entries > 0)
+    job, at = record.rounds.job, record.rounds.job.at
     job.first_accuracy = job.accuracy = ACCURACY[torch.float64]  # the residuals may be as small as float32's rounding
     refine_if_free(job, fit_cost(at, problem.rows // LANES) * job.count)
-    direct_output(job, solution)
     record.filling = (at.gram_columns + 1) * at.gram_step * robust
     record.table = -(-record.entries * (1 + targets * at.terms) // LANES)
-    sums = max(at.gram_rows * at.gram_step, targets * (1 + record.filling))
-    rounds.allot(kernel.EFFECTS + targets * at.terms, sums, fillings.PEAKS, (at.gram_columns + 1) * at.tile_step)
-    lines, numbers = new_doubles(2, *shape, targets, size), new_doubles(7, *shape, targets)
-    filling, root = new_doubles(*shape, targets, size * robust, size * robust), new_doubles(*shape, 1, size, size)
-    record.out_lines, record.out_numbers = lines.data_ptr(), numbers.data_ptr()
-    record.out_filling, record.out_root = filling.data_ptr(), root.data_ptr()
-    run_rounds(record, kernel, 1 + (1 + targets) * robust, record.table)
-    return solution, (lines, numbers, filling, root), not job.unsettled
+    sums, spare = max(at.gram_rows * at.gram_step, targets * (1 + record.filling)), (at.gram_columns + 1) * at.tile_step
+    record.rounds.allot(summary.EFFECTS + targets * at.terms, sums, fillings.PEAKS, spare * robust)
+    plan.schedule(summary, 1 + (1 + targets) * robust, record.table)
+    return plan
 
 
 def fused_logistic(problem: Problem) -> tuple[Solution, int | None] | None:
     """Logistic fits of one target, as in the kernel `logistic`, and the negative label if all are settled."""
-    if not _suits_rounds(problem) or (problem.is_wide and not problem.has_ridge):
+    ridges = problem.ridge if isinstance(problem.ridge, Tensor) else None
+    tensors = problem.X, problem.y, problem.weights, ridges
+    if not (plan := _plan(tensors, problem, partial(_plan_logistic, problem), "logistic", problem.has_ridge)):
         return None
-    kernel = _module("logistic")
-    record = kernel.LogisticRecord()
-    rounds = record.rounds
-    lay_out(rounds, problem)
-    job, solution = rounds.job, Solution.empty(problem)
-    at = job.at
-    job.noise = max(job.noise, kernel.DAMPING)
-    direct_output(job, solution)
-    rounds.allot(kernel.REACH + at.terms, at.gram_rows * at.gram_step, kernel.LABELS + at.terms, 2 * at.tile_rows)
-    run_rounds(record, kernel, NEWTON_STEPS)
-    return solution, None if job.unsettled or (record.zeros and record.minus_ones) else -bool(record.minus_ones)
+    solution = Solution.empty(problem)
+    record = plan.filled(*tensors, solution)
+    if ridges is None:
+        record.rounds.job.ridge = problem.ridge
+    settled = plan.run(record) and not (record.zeros and record.minus_ones)
+    return solution, -record.minus_ones if settled else None
+
+
+def _plan_logistic(problem: Problem) -> RoundsPlan | None:
+    mostly_factoring = problem.count < LANES and problem.rows < FEW_ROWS_A_FEATURE * problem.features
+    if not _suits_rounds(problem) or (mostly_factoring and problem.features > routing.MAX_LONE_FEATURES):
+        return None
+    if problem.is_wide and not problem.has_ridge:  # it is separable
+        return None
+    from .. import logistic
+
+    plan = RoundsPlan(record := logistic.LogisticRecord(), problem)
+    job, at = record.rounds.job, record.rounds.job.at
+    job.noise = max(job.noise, logistic.DAMPING)
+    sums = at.gram_rows * at.gram_step
+    record.rounds.allot(logistic.REACH + at.terms, sums, logistic.LABELS + at.terms, 2 * at.tile_rows)
+    plan.schedule(logistic, NEWTON_STEPS)
+    return plan
+
+
+def _plan(
+    tensors: tuple[Tensor | None, ...], problem: Problem, make: Callable[[], RoundsPlan | None], *settings: object
+) -> RoundsPlan | None:
+    def remembered() -> plans.Plan | None:
+        plan = make()
+        return lambda *_: plan
+
+    return plans.run(tensors, (problem.intercept, problem.omit, *settings), remembered)  # type: ignore[no-any-return]
 
 
 def pocket_steps(lines: Tensor, max_steps: int, rate: float, min_margin: float) -> tuple[Tensor, Tensor]:
     """`classification.perceptron.pocket_steps`, for lines (b, size + 2, N) that end with the weights and the turns."""
-    kernel, count, size = _module("pocket"), len(lines), lines.shape[1] - 2
+    from .. import pocket as kernel
+
+    count, size = len(lines), lines.shape[1] - 2
     whole, rest = divmod(lines.shape[2], kernel.STRIP)
     strips, state = (
         lines.new_zeros(count, whole + bool(rest), size + 2, kernel.STRIP),
@@ -99,12 +135,4 @@ def pocket_steps(lines: Tensor, max_steps: int, rate: float, min_margin: float) 
 
 
 def _suits_rounds(problem: Problem) -> bool:
-    few = problem.count < LANES and problem.rows < 64 * problem.features  # LAPACK would factor them faster
-    most = routing.MAX_LONE_FEATURES if few else routing.MAX_LANE_FEATURES
-    return 0 < problem.features <= most and problem.count * problem.rows * problem.targets > 0
-
-
-@cache
-def _module(name: str) -> Any:
-    """Importing a kernel compiles it. An import statement in each call would cost microseconds."""
-    return import_module(f"..{name}", __package__)
+    return 0 < problem.features <= routing.MAX_LANE_FEATURES and problem.count * problem.rows * problem.targets > 0
