@@ -177,7 +177,7 @@ def test_an_ill_conditioned_design_far_from_zero(device):
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC3"])
-@pytest.mark.parametrize("x_unit, y_unit", [(1e170, 1), (1e-170, 1), (1, 1e170), (1, 1e-170)])
+@pytest.mark.parametrize("x_unit, y_unit", [(1e170, 1), (1e-170, 1), (1, 1e170), (1, 1e-170), (1e120, 1e-120)])
 def test_units_do_not_matter(cov, x_unit, y_unit):
     X, y = randn(30, 2), randn(30)
     assert_close(tlr.summarize(X * x_unit, y * y_unit, cov=cov).tvalues, peer(X, y, cov=cov).tvalues)

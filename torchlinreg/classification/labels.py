@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..derivatives import refuse
+from ..memory import check_room
 from ..problem import Problem, spans
 from ..solution import Solution
 from ..solvers import ladder
@@ -25,6 +27,13 @@ class Start(NamedTuple):
         offset, problem = torch.zeros_like(origin[:, -1:]), replace(self.problem, dtype=dtype)
         solution = Solution.through(problem, coef[:, None], origin, offset, rank[:, None], rows)
         return solution.reshaped(*problem.batch).targets_rejoined()
+
+
+def check_fit(problem: Problem, name: str) -> None:
+    """Refuse what the public function of this name cannot return."""
+    refuse(problem, name)
+    size = 8 * problem.count * problem.targets * (2 * problem.features + 8)
+    check_room("the model", size, problem.device, X=problem.X, y=problem.y, weights=problem.weights)
 
 
 def regress(problem: Problem, nan_policy: str, ridge_factor: float = 1.0) -> Start:

@@ -4,12 +4,11 @@ import torch
 
 from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
-from ..derivatives import refuse
 from ..faults import name_problem
 from ..inputs import ArrayLike, column_names
 from ..model import ConvergenceError
 from . import newton
-from .labels import regress
+from .labels import check_fit, regress
 from .model import LogisticModel
 from .newton import Outcome
 from .runs import Planes
@@ -57,7 +56,7 @@ def fit_logistic(
     problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
-    refuse(problem, "fit_logistic")
+    check_fit(problem, "fit_logistic")
     apart, names = problem.target_by_target() if many_targets else problem, column_names(X)
     fused = getattr(kernels.backend_for(apart), "fused_logistic", None)
     first, negative = (fused and fused(apart)) or (None, None)

@@ -46,12 +46,13 @@ class LinearClassifier(LinearModel):
         scores, classes = self.decision_function(X).detach(), self.classes
         labels = scores > 0
         if classes.dtype is not torch.bool:
-            negative = classes[..., :1, None] if self._many_targets else classes[..., :1]
             labels = labels.to(classes.dtype)
-            labels = labels.where(labels != 0, negative) if negative.any() else labels
-        if math.isnan(scores.sum()) and (missing := scores.isnan()).any():
-            if labels.is_floating_point():
-                return labels.masked_fill_(missing, math.nan)
+        if classes.is_signed():
+            negative = classes[..., :1, None] if self._many_targets else classes[..., :1]
+            labels = negative.addcmul(labels, 1 - negative)
+        if labels.is_floating_point() and (is_traced() or not scores.is_cpu or math.isnan(scores.sum())):
+            return labels.masked_fill(scores.isnan(), math.nan)
+        if not labels.is_floating_point() and math.isnan(scores.sum()) and scores.isnan().any():
             raise ValueError(
                 f"X or the model holds NaN, for which labels of {labels.dtype} have no value; "
                 "use decision_function, or fit on floating-point labels to get NaN predictions"

@@ -9,12 +9,11 @@ from torch.nn.functional import pad
 
 from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
-from ..derivatives import refuse
 from ..derivatives.inverse import inverse_root
 from ..inputs import ArrayLike, column_names
 from ..problem import Problem, spans
 from ..solvers.whitening import whiten
-from .labels import regress
+from .labels import check_fit, regress
 from .model import LinearClassifier
 from .runs import Planes, Run, chunks, row_runs
 
@@ -64,7 +63,7 @@ def fit_perceptron(
     problem, many_targets = to_problem(X, y, weights, intercept=intercept, nan_policy=nan_policy)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
-    refuse(problem, "fit_perceptron")
+    check_fit(problem, "fit_perceptron")
     start = regress(problem, nan_policy)
     coef, _, level = start.planes
     rank, rows = start.counts.unbind(1)

@@ -63,8 +63,11 @@ def summarize(
         warn_if_feature_axis_is_missing(problem)
     covariance = to_covariance(problem, cov, clusters, lags)
     refuse(problem, "summarize")
-    size = 8 * problem.count * (2 + problem.targets * (cov != "classical")) * (problem.features + 1) ** 2
-    check_room("the summary", size // _sharing(problem, cov), problem.device, X=problem.X, y=problem.y)
+    terms, fits = problem.features + 1, problem.count * problem.targets
+    matrices = 2 * problem.count // _sharing(problem, cov) + fits * (cov != "classical")
+    check_room(
+        "the summary", 8 * (matrices * terms**2 + fits * (3 * terms + 12)), problem.device, X=problem.X, y=problem.y
+    )
 
     lined_up, apart = problem, problem.omit and problem.y.numel() and problem.y.amax().isnan()
     if apart:  # each target has its own rows

@@ -22,6 +22,8 @@ SCORING, SOUND, EFFECTS = range(3)
 LEVERAGE_ALLOWANCE = 100.0
 # The squared error is taken from the products, with no further pass, if that has this factor to spare.
 SPARE_DIGITS = 100.0
+# A variance is a ratio of sums of squares. With those in 1/MODERATE .. MODERATE, it stays in range.
+MODERATE = 1e100
 
 
 @stage
@@ -44,6 +46,8 @@ def judge_fit(record: Summary, work: Vectors) -> bool:
     job, at = rounds.job, rounds.job.at
     gram, state, cancelled = work + at.gram, work + at.state, splat(0.0)
     sound = (state[CONTRACTION] < record.accuracy) & (state[ROWS] > float(at.features + job.intercept))
+    for c in range(at.columns):
+        sound = sound & (work[at.raw + c] < MODERATE) & (work[at.raw + c] > 1 / MODERATE)
     for k in range(at.targets):
         coef, effects = work + (at.coef + k * at.terms), work + (rounds.kept + EFFECTS + k * at.terms)
         errors, summed = work[at.centred + at.terms + k], work[at.raw + at.terms + k]

@@ -28,7 +28,8 @@ class RoundsPlan:
     def __init__(self, record: Any, problem: Problem, in_order: bool = False) -> None:
         """Choose what the lanes hold, and describe the problem in `record.rounds`."""
         count, rows, team = problem.count, problem.rows, threads.available()
-        apart = count == 1 or in_order or rows > routing.MAX_LANE_ROWS
+        long = rows > routing.MAX_LANE_ROWS or rows * row_cost(layout_for(problem, rows)) > MAX_ROUND_COST * 4
+        apart = count == 1 or in_order or long
         if not apart:  # idle lanes and threads cost as much as busy ones
             between = CONCLUDING_ROWS + problem.features
             together = -(-count // (team * LANES)) * (rows + between)
