@@ -63,7 +63,7 @@ class _State(NamedTuple):
         if len(chosen) == 1:  # it is chosen, and may be of any size
             return self
         held = self.held and (Run(*map(pick, self.held[0])), pick(self.held[1]))
-        return _State(*map(pick, self[:4]), Planes(*map(pick, self.planes)), held)  # type: ignore[arg-type, call-arg]
+        return _State._make((*map(pick, self[:4]), Planes(*map(pick, self.planes)), held))
 
     def at(self, problem: Problem, planes: Planes) -> "_State":
         return self._replace(planes=planes, held=self.held and (self.held[0], self.held[0].margins(problem, planes)))

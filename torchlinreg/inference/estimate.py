@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,13 @@ from .summary import Estimates, Summary
 # factoring it once in plain torch is faster.
 MAX_REPEATED_FEATURES, MIN_SHARED_PRODUCTS = 8, 10**7
 _ZERO, _ONE = (torch.full((), value, dtype=torch.float64, device="cpu") for value in (0, 1))
+
+
+class _Fused(NamedTuple):
+    solution: Solution
+    estimates: Estimates
+    stderr: Tensor
+    settled: bool  # else the other fields say nothing about the problems whose intercept is NaN
 
 
 def summarize(
@@ -74,14 +82,14 @@ def summarize(
         lined_up, covariance = problem.target_by_target(), covariance.apart()
     elif problem.omit:
         lined_up = replace(problem, omit=Omit.IN_X)
-    solution, estimates, stderr = _fused(lined_up, covariance) or (None, None, None)
-    if solution is None or estimates is None or stderr is None:
-        exact = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
-        model = LinearModel(exact, many_targets, column_names(X)).to(problem.dtype)
-        exact = exact.targets_apart() if apart else exact
-        estimates = _complete(lined_up, exact, covariance, solution, estimates)
-    else:
+    fused, stderr = _fused(lined_up, covariance), None
+    if fused and fused.settled:
+        solution, estimates, stderr, _ = fused
         model = LinearModel(solution.targets_rejoined() if apart else solution, many_targets, column_names(X))
+    else:
+        solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
+        model = LinearModel(solution, many_targets, column_names(X)).to(problem.dtype)
+        estimates = _complete(lined_up, solution.targets_apart() if apart else solution, covariance, fused)
     if apart:
         estimates = Estimates(*(part.squeeze(len(problem.batch) + 1) for part in estimates))
         stderr = None if stderr is None else stderr.squeeze(-2)
@@ -94,8 +102,7 @@ def _sharing(problem: Problem, cov: str) -> int:
     return math.prod(problem.batch[axis] for axis in axes)
 
 
-def _fused(problem: Problem, covariance: Covariance) -> tuple[Solution, Estimates, Tensor | None] | None:
-    """The standard errors are None if a problem is left, with a NaN intercept."""
+def _fused(problem: Problem, covariance: Covariance) -> _Fused | None:
     fused = getattr(kernels.backend_for(problem), "fused_summary", None)
     products = problem.count * problem.rows * problem.features * (problem.features - MAX_REPEATED_FEATURES)
     if not fused or (products > MIN_SHARED_PRODUCTS and _sharing(problem, covariance.name) > 2):
@@ -106,21 +113,15 @@ def _fused(problem: Problem, covariance: Covariance) -> tuple[Solution, Estimate
     (params, stderr), shape = lines.unbind(), root.shape[:-1]
     null, reach = _ZERO.expand(*shape, problem.features), _ONE.expand(*shape, 1)
     blind = _ZERO.expand(*shape[:-1], *filling.shape[-2:])
-    return (
-        solution,
-        Estimates(params, *numbers.unbind(), filling, root, null, reach, blind),
-        stderr if settled else None,
-    )
+    estimates = Estimates._make((params, *numbers.unbind(), filling, root, null, reach, blind))
+    return _Fused(solution, estimates, stderr, settled)
 
 
-def _complete(
-    problem: Problem, exact: Solution, covariance: Covariance, first: Solution | None, estimates: Estimates | None
-) -> Estimates:
-    """Add the problems that the `first` solution, if there is one, has left."""
-    pending = None if first is None else first.flat().intercept[:, 0].isnan().nonzero()[:, 0]
-    if estimates is None or pending is None or 2 * len(pending) > problem.count:
+def _complete(problem: Problem, exact: Solution, covariance: Covariance, fused: _Fused | None) -> Estimates:
+    """Add the problems that the kernel has left, or take them all if those are most."""
+    if not fused or 2 * len(pending := fused.solution.flat().intercept[:, 0].isnan().nonzero()[:, 0]) > problem.count:
         return whitened.estimate(problem, exact, covariance)
-    estimates, exact = Estimates(*(part.contiguous() for part in estimates)), exact.flat()
+    estimates, exact = Estimates(*(part.contiguous() for part in fused.estimates)), exact.flat()
     for place, part in problem.select(pending).chunks(problem.rows * (problem.features + problem.targets + 2)):
         take, index = part.only if part.count == 1 else part.take, pending[place]
         weights, codes = (None if t is None else take(t) for t in (part.weights, covariance.codes))

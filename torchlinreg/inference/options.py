@@ -78,15 +78,14 @@ def _to_codes(clusters: ArrayLike, problem: Problem) -> tuple[Tensor, int]:
         clusters = clusters.reshape(-1)
     missing, device = _missing(clusters), problem.X.device
     known = clusters[~missing] if missing.any() else clusters
-    labels, codes = encode("clusters", known, len(known), device)
+    distinct, codes = encode("clusters", known, len(known), device)
     if known is not clusters:
         codes = codes.new_full(missing.shape, -1).masked_scatter_(torch.as_tensor(~missing, device=device), codes)
-    codes = codes.reshape(shape)
-    if len(labels) > problem.rows:  # the problems have labels of their own, so each is numbered apart
+    codes, size = codes.reshape(shape), len(distinct)
+    if size > problem.rows:  # the problems have labels of their own, so each is numbered apart
         ordered, order = codes.sort(-1)
         ranks = (ordered.diff(prepend=torch.full_like(ordered[..., :1], -1)) != 0).cumsum(-1) - 1
-        codes = torch.empty_like(ranks).scatter_(-1, order, ranks)
-    size = int(codes.max()) + 1 if len(labels) > problem.rows else len(labels)
+        codes, size = torch.empty_like(ranks).scatter_(-1, order, ranks), int(ranks.max()) + 1
     return with_batch_dims(codes.unsqueeze(-1), problem.batch), max(size, 1)
 
 

@@ -104,11 +104,11 @@ def _plan(
         plan = make()
         return lambda *_: plan
 
-    return plans.run(tensors, (problem.intercept, problem.omit, *settings), remembered)  # type: ignore[no-any-return]
+    return plans.run(tensors, (problem.intercept, problem.omit, *settings), remembered)
 
 
 def pocket_steps(lines: Tensor, max_steps: int, rate: float, min_margin: float) -> tuple[Tensor, Tensor]:
-    """`classification.perceptron.pocket_steps`, for lines (b, size + 2, N) that end with the weights and the turns."""
+    """The loop of `classification.perceptron`, for lines (b, size + 2, N) that end with the weights and the turns."""
     from .. import pocket as kernel
 
     count, size = len(lines), lines.shape[1] - 2
