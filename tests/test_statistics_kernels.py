@@ -144,6 +144,22 @@ def test_the_classifiers_agree_in_the_kernel_in_torch_and_in_runs(
     assert_close(want.error(X, y, weights=settings["weights"], nan_policy="omit"), mean / weights.sum(1))
 
 
+@pytest.mark.parametrize("shape", [(11, 21), (1, 9001)])
+@pytest.mark.parametrize("negative", [0, -1])
+def test_losses_in_the_kernel_and_in_torch(shape, negative, launched, small_work_space):
+    (X, positive), weights = noisy(*shape, 2), torch.rand(shape).double()
+    y = torch.where(positive, 1.0, negative)
+    model, X = tlr.fit_logistic(X, y, ridge=1.0), X * 10 ** (2 * randn(*shape, 1))
+    margins = model.decision_function(X) * (2.0 * positive - 1)
+    X[:, 3, 0], y[:, 4], y[:, 5], weights[:, 5] = NAN, NAN, 7, 0
+    used = weights.index_fill(1, torch.tensor([3, 4]), 0)
+    for method, losses in (model.error, margins < 0), (model.cross_entropy, torch.logaddexp(-margins, 0 * margins)):
+        for labels in y, y.where(y != negative, -1.0 - negative):  # the kernel takes only the model's own
+            found = method(X, labels, weights=weights, nan_policy="omit")
+            assert_close(found, (losses * used).sum(1) / used.sum(1), 1e-13)
+    assert "lose_tile" in launched
+
+
 def test_separation_is_found_in_runs(small_work_space):
     X, y = noisy(160, 2)
     X[:, 1], y[-5:] = torch.arange(160) >= 155, True
@@ -188,7 +204,7 @@ def test_no_kernel_leaves_its_arrays():
         for own in {}, dict(cov="HC3"), dict(cov="HAC", lags=4), dict(cov="cluster", clusters=torch.arange(rows) // 2):
             assert tlr.summarize(X, y, weights=weights, **own).stderr.isfinite().all()
         assert tlr.fit_logistic(X, y.round_(), weights=weights, ridge=1.0, intercept=rows > 13).converged.all()
-        tlr.fit_perceptron(X, y, max_steps=3)
+        tlr.fit_perceptron(X, y, max_steps=3).error(X, y)
     print("done")
     """) == "done"  # fmt: skip
 

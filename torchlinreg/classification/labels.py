@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..derivatives import refuse
 from ..memory import check_room
-from ..problem import Problem, spans
+from ..problem import Problem
 from ..solution import Solution
 from ..solvers import ladder
 from .runs import Planes, Run, chunks, fit_runs, row_runs, row_weights
@@ -58,8 +58,8 @@ def regress(problem: Problem, nan_policy: str, ridge_factor: float = 1.0) -> Sta
 
 def negative_label(problem: Problem) -> int:
     """0 or -1, from the finite labels in the rows that are used. The problem has one target."""
-    if (negative := plain_negative_label(problem.y)) is not None:
-        return negative
+    if problem.y.dtype is torch.bool:
+        return 0
     found: set[float] = set()
     for part in (run for _, some in chunks(problem, 0) for run in row_runs(some)):
         y = part.take(part.y)[..., 0]
@@ -74,23 +74,3 @@ def negative_label(problem: Problem) -> int:
     if len(found) > 1:
         raise ValueError("y holds both -1 and 0; labels must be 0 and 1, -1 and +1, or bool, as from y > 0")
     return -1 if -1 in found else 0
-
-
-def plain_negative_label(y: Tensor) -> int | None:
-    """The same where every number of `y` is a label, so that it does not matter which rows are used."""
-    if y.dtype is torch.bool or not y.numel():
-        return 0
-    if not y.is_signed() and y.itemsize > 1:  # torch cannot compare those
-        return None
-    y = y.detach()
-    negative, highest = map(int if not y.is_floating_point() else float, y.aminmax())
-    if negative not in (-1, 0) or highest > 1:
-        return None
-    if y.is_floating_point() or negative:  # between the two labels, this is negative
-        axis = max(range(y.ndim), key=y.size)
-        pieces = (
-            y.narrow(axis, run.start, run.stop - run.start) for run in spans(y.size(axis), y.numel() // y.size(axis))
-        )
-        if any((piece - 1).mul_(piece - negative if negative else piece).min() < 0 for piece in pieces):
-            return None
-    return int(negative)

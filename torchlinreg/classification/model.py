@@ -5,16 +5,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
+from .. import kernels, plans
+from ..arguments import NAN_POLICIES, check_choice
 from ..inputs import ArrayLike, Names
 from ..model import LinearModel
 from ..solution import Solution
 from ..transforms import is_traced, needs_derivative
-from .losses import Loss, mean_loss
-
-# From here on, log(1 + exp(x)) is x in float64.
-LINEAR_FROM = 40
+from .losses import mean_loss
 
 
 class LinearClassifier(LinearModel):
@@ -44,24 +42,22 @@ class LinearClassifier(LinearModel):
     def predict(self, X: ArrayLike) -> Tensor:
         """The labels, as (B, N) or (B, N, K), in the dtype that `y` had."""
         scores, classes = self.decision_function(X).detach(), self.classes
-        labels = scores > 0
-        if classes.dtype is not torch.bool:
-            labels = labels.to(classes.dtype)
-        if classes.is_signed():
-            negative = classes[..., :1, None] if self._many_targets else classes[..., :1]
-            labels = negative.addcmul(labels, 1 - negative)
-        if labels.is_floating_point() and (is_traced() or not scores.is_cpu or math.isnan(scores.sum())):
-            return labels.masked_fill(scores.isnan(), math.nan)
-        if not labels.is_floating_point() and math.isnan(scores.sum()) and scores.isnan().any():
+        # On the CPU it costs nothing to wait and see whether any score is NaN.
+        missing = scores.isnan() if is_traced() or not scores.is_cpu or math.isnan(scores.sum()) else None
+        if missing is not None and not classes.is_floating_point() and missing.any():
             raise ValueError(
-                f"X or the model holds NaN, for which labels of {labels.dtype} have no value; "
+                f"X or the model holds NaN, for which labels of {classes.dtype} have no value; "
                 "use decision_function, or fit on floating-point labels to get NaN predictions"
             )
-        return labels
+        labels = (scores > 0 if is_traced() else scores.gt_(0)).to(classes.dtype)
+        if classes.is_signed():
+            negative = classes[..., :1, None] if self._many_targets else classes[..., :1]
+            labels = labels.mul_(1 - negative).add_(negative)
+        return labels.masked_fill(missing, math.nan) if missing is not None and classes.is_floating_point() else labels
 
     def error(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """The weighted share of the rows that are misclassified, shaped like `intercept`."""
-        return self._mean(lambda scores, positive: (scores > 0) != positive, X, y, weights, nan_policy)
+        return self._mean(X, y, weights, nan_policy, entropy=False)
 
     def residuals(self, *data: Any, **options: Any) -> NoReturn:
         """Not for a classifier, like `mse` and `r2`."""
@@ -69,8 +65,20 @@ class LinearClassifier(LinearModel):
 
     mse = r2 = residuals
 
-    def _mean(self, loss: Loss, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str) -> Tensor:
-        return self._like_y(mean_loss(loss, *self._data(X, y, weights, nan_policy), nan_policy))
+    def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
+        def plan() -> "plans.Plan | None":
+            problem, planes = self._data(X, y, weights, nan_policy)
+            plan_loss = getattr(kernels.backend_for(problem), "plan_loss", None)
+            return plan_loss and plan_loss(problem, planes, self._many_targets, entropy, signed)
+
+        check_choice("nan_policy", nan_policy, NAN_POLICIES)
+        X, y, weights = self._tensors(X, y, weights)
+        signed = self.classes.is_cpu and self.classes.is_signed() and bool((self.classes < 0).any())
+        tensors = X, y, weights, self.coef, self._centre, self._level
+        mean, finite = plans.run(tensors, ("loss", entropy, signed, nan_policy), plan) or (None, False)
+        if finite:
+            return mean
+        return self._like_y(mean_loss(*self._data(X, y, weights, nan_policy), nan_policy, entropy))
 
 
 class LogisticModel(LinearClassifier):
@@ -91,10 +99,4 @@ class LogisticModel(LinearClassifier):
         self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """The weighted mean of -log(the chance of the true label), shaped like `intercept`."""
-        return self._mean(
-            lambda scores, positive: softplus(scores * (1 - 2 * positive.to(scores.dtype)), threshold=LINEAR_FROM),
-            X,
-            y,
-            weights,
-            nan_policy,
-        )
+        return self._mean(X, y, weights, nan_policy, entropy=True)

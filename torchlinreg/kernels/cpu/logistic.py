@@ -9,16 +9,14 @@ import ctypes
 import math
 from typing import Annotated, Any
 
-from llvmlite import ir
-from numba.extending import intrinsic
-
 from ...solution import UNSETTLED
 from .batch import add_gram
 from .cholesky import back_substitute, factor, load_ridges, write_results
+from .exponential import exp
 from .job import RANK, RIDGE, UNSETTLED_COUNT, USABLE, integer_fields, record_type
 from .rounds import RoundsRecord, copy, round_number
 from .rows import project_rows
-from .simd import I64, LANES, VECTOR, Vectors, any_lane, fetch_add, integers, lowered, splat, vector, where
+from .simd import Vectors, any_lane, fetch_add, integers, splat, where
 from .stage import stage
 from .tile import shift_tile
 
@@ -48,29 +46,6 @@ class LogisticRecord(ctypes.Structure):
 
 Logistic = Annotated[Any, record_type(LogisticRecord)]
 
-_ROUNDER = 1.5 * 2.0**52 + 1023  # adding it leaves a biased exponent in the last bits
-_LN2_HIGH = float.fromhex("0x1.62e42feep-1")  # so short that its multiples are exact
-_LN2_LOW = 1.9082149292705877e-10
-_SERIES = tuple(1 / math.factorial(n) for n in range(13))
-
-
-@intrinsic
-def _last_bits_as_exponent(_: Any, value: Any) -> Any:
-    places = ir.Constant(ir.VectorType(I64, LANES), [52] * LANES)
-    return lowered(vector(vector), lambda b, v: b.bitcast(b.shl(b.bitcast(v, places.type), places), VECTOR))
-
-
-@stage
-def exponentiate(values: Vectors, count: int) -> None:
-    """In place, for arguments within ±700."""
-    for n in range(count):
-        rounded = values[n] * (1 / math.log(2)) + _ROUNDER
-        halvings = rounded - _ROUNDER
-        rest, total = (values[n] - halvings * _LN2_HIGH) - halvings * _LN2_LOW, splat(0.0)
-        for power in range(len(_SERIES) - 1, -1, -1):
-            total = total * rest + _SERIES[power]
-        values[n] = total * _last_bits_as_exponent(rounded)
-
 
 @stage
 def survey_tile(record: Logistic, work: Vectors, rows: int) -> None:
@@ -99,7 +74,7 @@ def add_tile(record: Logistic, work: Vectors, row: int, rows: int, weighted: boo
     rounds = record.rounds
     job, at = rounds.job, rounds.job.at
     roots, labels = work + at.tile, work + (at.tile + at.terms * at.tile_step)
-    scores, root_odds = work + rounds.spare, work + (rounds.spare + at.tile_rows)
+    scores = work + rounds.spare
     if round_number(rounds, work) == 0:
         survey_tile(record, work, rows)
         for n in range(rows):
@@ -108,11 +83,9 @@ def add_tile(record: Logistic, work: Vectors, row: int, rows: int, weighted: boo
         project_rows(job, work, rows, work + at.coef, scores)
         for n in range(rows):
             size = where(scores[n] < 0.0, 0.0 - scores[n], scores[n])
-            root_odds[n] = -0.5 * where(size < MAX_MARGIN, size, MAX_MARGIN)
-        exponentiate(root_odds, rows)
-        for n in range(rows):
-            odds, sign = root_odds[n] * root_odds[n], where(labels[n] > 0.0, 1.0, -1.0)
-            roots[n] *= root_odds[n] / (1.0 + odds)
+            root_odds = exp(-0.5 * where(size < MAX_MARGIN, size, MAX_MARGIN))
+            odds, sign = root_odds * root_odds, where(labels[n] > 0.0, 1.0, -1.0)
+            roots[n] *= root_odds / (1.0 + odds)
             labels[n] = (1.0 + odds) / where(scores[n] * sign > 0.0, sign, sign * odds)
     work[at.shift + at.terms] = splat(0.0)
     shift_tile(job, work, rows, True)

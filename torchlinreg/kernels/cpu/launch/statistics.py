@@ -10,12 +10,13 @@ from torch import Tensor
 
 from .... import plans
 from ....problem import CHUNK, Problem
-from ....solution import Solution
+from ....solution import Planes, Solution
 from ....tolerances import ACCURACY, GRADIENT_ACCURACY
 from ... import routing
-from ..schedule import new_doubles, run, task_size
+from ..schedule import address_of_stage, new_doubles, run, task_size
 from ..simd import LANES
 from .describe import refine_if_free
+from .evaluation import plan_evaluation
 from .rounds import RoundsPlan
 from .sizes import fit_cost
 
@@ -92,7 +93,7 @@ def _plan_logistic(problem: Problem) -> RoundsPlan | None:
     job, at = record.rounds.job, record.rounds.job.at
     job.noise = max(job.noise, logistic.DAMPING)
     sums = at.gram_rows * at.gram_step
-    record.rounds.allot(logistic.REACH + at.terms, sums, logistic.LABELS + at.terms, 2 * at.tile_rows)
+    record.rounds.allot(logistic.REACH + at.terms, sums, logistic.LABELS + at.terms, at.tile_rows)
     plan.schedule(logistic, NEWTON_STEPS)
     return plan
 
@@ -105,6 +106,16 @@ def _plan(
         return lambda *_: plan
 
     return plans.run(tensors, (problem.intercept, problem.omit, *settings), remembered)
+
+
+def plan_loss(problem: Problem, planes: Planes, many_targets: bool, entropy: bool, signed: bool) -> plans.Plan | None:
+    """`plan_evaluation` for a classifier's error or cross-entropy. It is NaN for other labels than the model's."""
+    if plan := plan_evaluation(problem, planes, "mse", many_targets):
+        from .. import losses
+
+        plan.job.kind = (losses.ENTROPY if entropy else losses.ERROR) + losses.SIGNED * signed
+        plan.job.use_tile = address_of_stage("losses.lose_tile")
+    return plan
 
 
 def pocket_steps(lines: Tensor, max_steps: int, rate: float, min_margin: float) -> tuple[Tensor, Tensor]:
