@@ -1,6 +1,7 @@
 """`torchlinreg.sklearn` against scikit-learn's own estimators and checks."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from reference import array, assert_close, exact, randn
@@ -58,6 +59,21 @@ def test_devices_and_float32(name, device):
     got = getattr(ours, name)(device=device).fit(X.astype(np.float32), y)
     assert got.coef_.dtype == got.predict(X.astype(np.float32)).dtype == np.float32
     assert_close(got.coef_, getattr(linear_model, name)().fit(X, y).coef_, 1e-5)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_arrays_and_frames_that_skip_scikit_learns_conversion_are_still_checked(name):
+    (X, y), estimator = data(), getattr(ours, name)()
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    assert list(estimator.fit(frame, pd.Series(y)).feature_names_in_) == list("abcd")
+    with pytest.raises(ValueError, match="feature names should match"):
+        estimator.predict(frame[list("bacd")])
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        assert_close(estimator.predict(X), estimator.predict(frame))
+    assert not hasattr(estimator.fit(X, y), "feature_names_in_")
+    y[3] = np.inf
+    with pytest.raises(ValueError, match="y contains infinity"):
+        estimator.fit(X, y)
 
 
 def test_an_alpha_for_each_target():

@@ -197,6 +197,7 @@ def test_no_kernel_leaves_its_arrays():
     guards = GUARDED[: GUARDED.index("    shapes =")]
     assert run_python(guards + """
     routing.THREAD_COST = 5000
+    torch.empty = lambda *shape, size=None, **rest: empty(*shape or [size], **rest)
     torch.Tensor.new_zeros = lambda t, *shape, dtype=None: t.new_empty(*shape, dtype=dtype).zero_()
     shapes = [(1, 5, 1, 1), (9, 13, 3, 2), (17, 67, 14, 7), (2, 203, 4, 1), (1, 9001, 9, 2), (1, 401, 33, 1)]
     for at_end, (batch, rows, features, targets) in itertools.product((0, 1), shapes):

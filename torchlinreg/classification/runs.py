@@ -84,7 +84,7 @@ def fit_runs(runs: Iterable[Problem], rows: int) -> Solution:
         if run.rows == rows:
             return ladder.solve(run, "auto", "propagate")
         backend = kernels.backend_for(run)
-        own = orthogonal.reduce(run, backend)
+        own = backend.triangle(run)
         triangle = own if triangle is None else merge([triangle, own], run.count, run.features)
     assert triangle is not None
     return orthogonal.solution_of(triangle, run, backend)

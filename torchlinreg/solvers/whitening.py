@@ -59,7 +59,7 @@ def _by_cholesky(problem: Problem) -> Whitening | None:
 
 def _by_qr(problem: Problem) -> Whitening:
     features, backend = problem.features, kernels.backend_for(problem)
-    rows = orthogonal.reduce(problem, backend)
+    rows = backend.triangle(problem)
     origin, drift = rows.origin[:, None, :features], rows.drift[:, None, :features]
     R = pad(rows.factor[..., :features], (0, 0, 0, features - rows.factor.shape[1]))
     if not features:

@@ -6,8 +6,8 @@ Clusters and lags take the rows one by one and in order, so their lanes hold the
 import ctypes
 from typing import Annotated, Any
 
-from .batch import add_gram
 from .job import Job, integer_fields, record_type
+from .products import add_gram
 from .rounds import RoundsRecord
 from .simd import LANES, Doubles, Vectors, doubles, integers, splat, sqrt, where
 from .stage import stage

@@ -10,13 +10,13 @@ import math
 from typing import Annotated, Any
 
 from ...solution import UNSETTLED
-from .batch import add_gram
 from .cholesky import back_substitute, factor, load_ridges, write_results
 from .exponential import exp
 from .job import RANK, RIDGE, UNSETTLED_COUNT, USABLE, integer_fields, record_type
+from .products import add_gram
 from .rounds import RoundsRecord, copy, round_number
 from .rows import project_rows
-from .simd import Vectors, any_lane, fetch_add, integers, splat, where
+from .simd import Vectors, any_lane, fetch_add, integers, magnitude, splat, where
 from .stage import stage
 from .tile import shift_tile
 
@@ -58,14 +58,11 @@ def survey_tile(record: Logistic, work: Vectors, rows: int) -> None:
         for which in range(LABELS):
             peaks[which] = where(used & (kind == float(which)), 1.0, peaks[which])
     for c in range(1, at.terms):
-        column, shift, above, below = tile + c * at.tile_step, work[at.shift + c], reach[c], reach[c]
+        column, shift, furthest = tile + c * at.tile_step, work[at.shift + c], reach[c]
         for n in range(rows):
-            distance = where(tile[n] != 0.0, column[n] - shift, 0.0)
-            above, below = (
-                where(distance > above, distance, above),
-                where(0.0 - distance > below, 0.0 - distance, below),
-            )
-        reach[c] = where(above > below, above, below)
+            distance = where(tile[n] != 0.0, magnitude(column[n] - shift), 0.0)
+            furthest = where(distance > furthest, distance, furthest)
+        reach[c] = furthest
 
 
 @stage
@@ -82,7 +79,7 @@ def add_tile(record: Logistic, work: Vectors, row: int, rows: int, weighted: boo
     else:
         project_rows(job, work, rows, work + at.coef, scores)
         for n in range(rows):
-            size = where(scores[n] < 0.0, 0.0 - scores[n], scores[n])
+            size = magnitude(scores[n])
             root_odds = exp(-0.5 * where(size < MAX_MARGIN, size, MAX_MARGIN))
             odds, sign = root_odds * root_odds, where(labels[n] > 0.0, 1.0, -1.0)
             roots[n] *= root_odds / (1.0 + odds)
@@ -123,7 +120,7 @@ def find_step(record: Logistic, work: Vectors) -> None:
     for c in range(1, at.terms):
         moved = shift[c] - before[c]
         coef[0] += moved * coef[c]
-        work[rounds.kept + REACH + c] += where(moved < 0.0, 0.0 - moved, moved)
+        work[rounds.kept + REACH + c] += magnitude(moved)
 
 
 @stage
@@ -147,7 +144,7 @@ def conclude(record: Logistic, work: Vectors, first: int, lanes: int) -> bool:
     step[0], kept[REACH] = step[0] + mean, splat(1.0)
     for c in range(at.terms):
         coef[c] += where(kept[STATUS] == 0.0, step[c], 0.0)
-        move += where(step[c] < 0.0, 0.0 - step[c], step[c]) * kept[REACH + c]
+        move += magnitude(step[c]) * kept[REACH + c]
         variance += work[at.inverse + c] * kept[REACH + c] * kept[REACH + c]
 
     certified = (kept[FULL_RANK] != 0.0) & (state[USABLE] != 0.0)

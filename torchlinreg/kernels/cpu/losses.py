@@ -5,7 +5,7 @@ import math
 from .evaluation_job import LEVEL, R2, Evaluation
 from .exponential import exp, log1p
 from .scores import score_tile
-from .simd import LANES, Vectors, address_of, doubles, integers, splat, sqrt, where
+from .simd import LANES, Vectors, address_of, doubles, integers, magnitude, splat, sqrt, where
 from .stage import call_at, stage
 
 # More kinds of evaluation. Adding SIGNED says that the negative label is -1.
@@ -26,7 +26,7 @@ def lose_tile(job: Evaluation, work: Vectors, item: int, row: int, rows: int, li
             score, positive = (rise[v] + offset) + base, y[v] == 1.0
             root = where(score > 0.0, 1.0, 0.0) - where(positive, 1.0, 0.0)
             if entropy:
-                size = where(score < 0.0, 0.0 - score, score)
+                size = magnitude(score)
                 odds = exp(0.0 - where(size < MAX_MARGIN, size, MAX_MARGIN))
                 root = sqrt(log1p(odds) + where(root != 0.0, size, 0.0))
             rise[v] = where((positive | (y[v] == negative)) & (score - score == 0.0), root, math.nan)

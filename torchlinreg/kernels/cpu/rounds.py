@@ -13,9 +13,10 @@ import ctypes
 from typing import Annotated, Any
 
 from .job import ROWS, JobRecord, integer_fields, record_type
-from .simd import LANES, Vectors, any_lane, doubles, integers, splat, sum_lanes, vectors
+from .places import clear, locate
+from .simd import LANES, Vectors, any_lane, doubles, integers, largest_lane, splat, sum_lanes, vectors
 from .stage import ask_at, call_at, stage
-from .tile import clear, estimate_shift, load_tile, locate, prepare
+from .tile import estimate_shift, load_tile, prepare
 
 
 class RoundsRecord(ctypes.Structure):
@@ -90,10 +91,7 @@ def join_lanes(rounds: Rounds, work: Vectors) -> None:
     for i in range(rounds.sums - 1, rounds.peaks):
         work[i] = splat(sum_lanes(work[i]))
     for i in range(rounds.peaks, rounds.spare):
-        peak = 0.0
-        for lane in range(LANES):
-            peak = max(peak, doubles(work + i)[lane])
-        work[i] = splat(peak)
+        work[i] = splat(largest_lane(work[i]))
 
 
 @stage

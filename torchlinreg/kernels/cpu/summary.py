@@ -6,15 +6,16 @@ A problem whose statistics the Cholesky factor L cannot certify is NaN, and left
 import math
 
 from ...tolerances import FULL_LEVERAGE, SINGULAR
-from .batch import add_gram
-from .cholesky import add_products, decompose, factor, solve, substitute, write_results
+from .cholesky import decompose, factor, solve, substitute, write_results
 from .fillings import CLASSICAL, CLUSTER, HC1, INFLATION, UNLABELLED, Summary, add_scores, empty_table
 from .job import CONTRACTION, RANK, ROWS, UNSETTLED_COUNT, Job
 from .output import DOUBLE, write
+from .places import clear
+from .products import add_gram, add_products
 from .rounds import copy, join_lanes, round_number
 from .simd import BLOCK, LANES, Vectors, any_lane, fetch_add, integers, splat, sqrt, where
 from .stage import stage
-from .tile import clear, shift_tile, subtract_fit
+from .tile import shift_tile, subtract_fit
 
 # What is kept: 1 in the round of the scores; 1 where all is certified; each target's whitened slopes, as terms.
 SCORING, SOUND, EFFECTS = range(3)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from .... import threads
 from ....problem import CHUNK, Problem
 from ....solution import Solution
@@ -12,10 +10,11 @@ from ... import routing
 from ..job import round_up
 from ..schedule import Launch, new_doubles, task_size
 from ..simd import LANES
-from .describe import describe, direct_output
+from .describe import describe, direct_output, point_at
 from .sizes import layout_for, row_cost
-from .tall import SEGMENT_ROWS
 
+# A segment has at most this many rows, where memory allows, to bound the rounding of its sums.
+SEGMENT_ROWS = 2**15
 # The work between two rounds, in rows, beside one row for each column; and what adding up the lanes adds to it.
 CONCLUDING_ROWS, JOINING_ROWS = 12, 6
 # With more work in a round, a problem goes in segments even on one thread, so that Ctrl-C gets through.
@@ -60,15 +59,10 @@ class RoundsPlan:
             job.task_size = task_size(count, cost, lanes) if count > lanes else lanes
             self.launch = Launch("rounds.run_rounds", -(-count // job.task_size), cost * job.task_size, self.size)
 
-    def filled(self, X: Tensor, y: Tensor, weights: Tensor | None, ridges: Tensor | None, solution: Solution) -> Any:
-        """A record for one call."""
+    def filled(self, problem: Problem, solution: Solution) -> Any:
+        """A record for one call, on the whole batch."""
         record = type(self.record).from_buffer_copy(self.record)
-        job = record.rounds.job
-        job.x.address, job.y.address = X.data_ptr(), y.data_ptr()
-        if weights is not None:
-            job.weights.address = weights.data_ptr()
-        if ridges is not None:
-            job.ridges.address = ridges.data_ptr()
+        point_at(job := record.rounds.job, problem)
         direct_output(job, solution)
         return record
 

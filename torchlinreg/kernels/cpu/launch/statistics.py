@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,8 +21,8 @@ from .sizes import fit_cost
 
 # The usual number of Newton's steps.
 NEWTON_STEPS = 6
-# With fewer rows than this for each feature, factoring is a large part of a step.
-FEW_ROWS_A_FEATURE = 16
+# Every lane factors a lone problem, so past this the steps of `classification.newton` are faster.
+MAX_LONE_FEATURES = 120
 
 
 def fused_summary(
@@ -34,11 +33,11 @@ def fused_summary(
     `span` is the number of clusters or of lags. The statistics are `params` and their standard errors
     (2, B, K, P); `scale` to `df_tests` of `Estimates` (7, B, K); and its `filling` and `root`.
     """
-    tensors = problem.X, problem.y, problem.weights, codes
-    if not (plan := _plan(tensors, problem, partial(_plan_summary, problem, cov, codes, span), cov, span)):
+    problem = problem if codes is None else replace(problem, ridge=codes)
+    if not (plan := _remembered(_plan_summary, problem, cov, span)):
         return None
     solution, size, shape = Solution.empty(problem), problem.features + problem.intercept, problem.batch
-    record, targets, filled = plan.filled(*tensors, solution), problem.targets, size * (cov != "classical")
+    record, targets, filled = plan.filled(problem, solution), problem.targets, size * (cov != "classical")
     lines, numbers = new_doubles(2, *shape, targets, size), new_doubles(7, *shape, targets)
     filling, root = new_doubles(*shape, targets, filled, filled), new_doubles(*shape, 1, size, size)
     record.out_lines, record.out_numbers = lines.data_ptr(), numbers.data_ptr()
@@ -46,7 +45,7 @@ def fused_summary(
     return solution, (lines, numbers, filling, root), plan.run(record)
 
 
-def _plan_summary(problem: Problem, cov: str, codes: Tensor | None, span: int) -> RoundsPlan | None:
+def _plan_summary(problem: Problem, cov: str, span: int) -> RoundsPlan | None:
     features, targets, robust = problem.features, problem.targets, cov != "classical"
     products = (features + 8) * (features + targets + targets * (features + 8) * robust)
     if not _suits_rounds(problem) or problem.rows <= features + problem.intercept or products * LANES > CHUNK:
@@ -55,7 +54,7 @@ def _plan_summary(problem: Problem, cov: str, codes: Tensor | None, span: int) -
 
     record = fillings.SummaryRecord(kind=fillings.KINDS[cov], accuracy=GRADIENT_ACCURACY[problem.dtype])
     record.entries = span + 2 if cov == "HAC" else span
-    plan = RoundsPlan(record, problem if codes is None else replace(problem, ridge=codes), record.entries > 0)
+    plan = RoundsPlan(record, problem, record.entries > 0)
     job, at = record.rounds.job, record.rounds.job.at
     job.first_accuracy = job.accuracy = ACCURACY[torch.float64]  # the residuals may be as small as float32's rounding
     refine_if_free(job, fit_cost(at, problem.rows // LANES) * job.count)
@@ -69,23 +68,16 @@ def _plan_summary(problem: Problem, cov: str, codes: Tensor | None, span: int) -
 
 def fused_logistic(problem: Problem) -> tuple[Solution, int | None] | None:
     """Logistic fits of one target, as in the kernel `logistic`, and the negative label if all are settled."""
-    ridges = problem.ridge if isinstance(problem.ridge, Tensor) else None
-    tensors = problem.X, problem.y, problem.weights, ridges
-    if not (plan := _plan(tensors, problem, partial(_plan_logistic, problem), "logistic", problem.has_ridge)):
+    if (problem.is_wide and not problem.has_ridge) or not (plan := _remembered(_plan_logistic, problem)):
         return None
     solution = Solution.empty(problem)
-    record = plan.filled(*tensors, solution)
-    if ridges is None:
-        record.rounds.job.ridge = problem.ridge
+    record = plan.filled(problem, solution)
     settled = plan.run(record) and not (record.zeros and record.minus_ones)
     return solution, -record.minus_ones if settled else None
 
 
 def _plan_logistic(problem: Problem) -> RoundsPlan | None:
-    mostly_factoring = problem.count < LANES and problem.rows < FEW_ROWS_A_FEATURE * problem.features
-    if not _suits_rounds(problem) or (mostly_factoring and problem.features > routing.MAX_LONE_FEATURES):
-        return None
-    if problem.is_wide and not problem.has_ridge:  # it is separable
+    if not _suits_rounds(problem) or (problem.count < LANES and problem.features > MAX_LONE_FEATURES):
         return None
     from .. import logistic
 
@@ -98,14 +90,13 @@ def _plan_logistic(problem: Problem) -> RoundsPlan | None:
     return plan
 
 
-def _plan(
-    tensors: tuple[Tensor | None, ...], problem: Problem, make: Callable[[], RoundsPlan | None], *settings: object
-) -> RoundsPlan | None:
-    def remembered() -> plans.Plan | None:
-        plan = make()
-        return lambda *_: plan
+def _remembered(make: Callable[..., RoundsPlan | None], problem: Problem, *settings: object) -> RoundsPlan | None:
+    def plan() -> plans.Plan:
+        made = make(problem, *settings)
+        return lambda *_: made
 
-    return plans.run(tensors, (problem.intercept, problem.omit, *settings), remembered)
+    tensors = problem.X, problem.y, problem.weights, problem.ridge if isinstance(problem.ridge, Tensor) else None
+    return plans.run(tensors, (make, problem.intercept, problem.omit, *settings), plan)
 
 
 def plan_loss(problem: Problem, planes: Planes, many_targets: bool, entropy: bool, signed: bool) -> plans.Plan | None:
