@@ -75,9 +75,9 @@ class LinearClassifier(LinearModel):
         X, y, weights = self._tensors(X, y, weights)
         signed = self.classes.is_cpu and self.classes.is_signed() and bool((self.classes < 0).any())
         tensors = X, y, weights, self.coef, self._centre, self._level
-        mean, finite = plans.run(tensors, ("loss", entropy, signed, nan_policy), plan) or (None, False)
-        if finite:
-            return mean
+        planned = plans.run(tensors, ("loss", entropy, signed, nan_policy), plan)
+        if planned and planned[1]:  # all are finite
+            return planned[0]
         return self._like_y(mean_loss(*self._data(X, y, weights, nan_policy), nan_policy, entropy))
 
 
