@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 import torch
 
-FAMILIES = ["fit"]
+FAMILIES = ["fit", "training", "summary", "classifiers", "estimators", "descent"]
 
 parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
 parser.add_argument("seed", type=int)

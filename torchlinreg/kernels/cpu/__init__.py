@@ -8,6 +8,7 @@ from .launch.normal_equations import fused_cholesky, fused_dual, plan_fit
 from .launch.orthogonal import fused_orthogonal, least_norm, triangle
 from .launch.projection import project
 from .launch.shapes import counting_sort, fused_windows, held_out_errors, multiply_targets
+from .launch.statistics import fused_logistic, fused_summary, plan_loss, pocket_steps
 
 __all__ = [
     "fused_cholesky",
@@ -26,4 +27,5 @@ __all__ = [
     "triangle",
 ]
 __all__ += ["counting_sort", "fused_windows", "held_out_errors", "multiply_targets"]
+__all__ += ["fused_logistic", "fused_summary", "plan_loss", "pocket_steps"]
 globals().update({name: never_compiled(globals()[name]) for name in __all__})
