@@ -56,6 +56,8 @@ def fit(request, monkeypatch):
         from torchlinreg.kernels.cpu.launch import normal_equations
 
         monkeypatch.setattr(normal_equations, "fills_lanes", lambda *_: request.param != "cpu")
+    if request.param in ("lanes", "generated"):
+        monkeypatch.setattr(kernels.load("cpu"), "fused_gradients", lambda *_: None)
     if request.param == "generated":
         monkeypatch.setattr(routing, "NARROW_COST", 0)
     elif request.param == "portable":
@@ -121,7 +123,7 @@ def _fit_on_cuda(*data, **options):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The names of the CPU kernels that have run, with "narrow" for a generated row pass."""
+    """The names of the CPU kernels and their phases that have been launched, with "narrow" for a generated row pass."""
     from torchlinreg.kernels.cpu import schedule
     from torchlinreg.kernels.cpu.launch import describe
 

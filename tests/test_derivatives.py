@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import torchlinreg as tlr
-from torchlinreg.kernels import routing
+from torchlinreg import prediction
 
 ALL_SOLVERS = pytest.mark.parametrize("solver", ["auto", "lstsq", "pinv", "cholesky"])
 # The shapes of X, y, weights and ridge.
@@ -111,13 +111,13 @@ def test_larger_shapes(fit, shapes, dtype, tol):
 def test_the_kernels_run_and_skip_what_is_not_needed(launched, monkeypatch):
     from torchlinreg.kernels import cpu
 
-    X, y, weights = leaves((64, 100, 3), (64, 100), (64, 100))
+    X, y, weights = leaves((2000, 100, 3), (2000, 100), (2000, 100))
     asked, row_gradients = [], cpu.row_gradients
     monkeypatch.setattr(
         cpu, "row_gradients", lambda *a: asked.append([t is not None for t in a[2]]) or row_gradients(*a)
     )
     tlr.fit(X.detach(), y.detach(), weights=weights).coef.sum().backward()
-    assert launched == {"fit_batch", "invert_batch", "map_rows"} and asked == [[False, False, True]]
+    assert launched == {"fit_batch", "narrow", "invert_batch", "map_rows"} and asked == [[False, False, True]]
 
 
 @pytest.mark.parametrize("kappa, tol", [(1e3, 1e-9), (1e7, 1e-6)])
@@ -214,23 +214,24 @@ def test_half_precision_and_autocast(dtype):
     assert_same_gradients(results(tlr.fit), textbook, inputs, torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("method", ["predict", "residuals"])
-@pytest.mark.parametrize("batch, rows, targets", [(30, 21, 1), (2, 1003, 3)])
+@pytest.mark.parametrize("method", ["predict", "residuals", "mse"])
+@pytest.mark.parametrize("batch, rows, targets", [(30, 21, 1), (2, 1003, 3), (3, 40, 19)])
 def test_the_fused_prediction_matches_the_plain_one(fit, monkeypatch, method, batch, rows, targets):
     inputs = leaves((batch, rows, 3), (batch, rows, targets))
     inputs[0].data[0, 2, 1], inputs[0].data[1] = NAN, NAN
 
     def call(X, y):
-        return getattr(fit(X, y, nan_policy="omit" if targets == 1 else "propagate"), method)(
-            *[X, y][: 1 + (method != "predict")]
-        )
+        model = fit(X, y, nan_policy="omit" if targets == 1 else "propagate")
+        if method == "mse":
+            return model.mse(X, y, weights=(torch.arange(rows) != 2) * 0.7, nan_policy="propagate")
+        return model.predict(X) if method == "predict" else model.residuals(X, y)
 
-    def outcomes(threshold):
-        monkeypatch.setattr(routing, "MAX_ROW_TARGETS", threshold)
+    def outcomes(fused, suits=prediction.has_fused_backward):
+        monkeypatch.setattr(prediction, "has_fused_backward", lambda *a: fused and suits(*a))
         (first,) = torch.autograd.grad(call(*inputs).nan_to_num().square().sum(), inputs[0], create_graph=True)
         return call(*inputs), gradients(call, inputs), torch.autograd.grad(first.square().sum(), inputs)
 
-    torch.testing.assert_close(outcomes(16), outcomes(0), equal_nan=True)
+    torch.testing.assert_close(outcomes(True), outcomes(False), equal_nan=True)
 
 
 def test_a_call_without_gradients_stays_clear_of_autograd(monkeypatch):

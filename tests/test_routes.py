@@ -5,34 +5,36 @@ import torch
 from reference import F32, F64, NAN, assert_close, assert_promised, conditioned, constructed, randn
 
 import torchlinreg as tlr
+from torchlinreg import kernels
 from torchlinreg.kernels import routing
 
-TALL = {"find_shifts", "sum_rows", "solve_sums"}
 # (batch, rows, features, targets), and the CPU kernels that are to serve it
 ROUTES = [
-    ((), 11, 1, 1, {"fit_batch"}),
+    ((), 11, 1, 1, {"solve_targets"}),
     ((13,), 67, 5, 3, {"fit_batch"}),
     ((9001,), 23, 3, 1, {"fit_batch", "narrow"}),
     ((2, 3, 50), 133, 7, 2, {"fit_batch", "narrow"}),
-    ((33,), 301, 37, 7, {"fit_batch"}),
+    ((400,), 77, 17, 1, {"fit_batch", "narrow"}),
+    ((32,), 301, 37, 7, {"fit_batch"}),
     ((16,), 700, 107, 1, {"fit_batch"}),
-    ((), 9001, 2, 1, TALL),
-    ((), 300_007, 4, 1, TALL | {"narrow"}),
-    ((11,), 8999, 14, 2, TALL),
-    ((), 1001, 44, 13, TALL),
-    ((2,), 1400, 205, 3, {"find_shifts", "sum_rows"}),
-    ((), 53, 3, 1003, {"project"}),
-    ((2,), 140, 26, 333, {"project"}),
-    ((40,), 30, 2, 300, {"fit_batch"}),
+    ((), 9001, 2, 1, {"solve_targets"}),
+    ((), 300_007, 4, 1, {"solve_targets", "narrow"}),
+    ((11,), 8999, 14, 2, {"solve_targets", "narrow"}),
+    ((), 1001, 44, 13, {"solve_targets"}),
+    ((2,), 1400, 205, 3, {"solve_targets"}),
+    ((2,), 140, 26, 333, {"solve_targets"}),
+    ((), 53, 3, 25_003, {"project"}),
+    ((2,), 140, 26, 12_001, {"project"}),
 ]
+KERNELS = {"fit_batch", "narrow", "solve_targets", "project", "answer_triangle"}
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize("batch, rows, features, targets, kernels", ROUTES)
-def test_the_cpu_kernels(launched, dtype, batch, rows, features, targets, kernels):
+@pytest.mark.parametrize("batch, rows, features, targets, wanted", ROUTES)
+def test_the_cpu_kernels(launched, dtype, batch, rows, features, targets, wanted):
     X, y, coef, intercept = constructed(batch, rows, features, targets, dtype)
     model = tlr.fit(X, y)
-    assert launched == kernels
+    assert launched & KERNELS == wanted
     assert_close(model.coef, coef, 1e-6 if dtype == F32 else 1e-12)
     assert_close(model.intercept, intercept, 1e-6 if dtype == F32 else 1e-10)
     assert (model.rank == features).all() and (model.n_rows == rows).all()
@@ -61,10 +63,10 @@ def test_only_what_cannot_be_certified_climbs(launched, monkeypatch):
     X, y = randn(50, 30, 4), randn(50, 30)
     X[7], y[7] = conditioned(30, 4, 1e9)
     X[20, :, 3] = 1
-    sizes, lstsq = [], torch.linalg.lstsq
-    monkeypatch.setattr(torch.linalg, "lstsq", lambda A, *rest, **k: sizes.append(len(A)) or lstsq(A, *rest, **k))
+    sizes, careful = [], kernels.load("cpu").fused_orthogonal
+    monkeypatch.setattr(kernels.load("cpu"), "fused_orthogonal", lambda some: sizes.append(some.count) or careful(some))
     model = tlr.fit(X, y)
-    assert sizes == [1] and launched == {"fit_batch", "reduce_batch", "least_norm"}
+    assert sizes == [2] and launched & KERNELS == {"fit_batch", "answer_triangle"}
     for i in 6, 7, 20:
         assert_promised(model[i], X[i], y[i])
 
@@ -83,7 +85,7 @@ def test_a_named_solver_runs_its_torch_routine(monkeypatch, solver, deficient, w
 
 
 @pytest.mark.parametrize("ridge", [0.0, 2.0])
-@pytest.mark.parametrize("batch, rows, features, kernel", [((21,), 13, 71, "fit_wide"), ((), 150, 1100, "sum_rows")])
+@pytest.mark.parametrize("batch, rows, features, kernel", [((61,), 7, 41, "fit_wide"), ((), 150, 1100, "sum_columns")])
 def test_wide_problems(launched, ridge, batch, rows, features, kernel):
     X, y = randn(*batch, rows, features) + 2, randn(*batch, rows, 3)
     model = tlr.fit(X, y, ridge=ridge, solver="cholesky")
@@ -94,7 +96,9 @@ def test_wide_problems(launched, ridge, batch, rows, features, kernel):
 
 @pytest.mark.parametrize("kind", ["plain", "ill-conditioned", "low rank", "far", "wide", "ridge", "no intercept"])
 @pytest.mark.parametrize("dtype", [F32, F64])
-def test_a_design_with_very_many_targets(fit, solver, dtype, kind):
+def test_a_design_with_very_many_targets(fit, solver, dtype, kind, request, monkeypatch):
+    if "lanes" in request.node.name:  # else the dense kernel takes so few
+        monkeypatch.setattr(routing, "MIN_PROJECTED", 0)
     X, _ = conditioned(30, 5, (1e4 if dtype == F32 else 1e10) if kind == "ill-conditioned" else 3)
     X = dict(far=X + 1e4, wide=X[:4]).get(kind, X).to(dtype)
     if kind == "low rank":
@@ -106,7 +110,9 @@ def test_a_design_with_very_many_targets(fit, solver, dtype, kind):
         assert_promised(model[k], X, y[:, k], **options)
 
 
-def test_one_bad_target_among_very_many(fit):
+@pytest.mark.parametrize("threshold", [0, 10**9])
+def test_one_bad_target_among_very_many(fit, monkeypatch, threshold):
+    monkeypatch.setattr(routing, "MIN_PROJECTED", threshold)
     X, y, coef, _ = constructed((), 20, 2, 500)
     y[4, 321] = NAN
     with pytest.raises(ValueError, match="row 4, target 321"):

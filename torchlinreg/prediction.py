@@ -4,6 +4,7 @@ Where a value is not finite, the gradient that passes through it is zero.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from . import kernels
 from .arguments import broadcast_batches, with_batch_dims
-from .kernels import routing
 from .memory import check_room
 from .problem import CHUNK, Omit, Problem, spans
 from .solution import Planes
 from .transforms import is_forward_mode, is_traced, needs_derivative
+
+_NOTHING = torch.empty(0, device="cpu")
 
 
 def line_up(problem: Problem, planes: Planes) -> tuple[Problem, Planes]:
@@ -50,31 +52,35 @@ def is_recorded(problem: Problem, planes: Planes) -> bool:
     return is_traced() or any(needs_derivative(t) for t in (problem.X, problem.y, problem.weights, *planes))
 
 
-def check_size(problem: Problem, planes: Planes) -> int:
-    """The bytes of the predictions, unless they cannot fit."""
+def check_size(problem: Problem, planes: Planes) -> None:
     size = problem.count * problem.rows * planes.coef.shape[-2] * problem.dtype.itemsize
     check_room("the predictions", size, problem.device, X=problem.X, model=planes.coef)
-    return size
 
 
 def evaluate(problem: Problem, planes: Planes) -> Tensor:
     """(B, N, K) for the problems meant: the residuals, or the predictions if there are no targets."""
-    size = check_size(problem, planes)
+    check_size(problem, planes)
     if not is_recorded(problem, planes):
-        return _compute(problem, planes)
+        return compute(problem, planes)
     planes = _with_common_centre(problem.X, planes)
-    inputs = problem.X, problem.y, *planes
+    if has_fused_backward(problem, planes):
+        return _Evaluate.apply(problem, *saveable(problem.X, problem.y, *planes))
+    return _differentiable(problem.X, problem.y, *planes).to(problem.dtype)
+
+
+def has_fused_backward(problem: Problem, planes: Planes) -> bool:
+    """Whether `pull_back` can serve: in plain autograd, with one X for each model and one centre for its targets."""
     own_design = problem.X.shape[:-2] == problem.batch and planes.centre.shape[-2] == 1
-    if (
-        is_traced()
-        or is_forward_mode()
-        or not (own_design and 0 < planes.coef.shape[-2] <= routing.MAX_ROW_TARGETS and size)
-    ):
-        return _differentiable(*inputs).to(problem.dtype)
-    return _Evaluate.apply(problem, *(t.clone() if t.is_inference() else t for t in inputs))
+    empty = not (problem.count and problem.rows and planes.coef.shape[-2])
+    return own_design and not (empty or is_traced() or is_forward_mode())
 
 
-def _compute(problem: Problem, planes: Planes) -> Tensor:
+def saveable(*tensors: Tensor) -> list[Tensor]:
+    return [t.clone() if t.is_inference() else t for t in tensors]
+
+
+def compute(problem: Problem, planes: Planes) -> Tensor:
+    """`evaluate` with no derivative."""
     kind = "residuals" if problem.targets else "predictions"
     if fused := kernels.backend_for(problem).fused_evaluate(problem, planes, kind):
         return fused[0]
@@ -114,36 +120,59 @@ class _Evaluate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, problem: Problem, *inputs: Tensor) -> Tensor:
-        out = _compute(problem, Planes(*inputs[2:]))
-        ctx.problem = replace(problem, X=out.new_empty(0), y=out.new_empty(0), weights=None, omit=Omit.NOWHERE)
-        # On the CPU it costs nothing to wait and see that all is finite, and it saves the masking.
-        ctx.save_for_backward(None if out.is_cpu and out.sum().isfinite() else out.isfinite(), *inputs)
+        out = compute(problem, Planes(*inputs[2:]))
+        ctx.problem = without_data(problem)
+        ctx.save_for_backward(finite_mask(out), *inputs)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        (finite, *inputs), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        if torch.is_grad_enabled() or is_traced() or is_forward_mode():
+        finite, *inputs = ctx.saved_tensors
+        if is_higher_order():
             return None, *torch.func.vjp(_differentiable, *(t.double() for t in inputs))[1](gradient.double())
-        X, y, coef, centre, _ = inputs
-        gradient = gradient if finite is None else gradient.where(finite, 0.0)
-        sign, dX, d_coef, d_level = -1 if y.shape[-1] else 1, None, None, None
-        if needs[0]:
-            slopes = sign * coef.nan_to_num(0.0, 0.0, 0.0)
-            dX = gradient * slopes if slopes.shape[-2] == 1 else gradient.double() @ slopes.double()
-        if needs[2] or needs[4]:
-            weights = None if finite is None else finite.any(-1, keepdim=True)
-            problem = replace(ctx.problem, X=X, y=gradient, weights=weights, targets=gradient.shape[-1])
-            sums = sign * _term_products(problem, centre)
-            d_coef, d_level = sums[..., 1:], sums[..., :1].expand(*sums.shape[:-1], 2)
-        return None, dX, gradient if needs[1] else None, d_coef, None, d_level
+        return None, *pull_back(ctx.problem, inputs, gradient, finite, ctx.needs_input_grad[1:])
+
+
+def without_data(problem: Problem) -> Problem:
+    """What a backward pass may keep beside its saved tensors."""
+    return replace(problem, X=_NOTHING, y=_NOTHING, weights=None, omit=Omit.NOWHERE)
+
+
+def finite_mask(values: Tensor) -> Tensor | None:
+    """None if all are. On the CPU it costs nothing to wait and see, and it saves the masking."""
+    return None if values.is_cpu and math.isfinite(values.sum()) else values.isfinite()
+
+
+def is_higher_order() -> bool:
+    """In a backward pass: whether it is followed in turn."""
+    return torch.is_grad_enabled() or is_traced() or is_forward_mode()
+
+
+def pull_back(
+    problem: Problem, inputs: Sequence[Tensor], gradient: Tensor, finite: Tensor | None, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of X, y and the planes, from that of the values, which were finite where `finite` is."""
+    (X, y, coef, centre, _), dX, d_coef, d_level = inputs, None, None, None
+    if finite is not None:
+        gradient, coef, centre = gradient.where(finite, 0.0), *(t.nan_to_num(0.0, 0.0, 0.0) for t in (coef, centre))
+    if needs[0]:
+        slopes = -coef if y.shape[-1] else coef
+        dX = gradient * slopes if slopes.shape[-2] == 1 else gradient.double() @ slopes.double()
+    if needs[2] or needs[4]:
+        weights = None if finite is None else finite.any(-1, keepdim=True)
+        sums = _term_products(replace(problem, X=X, y=gradient, weights=weights, targets=gradient.shape[-1]), centre)
+        sums = sums.neg_() if y.shape[-1] else sums
+        d_coef, d_level = sums[..., 1:], sums[..., :1].expand(*sums.shape[:-1], 2)
+    return dX, gradient if needs[1] else None, d_coef, None, d_level
 
 
 def _term_products(problem: Problem, centre: Tensor) -> Tensor:
     """sum(w y [1, x - centre]), as (B, K, 1 + D)."""
-    backend, terms = kernels.backend_for(problem), problem.features + 1
-    sums = centre.new_zeros(problem.count, problem.targets, terms, dtype=torch.float64)
-    for place, part in problem.chunks(4 * (terms + problem.targets + 8) ** 2):
-        shift = part.take(centre)[:, 0].nan_to_num(0.0, 0.0, 0.0).expand(part.count, -1)
-        sums[place] = backend.residual_products(part, torch.nn.functional.pad(shift, (0, part.targets)), sums[place])
-    return sums.reshape(*problem.batch, problem.targets, terms)
+    backend, terms, targets = kernels.backend_for(problem), problem.features + 1, problem.targets
+
+    def of(part: Problem) -> Tensor:
+        shift = torch.nn.functional.pad(part.take(centre)[:, 0].expand(part.count, -1), (0, targets))
+        return backend.residual_products(part, shift, shift.new_zeros(part.count, targets, terms))
+
+    parts = [of(part) for _, part in problem.chunks(4 * (terms + 8) * (targets + 8))]
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).reshape(*problem.batch, targets, terms)

@@ -1,5 +1,7 @@
 """`fit`: from the caller's arrays to a model."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -70,28 +72,17 @@ def fit(
         check_choice("solver", solver, SOLVERS)
     names = None if isinstance(X, Tensor) else column_names(X)
     X, y, weights = to_tensors(X, y, weights)
+    arguments = X, y, weights, ridge, intercept, nan_policy, rcond, device
+    simple = type(nan_policy) is str and type(intercept) is bool and type(ridge) in (float, int)
+    if simple and rcond is device is None and isinstance(solver, str):
+        planned = plans.run((X, y, weights), (solver, nan_policy, intercept, ridge), lambda: _plan(solver, *arguments))
+        if planned:
+            solution, settled = planned
+            if not settled:
+                solution = ladder.resume(to_problem(*arguments)[0], solution, solver, nan_policy)
+            return LinearModel(solution, y.ndim >= X.ndim, names)
 
-    def checked() -> "tuple[Problem, bool]":
-        problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device)
-        size = problem.count * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
-        check_room("the model", size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights)
-        return problem, many_targets
-
-    def plan() -> "plans.Plan | None":
-        problem, many_targets = checked()
-        return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver, many_targets)
-
-    plain = type(solver) is type(nan_policy) is str and type(intercept) is bool and type(ridge) in (float, int)
-    if (
-        plain
-        and rcond is device is None
-        and (planned := plans.run((X, y, weights), (solver, nan_policy, intercept, ridge), plan))
-    ):
-        solution, settled = planned
-        if not settled:
-            solution = ladder.resume(checked()[0], solution, solver, nan_policy)
-        return LinearModel(solution, y.ndim >= X.ndim, names)
-    problem, many_targets = checked()
+    problem, many_targets = _checked(*arguments)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     if isinstance(solver, str) and solver != "gd":
@@ -99,6 +90,19 @@ def fit(
     derivatives.refuse(problem, "gradient descent")
     settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
     return _fit_by_descent(problem, settings, nan_policy, many_targets, names)
+
+
+def _checked(*arguments: Any) -> tuple[Problem, bool]:
+    problem, many_targets = to_problem(*arguments)
+    size = problem.count * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
+    check_room("the model", size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights)
+    return problem, many_targets
+
+
+def _plan(solver: str, *arguments: Any) -> plans.Plan | None:
+    """None for a call that must warn each time."""
+    problem, many_targets = _checked(*arguments)
+    return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver, many_targets)
 
 
 def _fit_by_descent(

@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import kernels
+from . import kernels, prediction
 from .faults import raise_first_fault
 from .prediction import evaluate, is_recorded
 from .problem import CHUNK, Problem, spans
 from .solution import Planes
-from .transforms import is_traced
+from .transforms import is_traced, needs_derivative
 
 SCORES = "mse", "r2"
 
@@ -19,6 +20,10 @@ SCORES = "mse", "r2"
 def score(problem: Problem, planes: Planes, nan_policy: str, r2: bool) -> Tensor:
     """(B, K)."""
     recorded = is_recorded(problem, planes)
+    plain = recorded and not (r2 or problem.omit or needs_derivative(problem.weights))
+    if plain and prediction.has_fused_backward(problem, planes):
+        weights = None if problem.weights is None else prediction.saveable(problem.weights)[0]
+        return _MeanSquare.apply(problem, nan_policy, weights, *prediction.saveable(problem.X, problem.y, *planes))
     fused = None if recorded else kernels.backend_for(problem).fused_evaluate(problem, planes, "r2" if r2 else "mse")
     result, finite = fused or (_in_torch(replace(problem, dtype=torch.float64), planes, r2, recorded), False)
     if not finite:
@@ -31,6 +36,34 @@ def explain(problem: Problem, scores: Tensor, nan_policy: str) -> None:
     checked = (nan_policy != "propagate" or problem.weights is not None) and not is_traced()
     if checked and not scores.isfinite().all():
         raise_first_fault(problem, ~scores.isfinite(), nan_policy, certain=False)
+
+
+class _MeanSquare(torch.autograd.Function):
+    """The MSE with nothing saved but its inputs: the backward pass finds the residuals again."""
+
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, nan_policy: str, weights: Tensor | None, *inputs: Tensor) -> Tensor:
+        result = score(problem, Planes(*inputs[2:]), nan_policy, r2=False)
+        ctx.problem = prediction.without_data(problem)
+        ctx.save_for_backward(prediction.finite_mask(result), weights, *inputs)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (scored, weights, *inputs), problem = ctx.saved_tensors, ctx.problem
+
+        def in_torch(X: Tensor, y: Tensor, *planes: Tensor) -> Tensor:
+            exact = replace(problem, X=X, y=y, weights=weights, dtype=torch.float64)
+            return _in_torch(exact, Planes(*planes), r2=False, recorded=True)
+
+        if prediction.is_higher_order():
+            return None, None, None, *torch.func.vjp(in_torch, *(t.double() for t in inputs))[1](gradient.double())
+        residuals = prediction.compute(replace(problem, X=inputs[0], y=inputs[1]), Planes(*inputs[2:]))
+        finite = prediction.finite_mask(residuals) if scored is None else scored.unsqueeze(-2) & residuals.isfinite()
+        residuals.mul_(gradient.unsqueeze(-2) * (2 / problem.rows if weights is None else 2))
+        if weights is not None:
+            residuals.mul_(weights / weights.sum(-2, keepdim=True, dtype=torch.float64))
+        return None, None, None, *prediction.pull_back(problem, inputs, residuals, finite, ctx.needs_input_grad[3:])
 
 
 def _in_torch(problem: Problem, planes: Planes, r2: bool, recorded: bool) -> Tensor:

@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
-from ..derivatives.inverse import inverse_root
 from ..inputs import ArrayLike, column_names
 from ..problem import Problem, spans
+from ..solvers.orthogonal import inverse_root
 from ..solvers.whitening import whiten
 from .labels import check_fit, regress
 from .model import LinearClassifier

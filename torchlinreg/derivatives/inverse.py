@@ -4,18 +4,15 @@ Vectors are lines (b, J, 1 + D) over the terms [1, x - centre]. The constant's p
 without an intercept.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import Backend, portable
+from ..kernels import Backend
 from ..problem import Problem
 from ..solvers import orthogonal
-from ..solvers.cholesky import Factor
-from ..summaries import Triangle, triangulate
-from ..tolerances import GRADIENT_ACCURACY, judge_design
+from ..solvers.cholesky import NormalEquations
 
 
 class Inverted(NamedTuple):
@@ -50,47 +47,21 @@ def apply_inverse(
 
 
 def orthogonal_numbers(problem: Problem) -> int:
-    """The work space that `inverse_root` needs for each problem."""
+    """The work space that `orthogonal.inverse_root` needs for each problem."""
     return 2 * (problem.features + 1) * max(problem.rows, 8 * min(problem.features, problem.rows))
 
 
 def by_cholesky(problem: Problem, centre: Tensor, right: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
     """inv(A) right, and whether that is accurate (b,)."""
-    features = problem.features
-    products, _, shift, _, noise = backend.moments(problem)
-    weight, sums, gram = products[:, :1, 0], products[:, 1 : features + 1, 0], products[:, 1 : features + 1, 1:]
-    gram.diagonal(0, 1, 2).add_(problem.ridges()[:, None])
-    mean = sums / weight if problem.intercept else torch.zeros_like(sums)
-    factor, raw = Factor(gram.baddbmm(sums[..., None], mean[:, None], alpha=-1)), gram.diagonal(0, 1, 2)
-    diagonal, scales = factor.inverse_diagonal, raw - mean * sums + weight * (shift[:, :features] + mean).square()
-    inflation, fragility = (diagonal * raw).sum(1), (diagonal * scales).sqrt().sum(1)
-    contraction, usable = judge_design(inflation, fragility, diagonal.sum(1), features, noise, problem.cutoff)
-    drift = shift[:, :features] - centre + mean
-    solved = _with_constant(problem, factor.solve(_without_constant(problem, right, drift)), right, drift, weight)
-    return solved, usable & (contraction < GRADIENT_ACCURACY[problem.dtype])
-
-
-def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, Tensor]:
-    """The triangle R with A = R^T R, pinv(R)^T (b, m, D) under the rank rule, and the rank (b,).
-
-    A wide problem's ridge is left out, as it would make m as large as D.
-    """
-    features = problem.features
-    rows = portable.centred_rows(problem)[0] if problem.is_wide else orthogonal.reduce(problem, backend)
-    R, counted = rows.factor[..., :features], rows.rows
-    if problem.has_ridge and not problem.is_wide:
-        ridges = problem.ridges()
-        R = triangulate(torch.cat([torch.diag_embed(ridges.sqrt()[:, None].expand(-1, features)), R], 1), features)
-        counted = counted + features * (ridges > 0)
-    identity = torch.eye(R.shape[1], dtype=R.dtype, device=R.device).expand(len(R), -1, -1)
-    basis = rows._replace(factor=torch.cat([R, identity], 2), rows=counted)
-    root, rank = orthogonal.solve_triangle(basis, replace(problem, ridge=0.0), "auto", backend)
-    return rows._replace(factor=R), root, rank.amax(1) if R.shape[1] else torch.zeros_like(counted)
+    normal = NormalEquations(problem, backend)
+    drift = normal.origin[:, : problem.features] - centre + normal.drift[0]
+    slopes = normal.factor.solve(_without_constant(problem, right, drift))
+    return _with_constant(problem, slopes, right, drift, normal.weight), normal.can_invert(problem.dtype)
 
 
 def _by_qr(problem: Problem, centre: Tensor, right: Tensor, also: Tensor, backend: Backend) -> tuple[Tensor, ...]:
     features = problem.features
-    rows, root, rank = inverse_root(problem, backend)
+    rows, root, rank = orthogonal.inverse_root(problem, backend)
     drift, weight = rows.origin[:, :features] - centre + rows.drift[:, :features], rows.weight[:, None]
     centred, low = _without_constant(problem, right, drift), (rank < features)[:, None, None]
     half = centred @ root.mT

@@ -15,7 +15,7 @@ from ..arguments import check_ridge
 from ..devices import is_gpu
 from ..problem import Omit, Problem
 from ..solution import Fitted, Solution
-from ..solvers import ladder
+from ..solvers import ladder, orthogonal
 from . import batches, inverse
 
 _DATA = "Tensor X, Tensor y, Tensor? weights, Tensor? ridges"
@@ -100,7 +100,7 @@ def _root(*arguments: Any) -> Tensor:
     problem, out = put_together(arguments[:4], Settings(*arguments[4:])), _root_shapes(*arguments)
     flat = out.view(problem.count, *out.shape[-2:])
     for place, part in problem.chunks(inverse.orthogonal_numbers(problem)) if out.numel() else []:
-        flat[place] = inverse.inverse_root(part, kernels.backend_for(part))[1]
+        flat[place] = orthogonal.inverse_root(part, kernels.backend_for(part))[1]
     return out
 
 

@@ -79,7 +79,7 @@ class Backend(Protocol):
         """
 
     def plan_evaluation(self, problem: Problem, planes: Planes, kind: str, many_targets: bool) -> Plan | None:
-        """The same as a function of (X, y, weights, *planes), for `plans`. It drops the axis K unless `many_targets`."""
+        """The same as a function of (X, y, weights, *planes), for `plans`. It has K only if `many_targets`."""
 
 
 def backend_for(problem: Problem) -> Backend:

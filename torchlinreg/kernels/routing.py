@@ -5,31 +5,31 @@ from ..problem import CHUNK, Omit, Problem
 # Up to this many features a wide problem is treated like any other: D² is small anyway.
 NARROW = 32
 
-# Lanes hold D² products for each of their problems. Past this they no longer fit into any cache.
-MAX_LANE_FEATURES = 320
+# A problem has a lane to itself only up to these sizes. The lanes' D² products outgrow the caches, long
+# sums round too much, and many targets are a matrix product. Fewer problems would leave most lanes idle.
+MAX_LANE_FEATURES, MAX_LANE_ROWS, MAX_LANE_TARGETS = 320, 2048, 256
+MIN_LANE_PROBLEMS = 3
+# Lanes hold a wide problem whole: this many numbers in each are 8 MB.
+MAX_WIDE_NUMBERS = 2**17
+# With this many numbers in a design that several problems share, it pays to sum it only once.
+MIN_SHARED_NUMBERS = 4096
 
 # With up to this many sums (20 features and a target), a pass that is generated for the shape pays.
 MAX_NARROW_SUMS = 253
 # The same (12 features) for the solve and the gradients.
 MAX_UNROLLED_SUMS = 105
 
-# The kernel for wide problems holds them whole: this many numbers in each lane are 8 MB.
-MAX_WIDE_NUMBERS = 2**17
+# On the CPU, a projector beats the normal equations with few features, once the targets outweigh its set-up.
+MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
 
-# The kernel that maps rows to gradients is not blocked; past these, BLAS is faster.
+# The lanes' kernel that maps rows to gradients is not blocked; past these, a matrix product is faster.
 MAX_ROW_TARGETS, MAX_ROW_FEATURES = 16, 256
 # More targets than this are predicted as a matrix product, and not one by one.
 MAX_DOT_TARGETS = 5
-# Rows this short would leave most of a vector idle. Enough of them are worth a stage for their length.
+# Rows this short would leave much of a vector idle. Enough of them are worth a stage for their length.
 MAX_PACKED_FEATURES, MIN_PACKED_ROWS = 7, 10_000
 
-MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
-MAX_LANE_TARGETS = 256
-MIN_LANE_PROBLEMS = 3
-MIN_SHARED_NUMBERS = 4096
-# Longer problems are summed in segments, which bounds the rounding of the sums.
-MAX_LANE_ROWS = 2048
-# The same for QR, whose rounding must stay well below the rank rule's cut-off.
+# In plain torch, QR takes longer problems in segments: its rounding must stay well below the rank rule's cut-off.
 SEGMENT_ROWS = 2048
 
 # In vector multiply-adds, of which a core does some 5 a nanosecond:
@@ -70,7 +70,7 @@ def is_projected(problem: Problem, solver: str) -> bool:
     return solver != "cholesky" and small_design and many_targets and problem.count * 32 <= problem.targets
 
 
-def is_resummed(problem: Problem) -> bool:
+def shares_design(problem: Problem) -> bool:
     """Whether neighbours in the batch have the same design, and enough rows that it pays to sum that only once."""
     axis, design = len(problem.batch) - 1, [t for t in (problem.X, problem.weights) if t is not None]
     shared = axis >= 0 and problem.batch[axis] > 1 and all(t.shape[axis] == 1 or not t.stride(axis) for t in design)

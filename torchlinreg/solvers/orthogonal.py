@@ -1,6 +1,7 @@
 """The careful rungs: reduce the rows to a triangle, decide the rank, then `lstsq` or `pinv`."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,7 +22,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bo
         return fused
 
     def solve_chunk(part: Problem) -> Solution:
-        rows = portable.centred_rows(part)[0] if routing.is_wide(part) else reduce(part, backend)
+        rows = portable.centred_rows(part)[0] if routing.is_wide(part) else backend.triangle(part)
         return solution_of(rows, part, backend, solver)
 
     side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
@@ -39,6 +40,29 @@ def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str 
 
 def reduce(problem: Problem, backend: Backend) -> Triangle:
     return backend.triangle(problem)
+
+
+def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, Tensor]:
+    """The triangle R of the Gram matrix R^T R, pinv(R)^T (b, m, D) under the rank rule, and the rank (b,).
+
+    A wide problem's ridge is left out, as it would make m as large as D.
+    """
+    features = problem.features
+    rows = portable.centred_rows(problem)[0] if problem.is_wide else backend.triangle(problem)
+    rows = counted = rows._replace(factor=rows.factor[..., :features])
+    if problem.has_ridge and not problem.is_wide:
+        ridges = problem.ridges()
+        rows = rows._replace(factor=_with_penalty(rows.factor, ridges, features))
+        counted = rows._replace(rows=rows.rows + features * (ridges > 0))
+    root, rank = pseudo_inverse(counted, replace(problem, ridge=0.0), "auto", backend)
+    return rows, root, rank.amax(1) if rank.shape[1] else torch.zeros_like(rows.rows)
+
+
+def pseudo_inverse(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
+    """`solve_triangle` for a factor (b, m, D) without targets, which gets the m unit vectors as its targets."""
+    R = rows.factor
+    identity = torch.eye(R.shape[1], dtype=R.dtype, device=R.device).expand(len(R), -1, -1)
+    return solve_triangle(rows._replace(factor=torch.cat([R, identity], 2)), problem, solver, backend)
 
 
 def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
@@ -63,19 +87,19 @@ def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backe
     elif factor.shape[1] < features:
         coef, rank = _solve_wide(small, problem.ridges(), backend) if problem.has_ridge else backend.least_norm(small)
     else:
-        coef, rank = _solve_square(
-            _stack_ridge(small, problem.ridges()) if problem.has_ridge else small, solver, backend
-        )
+        if problem.has_ridge:
+            ridges = problem.ridges()
+            most = small.max_ranks.masked_fill(ridges > 0, features)
+            small = small._replace(factor=_with_penalty(factor, ridges, features), max_ranks=most)
+        coef, rank = _solve_square(small, solver, backend)
     return coef, rank[:, None].where(finite, UNSETTLED)
 
 
-def _stack_ridge(small: Elimination, ridges: Tensor) -> Elimination:
-    features, factor = small.floors.shape[1], small.factor
-    penalty = torch.zeros_like(factor)
+def _with_penalty(factor: Tensor, ridges: Tensor, features: int) -> Tensor:
+    """With the penalty on top, a ridge that dwarfs the data still leaves coef all its digits."""
+    penalty = factor.new_zeros(len(factor), features, factor.shape[2])
     penalty.diagonal(0, 1, 2).copy_(ridges.sqrt()[:, None])
-    # With the penalty on top, a ridge that dwarfs the data still leaves coef all its digits.
-    factor = triangulate(torch.cat([penalty, factor], 1), features)
-    return small._replace(factor=factor, max_ranks=small.max_ranks.masked_fill(ridges > 0, features))
+    return triangulate(torch.cat([penalty, factor], 1), features)
 
 
 def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from ..kernels import Backend, portable
 from ..problem import Problem
 from ..solution import UNSETTLED, Solution
 from ..summaries import Projector
-from .orthogonal import solve_triangle
+from .orthogonal import pseudo_inverse
 
 
 def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
@@ -14,9 +14,8 @@ def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
     rows, weights = portable.centred_rows(problem.with_targets(problem.y[..., :0]))
     poison = rows.factor.sum((1, 2)) * 0
     Q, R = torch.linalg.qr(rows.factor.nan_to_num(0.0, 0.0, 0.0))
-    identity = torch.eye(R.shape[1], dtype=R.dtype, device=R.device).expand(len(R), -1, -1)
-    rows = rows._replace(factor=torch.cat([R, identity], 2), weight=rows.weight + poison)
-    coef, rank = solve_triangle(rows, problem, solver, backend)
+    rows = rows._replace(factor=R, weight=rows.weight + poison)
+    coef, rank = pseudo_inverse(rows, problem, solver, backend)
 
     slopes = coef.mT @ (Q * weights.sqrt()[..., None]).mT
     centre = rows.origin.to(problem.dtype)[:, None]

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..problem import Problem
 from ..summaries import column_norms
-from ..tolerances import GRADIENT_ACCURACY, judge_design
 from . import orthogonal
+from .cholesky import NormalEquations
 
 
 class Whitening(NamedTuple):
@@ -42,19 +42,13 @@ def whiten(problem: Problem, full_rank: bool) -> Whitening:
 
 def _by_cholesky(problem: Problem) -> Whitening | None:
     """None unless every factor is certified."""
-    features = problem.features
-    products, _, shift, _, noise = kernels.backend_for(problem).moments(problem)
-    weight, sums, gram = products[:, :1, :1], products[:, 1 : features + 1, :1], products[:, 1 : features + 1, 1:]
-    mean, shift = sums.mT / weight * problem.intercept, shift[:, None, :features]
-    R, failed = torch.linalg.cholesky_ex(gram.baddbmm(sums, mean, alpha=-1).mT, upper=True)
-    inverse = torch.linalg.solve_triangular(R, torch.eye(features, dtype=R.dtype, device=R.device), upper=True)
-    origin, diagonal, raw = shift + mean, inverse.square().sum(2), gram.diagonal(0, 1, 2)
-    scales = (raw[:, None] - mean * sums.mT + weight * origin.square()).sqrt()
-    inflation, fragility = (diagonal * raw).sum(1), (diagonal.sqrt() * scales[:, 0]).sum(1)
-    contraction, usable = judge_design(inflation, fragility, diagonal.sum(1), features, noise, problem.cutoff)
-    if not (usable & (contraction < GRADIENT_ACCURACY[problem.dtype]) & (failed == 0)).all():
+    normal, features = NormalEquations(problem, kernels.backend_for(problem)), problem.features
+    if not normal.can_invert(problem.dtype).all():
         return None
-    return Whitening(origin, shift - origin + mean, weight, scales, R, inverse, R.new_zeros(()))
+    R = normal.factor.lower.mT
+    inverse = torch.linalg.solve_triangular(R, torch.eye(features, dtype=R.dtype, device=R.device), upper=True)
+    lines = (t[:, None] for t in (normal.origin[:, :features], normal.drift[0], normal.weight, normal.scales))
+    return Whitening._make((*lines, R, inverse, R.new_zeros(())))
 
 
 def _by_qr(problem: Problem) -> Whitening:
@@ -67,14 +61,11 @@ def _by_qr(problem: Problem) -> Whitening:
     # In these units the inverse of least norm is as accurate for one column as for another.
     scales = column_norms(R)[:, None].hypot(origin * rows.pair_weight.sqrt()[:, None, None])
     scales = scales.where(scales > 0, 1.0)
-    scaled, identity = R / scales, torch.eye(features, dtype=R.dtype, device=R.device).expand_as(R)
-
-    def solve(targets: Tensor) -> tuple[Tensor, Tensor]:
-        small = rows._replace(factor=torch.cat([scaled, targets], 2), origin=(origin / scales)[:, 0])
-        return orthogonal.solve_triangle(small, problem, "auto", backend)
-
-    inverse, rank = solve(identity)
-    low = (rank < features).any(1)[:, None, None]
-    # Solving for R's own columns is accurate where the product G R would not be.
-    null = (identity - solve(scaled)[0].mT).where(low, 0.0) if low.any() else torch.zeros_like(R)
+    scaled = rows._replace(factor=R / scales, origin=(origin / scales)[:, 0])
+    inverse, rank = orthogonal.pseudo_inverse(scaled, problem, "auto", backend)
+    low, null = (rank < features).any(1)[:, None, None], torch.zeros_like(R)
+    if low.any():  # solving for R's own columns is accurate where the product G R would not be
+        twice = scaled._replace(factor=scaled.factor.repeat(1, 1, 2))
+        kept = orthogonal.solve_triangle(twice, problem, "auto", backend)[0].mT
+        null = (torch.eye(features, dtype=R.dtype, device=R.device) - kept).where(low, 0.0)
     return Whitening(origin, drift, rows.weight[:, None, None], scales, R, (inverse / scales).mT, null)

@@ -13,7 +13,8 @@ PANEL = WIDTH * LANES
 DEPTH = 128
 
 # A state starts with these integers. Flag r is set if refinement r is wanted. FACTORED counts the finished
-# panels. The next are the addresses of the data whose sums the state holds, and KNOWN says how many of them are this problem's.
+# panels. The next are the addresses of the data whose sums the state holds. KNOWN says which of those
+# sums are this problem's too.
 FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 10)
 NOTHING, DESIGN, EVERYTHING = range(3)
 # The numbers at `scalars`.

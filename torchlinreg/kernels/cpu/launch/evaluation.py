@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from .... import threads
+from .... import plans, threads
 from ....devices import CPU
 from ....problem import Problem
 from ....solution import Planes
@@ -18,6 +18,7 @@ from ..job import round_up
 from ..schedule import Launch, address_of_stage, new_doubles, task_size
 from ..simd import LANES
 from .describe import batch_steps, joined_axes
+from .prepared import form_of
 
 # Of products taken straight from memory: so many results (8 KB) make a tile, and where lines share
 # their rows, so many bytes of those stay in the cache.
@@ -27,9 +28,10 @@ PRODUCT_TILE = 256, 12 * LANES, 120
 
 
 def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> tuple[Tensor, bool] | None:
-    planes = Planes(*(t if t.stride(-1) == 1 else t.contiguous() for t in planes))
-    plan = plan_evaluation(problem, planes, kind, many_targets=True)
-    return plan and plan(problem.X, problem.y, problem.weights, *planes)
+    planes = Planes(*[t if t.stride(-1) == 1 else t.contiguous() for t in planes])
+    form = form_of(problem, (problem.X, problem.y, problem.weights, *planes), kind, problem.index is None)
+    plan = plans.remember(form, lambda: plan_evaluation(problem, planes, kind, many_targets=True))
+    return plan(problem.X, problem.y, problem.weights, *planes) if plan else None
 
 
 def plan_evaluation(problem: Problem, planes: Planes, kind: str, many_targets: bool) -> "EvaluationPlan | None":

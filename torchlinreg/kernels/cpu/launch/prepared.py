@@ -49,7 +49,7 @@ class Prepared:
         return self._fit(record, job)
 
     def _copy(self) -> tuple[Any, JobRecord]:
-        record = type(self.record).from_buffer_copy(self.record)
+        record: Any = type(self.record).from_buffer_copy(self.record)
         return record, record.job if self.nested else record
 
     def _fit(self, record: Any, job: JobRecord) -> tuple[Solution, bool]:
@@ -65,15 +65,21 @@ class Prepared:
         self.launch(record)
 
 
-def remembered(prepare: Callable[[Problem], Any]) -> Callable[[Problem], Any]:
-    """Call `prepare` once for each form of problem."""
+def form_of(problem: Problem, tensors: tuple[object, ...], *settings: object) -> tuple[object, ...]:
+    """All that a launch depends on, if it is pointed at its tensors and told its ridge on each call."""
+    form = [settings, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit]
+    form += problem.cutoff, problem.dtype, problem.has_ridge
+    for t in tensors:
+        form += (t.dtype, t.shape, t.stride()) if isinstance(t, Tensor) else (None,)
+    return tuple(form)
+
+
+def remembered(prepare: Callable[..., Any]) -> Callable[..., Any]:
+    """Call `prepare(problem, *settings)` once for each form of problem."""
 
     @wraps(prepare)
-    def find(problem: Problem) -> Any:
-        form = [prepare, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit]
-        form += problem.cutoff, problem.dtype
-        for t in problem.X, problem.y, problem.weights, problem.ridge:
-            form += (t.dtype, t.shape, t.stride()) if isinstance(t, Tensor) else (t is None,)
-        return plans.remember(tuple(form), lambda: prepare(problem))
+    def find(problem: Problem, *settings: object) -> Any:
+        form = form_of(problem, (problem.X, problem.y, problem.weights, problem.ridge), prepare, *settings)
+        return plans.remember(form, lambda: prepare(problem, *settings))
 
     return find

@@ -45,7 +45,7 @@ def dense_cost(problem: Problem, solving: bool = True, narrow: bool = False) -> 
     if narrow:
         each = row_cost(layout_for(problem, LONG_TILE)) // LANES
     solve = order * width * (order // 3 + 20 + targets) + 100 * (order + targets)
-    return 1500 + length * each + solving * solve
+    return 2500 + length * each + solving * solve
 
 
 def fills_lanes(problem: Problem, cost: int, overhead: int = 0) -> bool:
@@ -54,7 +54,7 @@ def fills_lanes(problem: Problem, cost: int, overhead: int = 0) -> bool:
     `overhead` is what that other way costs before it reads a row.
     """
     if (
-        routing.is_resummed(problem)
+        routing.shares_design(problem)
         or problem.targets > routing.MAX_LANE_TARGETS
         or (problem.count < routing.MIN_LANE_PROBLEMS and not overhead)
     ):

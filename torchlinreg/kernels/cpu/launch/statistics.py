@@ -1,7 +1,6 @@
 """The launches of the optional primitives for summaries and classifiers. Other back ends may lack them."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -16,6 +15,7 @@ from ..schedule import address_of_stage, new_doubles, run, task_size
 from ..simd import LANES
 from .describe import refine_if_free
 from .evaluation import plan_evaluation
+from .prepared import remembered
 from .rounds import RoundsPlan
 from .sizes import fit_cost
 
@@ -34,7 +34,7 @@ def fused_summary(
     (2, B, K, P); `scale` to `df_tests` of `Estimates` (7, B, K); and its `filling` and `root`.
     """
     problem = problem if codes is None else replace(problem, ridge=codes)
-    if not (plan := _remembered(_plan_summary, problem, cov, span)):
+    if not (plan := _plan_summary(problem, cov, span)):
         return None
     solution, size, shape = Solution.empty(problem), problem.features + problem.intercept, problem.batch
     record, targets, filled = plan.filled(problem, solution), problem.targets, size * (cov != "classical")
@@ -45,6 +45,7 @@ def fused_summary(
     return solution, (lines, numbers, filling, root), plan.run(record)
 
 
+@remembered
 def _plan_summary(problem: Problem, cov: str, span: int) -> RoundsPlan | None:
     features, targets, robust = problem.features, problem.targets, cov != "classical"
     products = (features + 8) * (features + targets + targets * (features + 8) * robust)
@@ -68,7 +69,7 @@ def _plan_summary(problem: Problem, cov: str, span: int) -> RoundsPlan | None:
 
 def fused_logistic(problem: Problem) -> tuple[Solution, int | None] | None:
     """Logistic fits of one target, as in the kernel `logistic`, and the negative label if all are settled."""
-    if (problem.is_wide and not problem.has_ridge) or not (plan := _remembered(_plan_logistic, problem)):
+    if (problem.is_wide and not problem.has_ridge) or not (plan := _plan_logistic(problem)):
         return None
     solution = Solution.empty(problem)
     record = plan.filled(problem, solution)
@@ -76,6 +77,7 @@ def fused_logistic(problem: Problem) -> tuple[Solution, int | None] | None:
     return solution, -record.minus_ones if settled else None
 
 
+@remembered
 def _plan_logistic(problem: Problem) -> RoundsPlan | None:
     if not _suits_rounds(problem) or (problem.count < LANES and problem.features > MAX_LONE_FEATURES):
         return None
@@ -88,15 +90,6 @@ def _plan_logistic(problem: Problem) -> RoundsPlan | None:
     record.rounds.allot(logistic.REACH + at.terms, sums, logistic.LABELS + at.terms, at.tile_rows)
     plan.schedule(logistic, NEWTON_STEPS)
     return plan
-
-
-def _remembered(make: Callable[..., RoundsPlan | None], problem: Problem, *settings: object) -> RoundsPlan | None:
-    def plan() -> plans.Plan:
-        made = make(problem, *settings)
-        return lambda *_: made
-
-    tensors = problem.X, problem.y, problem.weights, problem.ridge if isinstance(problem.ridge, Tensor) else None
-    return plans.run(tensors, (make, problem.intercept, problem.omit, *settings), plan)
 
 
 def plan_loss(problem: Problem, planes: Planes, many_targets: bool, entropy: bool, signed: bool) -> plans.Plan | None:
