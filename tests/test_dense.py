@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import F64, NAN, assert_close, constructed, randn
+from reference import F32, F64, NAN, assert_close, assert_promised, constructed, randn
 from test_derivatives import assert_same_gradients, leaves, results, textbook
 from test_properties import seeded
 
@@ -24,7 +24,7 @@ def finely_cut(request, monkeypatch):
     for module, sizes in (
         (routing, dict(SHARING_COST=1, THREAD_COST=1)),
         (dense, dict(SEGMENT_TILES=1, BAND_LINES=8, MAX_RUN=16)),
-        (orthogonal, dict(TILE_ROWS=16, FAN=2)),
+        (orthogonal, dict(TILE_ROWS=16, FAN=2, MIN_PANELS_IN_TURN=4)),
     ):
         for name, size in sizes.items():
             monkeypatch.setattr(module, name, size)
@@ -95,3 +95,38 @@ def test_ridges_on_one_design_share_its_sums(finely_cut, monkeypatch, features, 
     model = tlr.fit(X[None], y, ridge=ridges, solver="cholesky")
     for i, ridge in enumerate(ridges.tolist()):
         assert_close(model.coef[i], tlr.fit(X, y[i * own_targets], ridge=ridge, solver="lstsq").coef, 1e-11)
+
+
+def dummies(counts):
+    return torch.eye(len(counts), dtype=F64).repeat_interleave(torch.tensor(counts), 0)
+
+
+def low_rank_designs():
+    X = torch.randint(-9, 10, (70, 36)).double()
+    copies = X.index_copy(1, torch.tensor([3, 20, 35]), torch.stack([X[:, 1], X[:, 0] - X[:, 9], 0 * X[:, 0] + 5], 1))
+    near = copies.index_copy(1, torch.tensor([1]), copies[:, :1] + 2.0**-12 * copies[:, 3:4])
+    return {
+        "copies": copies,
+        "copies in other units": copies * 2.0 ** torch.randint(-20, 21, (36,)),
+        "far from zero": copies + 4096,
+        "two sets of dummies": torch.cat([dummies([4] * 20), dummies([5] * 16)[torch.randperm(80)]], 1),
+        "a rare last level": dummies([600] + [2] * 32 + [1]),
+        "a poor first basis": near,
+    }
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("design", list(low_rank_designs()))
+def test_low_rank_with_many_features(design, dtype):
+    X = low_rank_designs()[design].to(dtype)
+    y = (X.double() / X.abs().amax(0)) @ randn(X.shape[1]) + torch.randint(-9, 10, (len(X),))
+    y = ((64 * y).round() / 64).to(dtype)
+    assert_promised(tlr.fit(X, y), X, y)
+
+
+def test_threads_take_the_tiles_of_a_large_triangle_in_turn(launched):
+    X, y, coef, intercept = constructed((), 801, 150)
+    model = tlr.fit(X, y, solver="lstsq")
+    assert "reduce_in_turn" in launched
+    assert_close(model.coef, coef, 1e-12)
+    assert_close(model.intercept, intercept, 1e-10)

@@ -77,7 +77,7 @@ def build(case):
     X = torch.randn(batch, rows, features, dtype=wide) + 100 * (case.design == "far")
     if case.design in ("ill", "low rank") and features > 1:
         gap = 0 if case.design == "low rank" else 1e-7 if wide is torch.float64 else 1e-3
-        X[..., -1] = X[..., 0] + gap * X[..., -1]
+        X[..., features // 2] = X[..., 0] + gap * X[..., features // 2]
     y = X @ torch.randn(batch, features, targets, dtype=wide) + torch.randn(batch, rows, targets, dtype=wide)
     X, y, weights = X.to(case.dtype), y.to(case.dtype), None
     if case.option in ("weights", "mask"):

@@ -24,6 +24,8 @@ from ..solution import UNSETTLED, Solution, solve_in_chunks, solve_uploaded
 from . import cholesky, dual, orthogonal, projection, regrouping
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
+# With so few numbers in y, trying the first rung costs less than looking for its gaps beforehand.
+MAX_GUESSED = 50_000
 
 
 def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
@@ -43,12 +45,16 @@ def plan(problem: Problem, solver: str, many_targets: bool) -> Plan | None:
     What it leaves unsettled goes to `resume`.
     """
     plain = problem.rows and problem.targets and all(problem.batch) and not isinstance(problem.ridge, Tensor)
+    if problem.omit and problem.targets > 1 and problem.y.numel() <= MAX_GUESSED:
+        problem = replace(problem, omit=Omit.IN_X)  # a target with gaps stays unsettled
     if solver not in ("auto", "cholesky") or not plain or _regrouping(problem, solver):
         return None
     return kernels.backend_for(problem).plan_fit(problem, many_targets)
 
 
 def resume(problem: Problem, solution: Solution, solver: str, nan_policy: str) -> Solution:
+    if problem.omit and problem.targets > 1:
+        return solve(problem, solver, nan_policy)
     if problem.count == 1 and solver == "auto":
         return _checked(problem, *orthogonal.solve(problem, solver, kernels.backend_for(problem)), solver, nan_policy)
     shapes = Solution.shapes(problem)

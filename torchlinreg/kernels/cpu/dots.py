@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from . import loads
 from .copying import reader_for
 from .evaluation_job import CENTRE, COEF, Evaluation, X
+from .gather import prefetch
 from .simd import (
     I64,
     LANES,
@@ -28,13 +29,14 @@ from .simd import (
 )
 from .stage import call_at, stage, variant_name
 
+AHEAD = 512  # bytes
 _FUSE = ("contract",)
 _ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 
 
 @cache
-def dots_for(dtype: torch.dtype, model: torch.dtype, packed: int) -> Any:
-    """`packed` is the number of features if they are few and the rows follow without a gap, and else 0."""
+def dots_for(dtype: torch.dtype, model: torch.dtype, packed: int, spacing: int) -> Any:
+    """`packed` is the number of features if the rows start only `spacing` numbers apart, and else 0."""
 
     def emit_rows(b: Any, rows: list[Any], coef: Any, centre: Any, features: Any) -> list[Any]:
         """For each address in `rows`, a vector whose lanes add up to its product."""
@@ -82,10 +84,10 @@ def dots_for(dtype: torch.dtype, model: torch.dtype, packed: int) -> Any:
         def emit(b: Any, address: Any, coef: Any, centre: Any, count: Any, out: Any) -> None:
             slopes, origin = (loads.read_some(b, model, place, I64(packed)) for place in (coef, centre))
             with cgutils.for_range(b, count if packed else I64(0)) as loop:
-                here = b.add(address, b.mul(loop.index, I64(LANES * packed * dtype.itemsize)))
-                piece, total = loads.load(b, dtype, LANES * max(packed, 1), here), _ZERO
+                here = b.add(address, b.mul(loop.index, I64(LANES * spacing * dtype.itemsize)))
+                piece, total = loads.load(b, dtype, max(1, (LANES - 1) * spacing + packed), here), _ZERO
                 for c in range(packed):
-                    column = loads.widen(b, dtype, shuffle(b, piece, piece, list(range(c, LANES * packed, packed))))
+                    column = loads.widen(b, dtype, shuffle(b, piece, piece, list(range(c, LANES * spacing, spacing))))
                     slope, mean = (shuffle(b, line, line, [c] * LANES) for line in (slopes, origin))
                     total = b.fadd(total, b.fmul(b.fsub(column, mean), slope, flags=_FUSE), flags=_FUSE)
                 b.store(total, b.gep(out, [loop.index]))
@@ -122,9 +124,12 @@ def dots_for(dtype: torch.dtype, model: torch.dtype, packed: int) -> Any:
                 o0, o1, o2, o3 = origin[c], origin[c + 1], origin[c + 2], origin[c + 3]
                 for v in range(whole + (left > 0)):
                     here, count = x + c * column_step + v * LANES * item, rows - v * LANES
+                    if v * LANES * item % 64 == 0:
+                        for ahead in range(4):
+                            prefetch(here + ahead * column_step + AHEAD)
                     total = (out[v] if c else splat(0.0)) + (read(here, count) - o0) * s0
                     total += (read(here + column_step, count) - o1) * s1
                     total += (read(here + 2 * column_step, count) - o2) * s2
                     out[v] = total + (read(here + 3 * column_step, count) - o3) * s3
 
-    return stage(dots, variant_name(dtype, model, packed))
+    return stage(dots, variant_name(dtype, model, packed, spacing))

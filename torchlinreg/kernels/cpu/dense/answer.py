@@ -28,7 +28,7 @@ def answer(
     rank, coef, line = UNSETTLED, doubles(state + dense.coef), dense.coef_step * LANES
     if finite:
         most = features if ridge_of(job, work) > 0 else int(totals[1]) - job.intercept
-        scratch = work + dense.at_scratch
+        scratch = state + dense.factor
         rank = solve_small(
             small, scratch, doubles(factor), step * LANES, doubles(floors), job.cutoff, dense.slack, most, coef, line
         )

@@ -4,21 +4,17 @@
 what the basis leaves of it, then from vector `row_width` on its coefficients on the basis.
 """
 
-import math
-
 import torch
 
-from ....tolerances import DOUBLE_CUTOFF, RANK_MARGIN, TIE
+from ....tolerances import TIE
 from ..copying import reader_for
-from ..job import VECTOR_BYTES
-from ..matmul import WIDTH
 from ..places import clear
 from ..simd import LANES, Doubles, Vectors, address_of, doubles, integers, magnitude, splat, sqrt, sum_lanes, where
 from ..stage import stage
-from .least_norm import BASIS, DEPENDENT, OPEN, try_units
-from .record import PANEL, Eliminations, Small
-from .rows import copy_doubles, transpose
-from .triangular import back_substitute, invert_panel
+from .least_norm import BASIS, DEPENDENT, OPEN, clean_table, table_of, try_units
+from .record import Eliminations, Small
+from .rows import transpose
+from .shortcut import find_basis
 
 read = reader_for(torch.float64)
 
@@ -47,33 +43,6 @@ def scale_columns(small: Small, work: Vectors, factor: Doubles, step: int, floor
             where(scale != 0.0, scale * largest, 1.0),
             sqrt(squares) * shrink,
         )
-
-
-@stage
-def solve_if_full_rank(small: Small, work: Vectors, cutoff: float, coef: Doubles, coef_step: int) -> bool:
-    """For a triangle, with the sufficient test of `solvers.orthogonal`. Most that fail it show so on the diagonal."""
-    features, upper, step = small.features, doubles(work + small.scaled), (small.width | 1) * LANES
-    reciprocals, z, scales = doubles(work + small.reciprocals), work + small.panel, doubles(work + small.scales)
-    for j in range(features):
-        if not abs(upper[j * step + j]) > cutoff:
-            return False
-        reciprocals[j] = 1.0 / upper[j * step + j]
-    for first in range(0, features, PANEL):
-        invert_panel(upper, step, PANEL, reciprocals, z, first, features, work + small.inverse)
-    fragility = 0.0
-    for j in range(features):
-        fragility += math.sqrt(doubles(work + small.inverse)[j])
-    if not fragility * cutoff < RANK_MARGIN:
-        return False
-    for first in range(0, small.targets, PANEL):
-        count, targets = min(PANEL, small.targets - first), address_of(upper + (features + first))
-        clear(z, features * WIDTH)
-        copy_doubles(targets, 8 * step, 8, address_of(z), WIDTH * VECTOR_BYTES, features, count)
-        back_substitute(upper, step, PANEL, reciprocals, z, (count + LANES - 1) // LANES, features)
-        for k in range(first, first + count):
-            for j in range(features):
-                coef[k * coef_step + j] = doubles(z + j * WIDTH)[k - first] * (scales[features + k] / scales[j])
-    return True
 
 
 @stage
@@ -117,13 +86,7 @@ def eliminate(small: Small, work: Vectors, cutoff: float, max_rank: int) -> int:
             if squares <= (cutoff * size) ** 2 or rank >= min(max_rank, slots):
                 dependents += 1
                 status[c], order[features - dependents] = DEPENDENT, c
-                noise, table = (2 * math.sqrt(squares) + DOUBLE_CUTOFF * size) ** 2, doubles(line + width)
-                for i in range(rank):
-                    doubles(work + small.clean)[c * slots + i] = (
-                        table[i] if table[i] ** 2 > noise * variances[i] else 0.0
-                    )
-                for i in range(rank, slots):
-                    doubles(work + small.clean)[c * slots + i] = 0.0
+                clean_table(small, work, c, rank, squares, size)
             elif squares * (1 - TIE * c) > best_squares * (1 - TIE * best):
                 best, best_squares = c, squares
         if best < 0:
@@ -143,11 +106,11 @@ def solve_small(
     """Fill a line of `coef` for each target, and return the rank. These steps count numbers."""
     features, order, scales = small.features, integers(work + small.order), doubles(work + small.scales)
     scale_columns(small, work, factor, step, floors)
-    if small.triangular and max_rank >= features and solve_if_full_rank(small, work, cutoff, coef, coef_step):
-        return features
-    rank = eliminate(small, work, cutoff, max_rank)
+    rank = find_basis(small, work, cutoff, max_rank) if small.triangular else -1
+    if rank < 0:
+        rank = eliminate(small, work, cutoff, max_rank)
     for k in range(small.targets):  # the answer on the basis alone, should no attempt hold
-        basic = doubles(work + (small.lines + (features + k) * small.line_step + small.row_width))
+        basic = table_of(small, work, features + k)
         for j in range(features):
             coef[k * coef_step + order[j]] = basic[j] * (scales[features + k] / scales[order[j]]) if j < rank else 0.0
     for attempt in range(3 if 0 < rank < features else 0):

@@ -9,10 +9,24 @@ import math
 from ..job import VECTOR_BYTES
 from ..matmul import WIDTH, multiply
 from ..places import clear, ridge_of
-from ..simd import LANES, Doubles, Vectors, address_of, doubles, lane_numbers, power_of_two, splat, where
+from ..simd import (
+    LANES,
+    Doubles,
+    Integers,
+    Vectors,
+    address_of,
+    doubles,
+    fetch_add,
+    integers,
+    lane_numbers,
+    power_of_two,
+    splat,
+    where,
+)
 from ..stage import stage
 from .record import Dense
 from .rows import centre_tile, copy_doubles, find_means, load_tile
+from .steps import wait_for
 
 # A panel's columns are scaled to about 1. What is left of one that others explain shrinks by eps
 # with each reflection, and is dropped once its square is below this.
@@ -62,12 +76,19 @@ def reflect_panel(top: Vectors, column: Vectors, step: int, rows: int, height: i
 
 
 @stage
-def fold(dense: Dense, triangle: Vectors, tile: Vectors, rows: int, first: int, scratch: Vectors) -> None:
-    """Fold `rows` lines into the factor. They are zero before column `first`, and are overwritten."""
+def fold(
+    dense: Dense, triangle: Vectors, tile: Vectors, rows: int, first: int, scratch: Vectors, turns: Integers, turn: int
+) -> None:
+    """Fold `rows` lines into the factor. They are zero before column `first`, and are overwritten.
+
+    Unless `turn` is -1, other threads fold tiles too, and `turns` counts those that are done with each panel.
+    """
     step, width = dense.step, (dense.features + dense.targets + LANES - 1) // LANES
     panel, effect = doubles(scratch + PANEL), scratch + EFFECT
     for p in range(first // LANES, dense.x_width):
         top, height = triangle + (1 + p * LANES) * step, min(LANES, dense.features - p * LANES)
+        if turn >= 0:
+            wait_for(turns + p, turn)
         reflect_panel(top + p, tile + p, step, rows, height, scratch)
         for strip in range(p + 1, width, WIDTH):
             count = min(WIDTH, width - strip)
@@ -82,6 +103,8 @@ def fold(dense: Dense, triangle: Vectors, tile: Vectors, rows: int, first: int, 
                     effect[j * WIDTH + v] = value = value * doubles(scratch + FACTORS)[j]
                     top[j * step + strip + v] = line + value * lead
             multiply(panel, LANES, 1, effect, WIDTH, tile + strip, step, rows, height, count, 1.0, True)
+        if turn >= 0:
+            fetch_add(turns + p, 1)
 
 
 @stage
@@ -106,7 +129,16 @@ def absorb(dense: Dense, triangle: Vectors, other: Vectors, scratch: Vectors) ->
     features, step = dense.features, dense.step
     join_means(dense, triangle, other, other + (features + 1) * step, doubles(other + (features + 2) * step))
     for line in range(0, features + 1, dense.tile_rows):
-        fold(dense, triangle, other + line * step, min(dense.tile_rows, features + 1 - line), max(0, line - 1), scratch)
+        fold(
+            dense,
+            triangle,
+            other + line * step,
+            min(dense.tile_rows, features + 1 - line),
+            max(0, line - 1),
+            scratch,
+            integers(0),
+            -1,
+        )
 
 
 @stage
@@ -126,18 +158,47 @@ def load_centred(
 
 
 @stage
-def reduce_segment(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
-    """Each `level_rows` rows make a triangle of their own first, which bounds the rounding.
+def begin_triangle(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """The first segment starts with the penalty. On top, one that dwarfs the data leaves it all its digits."""
+    triangle, root = (
+        state + (dense.sums + step * dense.sums_size),
+        0.0 if step else math.sqrt(ridge_of(dense.job, work)),
+    )
+    clear(triangle, dense.sums_size)
+    for j in range(dense.features if root else 0):
+        doubles(triangle + (1 + j) * dense.step)[j] = root
+    for p in range(0 if step else dense.x_width + 1):
+        integers(state + dense.stats)[p] = 0
 
-    Unless `job.ridge` is 0, the penalty lies on top, where one that dwarfs the data leaves it all its digits.
-    """
+
+@stage
+def reduce_in_turn(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """A step is a tile, which follows the one before it through the triangle. That needs no merge."""
+    triangle, tile, turns, row = (
+        state + dense.sums,
+        work + dense.at_tile,
+        integers(state + dense.stats),
+        step * dense.tile_rows,
+    )
+    rows, drift, totals = (
+        min(dense.tile_rows, dense.job.rows - row),
+        work + dense.at_other,
+        doubles(work + (dense.at_other + dense.step)),
+    )
+    load_centred(dense, work, row, rows, tile + rows * dense.step, drift, totals)
+    wait_for(turns, step)
+    join_means(dense, triangle, tile + rows * dense.step, drift, totals)
+    fetch_add(turns, 1)
+    fold(dense, triangle, tile, rows + 1, 0, work + dense.at_scratch, turns + 1, step)
+
+
+@stage
+def reduce_segment(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
+    """Each `level_rows` rows make a triangle of their own first, which bounds the rounding."""
     total, tile, scratch = state + (dense.sums + step * dense.sums_size), work + dense.at_tile, work + dense.at_scratch
     start, stop = step * dense.segment_length, min((step + 1) * dense.segment_length, dense.job.rows)
     drift, totals = work + dense.at_other, doubles(work + (dense.at_other + dense.step))
-    clear(total, dense.sums_size)
-    root = 0.0 if step else math.sqrt(ridge_of(dense.job, work))
-    for j in range(dense.features if root else 0):
-        doubles(total + (1 + j) * dense.step)[j] = root
+    begin_triangle(dense, work, state, problem, step, refinement)
     for level in range(start, stop, dense.level_rows):
         triangle, end = total if level == start else drift + (dense.step + 1), min(level + dense.level_rows, stop)
         clear(triangle, 0 if level == start else dense.sums_size)
@@ -146,7 +207,7 @@ def reduce_segment(dense: Dense, work: Vectors, state: Vectors, problem: int, st
             origin = tile + rows * dense.step
             load_centred(dense, work, row, rows, origin, drift, totals)
             join_means(dense, triangle, origin, drift, totals)
-            fold(dense, triangle, tile, rows + (row > level and dense.job.intercept != 0), 0, scratch)
+            fold(dense, triangle, tile, rows + (row > level and dense.job.intercept != 0), 0, scratch, integers(0), -1)
         if level > start:
             absorb(dense, total, triangle, scratch)
 

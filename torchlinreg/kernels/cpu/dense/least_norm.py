@@ -2,7 +2,7 @@
 
 import math
 
-from ....tolerances import EXCHANGE_ABOVE
+from ....tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE
 from ..simd import LANES, Doubles, Vectors, doubles, integers
 from ..stage import stage
 from .record import Small
@@ -24,6 +24,21 @@ dot = stage(_dot, reorder=True)
 def add_multiple(out: Doubles, factor: float, a: Doubles, length: int) -> None:
     for i in range(length):
         out[i] += factor * a[i]
+
+
+@stage
+def table_of(small: Small, work: Vectors, column: int) -> Doubles:
+    """A column's coefficients on the basis."""
+    return doubles(work + (small.lines + column * small.line_step + small.row_width))
+
+
+@stage
+def clean_table(small: Small, work: Vectors, column: int, rank: int, squares: float, size: float) -> None:
+    """Keep those of a dependent column's coefficients that are larger than their own error."""
+    table, clean = table_of(small, work, column), doubles(work + small.clean) + column * small.slots
+    noise, variances = (2 * math.sqrt(squares) + DOUBLE_CUTOFF * size) ** 2, doubles(work + small.variances)
+    for i in range(small.slots):
+        clean[i] = table[i] if i < rank and table[i] ** 2 > noise * variances[i] else 0.0
 
 
 @stage
@@ -58,40 +73,65 @@ def exchange(small: Small, work: Vectors, rank: int, noise: float) -> None:
 
 @stage
 def factor_table(small: Small, work: Vectors, rank: int) -> None:
-    """The Cholesky factor of I + T^T T, with reciprocals on its diagonal."""
-    for i in range(rank):
-        line = doubles(work + small.gram) + i * rank
+    """The Cholesky factor of the smaller of I + T^T T and I + T T^T, with reciprocals on its diagonal."""
+    table, gram, free = doubles(work + small.table), doubles(work + small.gram), small.features - rank
+    size = min(rank, free)
+    for i in range(size):
+        line = gram + i * size
         for j in range(i + 1):
-            line[j] = 1.0 if i == j else 0.0
-        for f in range(small.features - rank):
-            row = doubles(work + small.table) + f * rank
-            add_multiple(line, row[i], row, i + 1)
+            line[j] = (1.0 if i == j else 0.0) + (dot(table + i * rank, table + j * rank, rank) if free < rank else 0.0)
+        for f in range(0 if free < rank else free):
+            add_multiple(line, table[f * rank + i], table + f * rank, i + 1)
         for j in range(i + 1):
-            other = doubles(work + small.gram) + j * rank
-            value = line[j] - dot(line, other, j)
-            line[j] = value * other[j] if j < i else 1.0 / math.sqrt(value)
+            value = line[j] - dot(line, gram + j * size, j)
+            line[j] = value * gram[j * size + j] if j < i else 1.0 / math.sqrt(value)
+
+
+@stage
+def solve_table(gram: Doubles, size: int, line: Doubles) -> None:
+    for i in range(size):
+        line[i] = (line[i] - dot(gram + i * size, line, i)) * gram[i * size + i]
+    for i in range(size - 1, -1, -1):
+        line[i] *= gram[i * size + i]
+        add_multiple(line, -line[i], gram + i * size, i)
 
 
 @stage
 def spread_over_columns(small: Small, work: Vectors, rank: int, target: int) -> None:
-    """vectors[:D] = the x of least norm with x_basis + T^T x_free = the target's line of the table."""
-    features, free, gram = small.features, small.features - rank, doubles(work + small.gram)
-    x, rest = doubles(work + small.vectors), doubles(work + small.vectors) + features
+    """vectors[:D] = the x of least norm with x_basis + T^T x_free = the target's line of the table.
+
+    That has x_free = T x_basis. Each round keeps one of the two equations, and corrects the other.
+    """
+    features, free, gram, table = (
+        small.features,
+        small.features - rank,
+        doubles(work + small.gram),
+        doubles(work + small.table),
+    )
+    x, rest, wanted = (
+        doubles(work + small.vectors),
+        doubles(work + small.vectors) + features,
+        table + (free + target) * rank,
+    )
     for j in range(features):
-        x[j] = 0.0
+        x[j] = wanted[j] if free < rank and j < rank else 0.0
     for _ in range(2):  # the second round makes up for the squared condition number
-        for i in range(rank):
-            rest[i] = doubles(work + small.table)[(free + target) * rank + i] - x[i]
-        for f in range(free):
-            add_multiple(rest, -x[rank + f], doubles(work + small.table) + f * rank, rank)
-        for i in range(rank):
-            rest[i] = (rest[i] - dot(gram + i * rank, rest, i)) * gram[i * rank + i]
-        for i in range(rank - 1, -1, -1):
-            rest[i] *= gram[i * rank + i]
-            add_multiple(rest, -rest[i], gram + i * rank, i)
-            x[i] += rest[i]
-        for f in range(free):
-            x[rank + f] += dot(doubles(work + small.table) + f * rank, rest, rank)
+        if free < rank:
+            for f in range(free):
+                rest[f] = dot(table + f * rank, x, rank) - x[rank + f]
+            solve_table(gram, free, rest)
+            for f in range(free):
+                x[rank + f] += rest[f]
+                add_multiple(x, -rest[f], table + f * rank, rank)
+        else:
+            for i in range(rank):
+                rest[i] = wanted[i] - x[i]
+            for f in range(free):
+                add_multiple(rest, -x[rank + f], table + f * rank, rank)
+            solve_table(gram, rank, rest)
+            add_multiple(x, 1.0, rest, rank)
+            for f in range(free):
+                x[rank + f] += dot(table + f * rank, rest, rank)
 
 
 @stage
@@ -106,7 +146,7 @@ def try_units(
         order[c], units[c] = first[c], scales[c] if attempt < 2 else 1.0 / spreads[c] if spreads[c] else 1.0
     for f in range(features - rank + small.targets):
         c = order[rank + f] if rank + f < features else rank + f
-        line = doubles(work + (small.lines + c * small.line_step + small.row_width))
+        line = table_of(small, work, c)
         if attempt == 0 and c < features:
             line = doubles(work + small.clean) + c * small.slots
         for i in range(rank):
@@ -118,7 +158,7 @@ def try_units(
         if status[features + k] != OPEN:
             continue
         spread_over_columns(small, work, rank, k)
-        basic = doubles(work + (small.lines + (features + k) * small.line_step + small.row_width))
+        basic = table_of(small, work, features + k)
         allowed, moved = slack, 0.0
         for j in range(features):
             change[order[j]] = x[j] = x[j] * units[order[j]]

@@ -16,9 +16,10 @@ from ..job import LayoutRecord, round_up
 from ..matmul import WIDTH
 from ..schedule import Launch, address_of_stage, new_doubles, task_size
 from ..simd import LANES
+from ..strided import STEP
 from .describe import describe, is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
-from .sizes import dense_cost, layout_for, row_cost, vectors
+from .sizes import dense_cost, layout_for, vectors
 
 # A step sums at most this many tiles one after another, where memory allows, to bound the rounding.
 SEGMENT_TILES = 64
@@ -96,7 +97,7 @@ class Dense:
         record.steps, record.at_state = sum(row[1] for row in table), self.work_size
         if self.shares:
             tasks, size = count * record.steps, self.work_size
-            cost = self.cost / min(record.steps, record.segments * record.bands)
+            cost = self.cost / max(row[1] for row in table)
         else:
             job.task_size = task_size(count, self.cost) if count * self.cost > 2 * routing.THREAD_COST else count
             tasks, cost, size = -(-count // job.task_size), self.cost * job.task_size, self.work_size + self.state_size
@@ -115,9 +116,13 @@ def place(record: ctypes.Structure, start: int, sizes: dict[str, int]) -> int:
 def summing(problem: Problem, solving: bool) -> Dense:
     """The layout of the pass over the rows, and if `solving` of the solve."""
     rows, features, targets = problem.rows, problem.features, problem.targets
-    at = layout_for(problem, -(-rows // LANES)) if is_narrow(problem, routing.MAX_NARROW_SUMS) else None
-    narrow = at is not None and row_cost(at) * rows * problem.count > routing.NARROW_COST * LANES
-    dense = Dense(problem, dense_cost(problem, solving, narrow), at if narrow else None)
+    # Compiling a stage for the shape takes longer the more columns it has.
+    least = routing.NARROW_COST * (1 if is_narrow(problem) else 10)
+    narrow = is_narrow(problem, routing.MAX_NARROW_SUMS) and dense_cost(problem, False) * problem.count > least
+    narrow &= rows >= 2 * STEP * LANES
+    dense = Dense(
+        problem, dense_cost(problem, solving, narrow), layout_for(problem, -(-rows // LANES)) if narrow else None
+    )
     record, job = dense.record, dense.job
     if narrow:
         specialise(job, problem, down_rows=True)

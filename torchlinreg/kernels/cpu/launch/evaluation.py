@@ -132,12 +132,10 @@ class EvaluationPlan:
                     min(rows // 4, SHARED_BYTES // (job.features * item)), LANES * LANES if job.x_row == item else LANES
                 )
             lines = max(TILE_RESULTS // round_up(min(rows, job.rows), LANES), routing.MAX_DOT_TARGETS * shared)
-            packed = 1 < job.features <= routing.MAX_PACKED_FEATURES and job.x_row == job.features * item
-            packed = packed and job.rows * job.lines >= routing.MIN_PACKED_ROWS
-            job.find_rise, cost = (
-                dots_for(dtype, model, packed * job.features).address,
-                6 + job.features * item // LANES,
-            )
+            spacing = job.x_row // item
+            packed = max(2, job.features) <= spacing <= routing.MAX_PACKED_FEATURES and job.x_column == item
+            packing = (job.features, spacing) if packed and job.rows * job.lines >= routing.MIN_PACKED_ROWS else (0, 0)
+            job.find_rise, cost = dots_for(dtype, model, *packing).address, 6 + job.features * item // LANES
         job.tile_rows = round_up(min(rows, job.rows), LANES)
         job.tile_lines = -(-job.lines // -(-job.lines // lines))
         job.tile_lines = min(job.lines, round_up(job.tile_lines, LANES if lines >= LANES else 1))

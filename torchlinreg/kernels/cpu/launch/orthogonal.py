@@ -23,6 +23,8 @@ from .sizes import vectors
 TILE_ROWS = 128
 # So many tiles are folded into one triangle, and so many of those into the next. More would round too much.
 FAN = 16
+# With so many vectors of columns, threads take the tiles of one triangle in turn.
+MIN_PANELS_IN_TURN = 16
 
 
 def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
@@ -70,20 +72,24 @@ def _reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool
     rows, features, width = problem.rows, problem.features, vectors(problem.features + problem.targets)
     dense = Dense(problem, 1000 + cost + rows * (20 * width + (0 if whole else features * (width + 6))))
     record, step = dense.record, width | 1
-    record.step, record.y_at = step, features
+    record.step, record.y_at, record.level_rows = step, features, max(FAN * TILE_ROWS, 8 * features)
     record.tile_rows = round_up(max(1, rows if whole else min(rows, TILE_ROWS)), LANES)
-    if not whole:
-        record.sums_size, record.level_rows = (features + 2) * step + 1, max(FAN * TILE_ROWS, 8 * features)
+    record.sums_size, phases = 0 if whole else (features + 2) * step + 1, []
+    if dense.shares and record.x_width >= MIN_PANELS_IN_TURN and rows <= record.level_rows:
+        phases = [("householder.begin_triangle", 1, 0), ("householder.reduce_in_turn", -(-rows // TILE_ROWS), 0)]
+    elif not whole:
         longest = min(FAN * record.level_rows, max(TILE_ROWS, rows * routing.SLICE_COST // dense.cost))
         dense.split(rows, LANES, longest, max(TILE_ROWS, 2 * features), record.sums_size * LANES)
+        phases = [
+            ("householder.reduce_segment", record.segments, 0),
+            ("householder.merge_segments", record.segments > 1, 0),
+        ]
     second = record.sums_size * (record.segment_length > record.level_rows)
     work = dict(weights=record.tile_rows // LANES, roots=record.tile_rows // LANES, tile=(record.tile_rows + 1) * step)
-    work |= dict(scratch=max(small.size, 3 + (1 + WIDTH) * LANES + record.tile_rows + 1), other=step + 1 + second)
-    dense.allot(work, dict(origin=step, drift=step, left=step, right=step, sums=record.segments * record.sums_size))
-    return dense, [
-        ("householder.reduce_segment", record.segments, 0),
-        ("householder.merge_segments", record.segments > 1, 0),
-    ]
+    work |= dict(scratch=3 + (1 + WIDTH) * LANES + record.tile_rows + 1, other=step + 1 + second)
+    state = dict(origin=step, drift=step, left=step, right=step, stats=vectors(record.x_width + 1), factor=small.size)
+    dense.allot(work, state | dict(sums=record.segments * record.sums_size))
+    return dense, phases
 
 
 def _layout(rows: int, features: int, targets: int, triangular: bool) -> tuple[EliminationRecord, int]:
