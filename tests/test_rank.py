@@ -4,6 +4,9 @@ import pytest
 import torch
 from reference import F32, F64, NAN, assert_close, assert_promised, exact, randn
 
+from torchlinreg.kernels import routing
+from torchlinreg.solvers import orthogonal
+
 
 def low_rank(rows, features, rank, dtype=F64):
     """Small integers, so that the rank is exact in every dtype."""
@@ -135,3 +138,23 @@ def test_no_problem_touches_another(fit, solver, rows, features):
     after, healthy = fit(X, y, nan_policy="propagate", solver=solver), torch.arange(19) % 3 != 2
     assert_close(after.coef[healthy], before.coef[healthy], 1e-13)
     assert after.intercept.isnan().nonzero().flatten().tolist() == [5, 14]
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("options", [{}, dict(intercept=False), dict(ridge=2.0**-20)], ids=str)
+@pytest.mark.parametrize("kind", ["repeated", "few factors", "other units", "nearly repeated"])
+def test_dependent_rows_of_a_wide_problem_are_filled_in(fit, monkeypatch, dtype, options, kind):
+    monkeypatch.setattr(routing, "MIN_DEFLATED", 0)
+    careful, solve = [], orthogonal.solve
+    monkeypatch.setattr(orthogonal, "solve", lambda problem, **k: careful.append(problem.count) or solve(problem, **k))
+    X, y = torch.randint(-9, 10, (3, 8, 33)).double() + 3, torch.randint(-9, 10, (3, 8)).to(dtype)
+    X[1:, 1], X[2, 5] = X[1:, 0], NAN
+    if kind == "few factors":
+        X[2] = X[0, :, :3] @ X[0, :3]
+    X[2, 1, 0] += 2.0 ** (-10 if dtype == F32 else -25) * (kind == "nearly repeated")
+    X = (X * 2.0 ** (torch.arange(33) % 3 * (kind == "other units"))).to(dtype)
+    weights = torch.tensor([1, 2, 1, 0.5, 1, 0, 3, 1])
+    model = fit(X, y, weights=weights, **options)
+    assert sum(careful) <= (kind == "nearly repeated")
+    for i in 1, 2:
+        assert_promised(model[i], X[i], y[i], weights=weights, **options)

@@ -4,6 +4,8 @@ from ..problem import CHUNK, Omit, Problem
 
 # Up to this many features a wide problem is treated like any other: D² is small anyway.
 NARROW = 32
+# N² D, from which on the eigenvectors of a wide problem's rows cost less than elimination.
+MIN_DEFLATED = 3 * 10**6
 
 # A problem has a lane to itself only up to these sizes. The lanes' D² products outgrow the caches, long
 # sums round too much, and many targets are a matrix product. Fewer problems would leave most lanes idle.
@@ -50,6 +52,11 @@ def is_wide(problem: Problem) -> bool:
 def is_dual(problem: Problem) -> bool:
     """Whether the normal equations go to the N x N side. Without a ridge the other is singular."""
     return problem.is_wide and (problem.features > NARROW or not problem.has_ridge)
+
+
+def is_deflated(problem: Problem) -> bool:
+    """Whether a wide problem is so large that elimination, which is not blocked, should be the last resort."""
+    return is_wide(problem) and problem.rows**2 * problem.features > MIN_DEFLATED
 
 
 def targets_at_once(problem: Problem) -> int:

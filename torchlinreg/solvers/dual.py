@@ -50,7 +50,7 @@ def _with_weights(single: Problem, weights: Tensor) -> Problem:
     return replace(single, weights=weights.reshape(shape), omit=Omit.NOWHERE)
 
 
-def _row_products(problem: Problem, Z: Tensor, backend: Backend) -> Tensor:
+def row_products(problem: Problem, Z: Tensor, backend: Backend) -> Tensor:
     """The lower triangle of Z Z^T: the moments of a problem whose rows are Z's columns."""
     count, features, rows = Z.shape
     transposed = replace(
@@ -67,7 +67,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
     gram = y.new_zeros(problem.count, problem.rows, problem.rows)
     squares, origin, drift = y.new_empty(3, problem.count, features)
     for run, Z, centred in design:
-        gram += _row_products(problem, Z, backend)
+        gram += row_products(problem, Z, backend)
         squares[:, run] = Z.square().sum(1)
         origin[:, run], drift[:, run] = centred.origin[:, : Z.shape[2]], centred.drift[:, : Z.shape[2]]
     scales = (squares + origin.square() * first.weight[:, None]).sum(1, keepdim=True)

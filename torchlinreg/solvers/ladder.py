@@ -1,7 +1,8 @@
 """The closed form. Each problem climbs only as far as it must:
 
 1. `cholesky`, or `dual` for a wide problem: normal equations that certify themselves;
-2. `orthogonal`: QR, the rank rule, then `torch.linalg.lstsq` or the answer of least norm.
+2. `deflation`, for a large wide problem only: the same, once its dependent rows are filled in;
+3. `orthogonal`: QR, the rank rule, then the solution of the triangle or the answer of least norm.
 
 The solver picks the first rung. Before that, `regrouping` arranges the batch so that whatever can
 share a factorisation does.
@@ -21,7 +22,7 @@ from ..kernels import routing
 from ..plans import Plan
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution, solve_in_chunks, solve_uploaded
-from . import cholesky, dual, orthogonal, projection, regrouping
+from . import cholesky, deflation, dual, orthogonal, projection, regrouping
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
 # With so few numbers in y, trying the first rung costs less than looking for its gaps beforehand.
@@ -55,7 +56,7 @@ def plan(problem: Problem, solver: str, many_targets: bool) -> Plan | None:
 def resume(problem: Problem, solution: Solution, solver: str, nan_policy: str) -> Solution:
     if problem.omit and problem.targets > 1:
         return solve(problem, solver, nan_policy)
-    if problem.count == 1 and solver == "auto":
+    if problem.count == 1 and solver == "auto" and not routing.is_deflated(problem):
         return _checked(problem, *orthogonal.solve(problem, solver, kernels.backend_for(problem)), solver, nan_policy)
     shapes = Solution.shapes(problem)
     solution = solution._replace(coef=solution.coef.view(shapes[0]), intercept=solution.intercept.view(shapes[1]))
@@ -131,14 +132,20 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
     if solver == "cholesky":
         return solution, False
     backend = kernels.backend_for(problem)
-    flat, settled = solution.flat(), True
+    if solver == "auto" and routing.is_deflated(problem):
+        solution, _ = _retry(problem, solution, partial(deflation.solve, backend=backend))
+    return _retry(problem, solution, partial(orthogonal.solve, solver=solver, backend=backend))
+
+
+def _retry(problem: Problem, solution: Solution, rung: regrouping.Solve) -> tuple[Solution, bool]:
+    flat, settled, numbers_each = solution.flat(), True, problem.targets * (2 * problem.features + 5)
     for run in spans(problem.count, problem.targets, problem.work_space):
-        some = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
-        if len(some) == problem.count <= problem.work_space // (problem.targets * (2 * problem.features + 5)):
-            return orthogonal.solve(problem, solver, backend)
-        for part in spans(len(some), problem.targets * (2 * problem.features + 5), problem.work_space):
-            found, all_settled = orthogonal.solve(problem.select(some[part]), solver, backend)
-            flat.put(some[part], found)
+        pending = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
+        if len(pending) == problem.count <= problem.work_space // numbers_each:
+            return rung(problem)
+        for some in spans(len(pending), numbers_each, problem.work_space):
+            found, all_settled = rung(problem.select(pending[some]))
+            flat.put(pending[some], found)
             settled &= all_settled
     return solution, settled
 

@@ -16,6 +16,7 @@ from .passes import (
     project,
     residual_products,
     triangle,
+    weighted_mean,
 )
 
 __all__ = [
@@ -34,4 +35,5 @@ __all__ = [
     "residual_products",
     "row_gradients",
     "triangle",
+    "weighted_mean",
 ]
