@@ -86,12 +86,14 @@ def test_threads_share_a_lone_problem(monkeypatch):
     assert record.shares and record.record.segments * record.record.bands >= 4
 
 
-@pytest.mark.parametrize("features", [3, 30])
+@pytest.mark.parametrize("rows, features", [(2000, 3), (2000, 30), (20, 700)])
 @pytest.mark.parametrize("own_targets", [False, True])
-def test_ridges_on_one_design_share_its_sums(finely_cut, monkeypatch, features, own_targets):
+def test_ridges_on_one_design_share_its_sums(finely_cut, monkeypatch, rows, features, own_targets):
     monkeypatch.setattr(routing, "NARROW_COST", 0)
-    X, y, ridges = randn(2000, features), randn(5 if own_targets else 1, 2000), torch.tensor([0, 1e4, 0.5, 0, 9.0])
-    X[:, 1] += 300 * X[:, 0]  # so that some are refined, which overwrites the targets' sums
+    X, y, ridges = randn(rows, features), randn(5 if own_targets else 1, rows), torch.tensor([0, 1e4, 0.5, 0, 9.0])
+    X[:, 1] += (300 if rows > features else 10) * X[
+        :, 0
+    ]  # so that some are refined, which overwrites the targets' sums
     model = tlr.fit(X[None], y, ridge=ridges, solver="cholesky")
     for i, ridge in enumerate(ridges.tolist()):
         assert_close(model.coef[i], tlr.fit(X, y[i * own_targets], ridge=ridge, solver="lstsq").coef, 1e-11)

@@ -62,7 +62,8 @@ def is_deflated(problem: Problem) -> bool:
 def targets_at_once(problem: Problem) -> int:
     """How many targets share one factorisation. More would only make the work space larger."""
     if problem.device.type == "cpu":
-        return max(1024, CHUNK // (4 * (min(problem.rows, 128) + problem.features)))
+        fewest = min(1024, max(16, 2 * CHUNK // max(1, problem.features)))
+        return max(fewest, CHUNK // (4 * (min(problem.rows, 128) + problem.features)))
     return min(max(256, 4 * problem.features), 1024)
 
 

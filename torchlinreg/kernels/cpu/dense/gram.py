@@ -8,11 +8,23 @@ from ..matmul import WIDTH, multiply
 from ..places import clear
 from ..simd import LANES, Vectors, doubles, integers
 from ..stage import stage
-from .record import DESIGN, KNOWN, Dense
+from .record import DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, Dense
+from .rows import OMIT_IN_Y
 
 # So many columns of a tile stay in a 1 MB cache while the others pass by.
 CACHED_LINES = 48 * LANES
 CACHE_LINE = 64
+
+
+@stage
+def compare_data(dense: Dense, work: Vectors, state: Vectors) -> None:
+    """Set KNOWN. Problems that differ only in their ridge or their targets take over the sums of the one before."""
+    flags, bases = integers(state), integers(work + dense.job.at.bases)
+    x, y, weights = bases[0], bases[LANES], bases[2 * LANES]
+    design = x == flags[HELD_X] and weights == flags[HELD_WEIGHTS] and x != 0
+    same = design and y == flags[HELD_Y]
+    flags[KNOWN] = EVERYTHING if same else DESIGN if design and dense.job.omit != OMIT_IN_Y else NOTHING
+    flags[HELD_X], flags[HELD_WEIGHTS], flags[HELD_Y] = x, weights, y
 
 
 @stage

@@ -11,25 +11,17 @@ from ..places import clear
 from ..simd import LANES, Vectors, doubles, integers, splat, sum_lanes
 from ..stage import call_at, stage
 from ..strided import STEP
-from .gram import add_gram, band_edge, clear_lines
-from .record import DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, Dense
-from .rows import OMIT_IN_Y, centre_tile, find_means, load_tile, shift_tile, subtract_fit
+from .gram import add_gram, band_edge, clear_lines, compare_data
+from .record import EVERYTHING, HELD_Y, KNOWN, Dense
+from .rows import centre_tile, find_means, load_tile, shift_tile, subtract_fit
 
 
 @stage
 def find_shift(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
-    """A step is a band. The shift is the mean of the first rows that have any weight.
-
-    Problems that differ only in their ridge or their targets take over the sums of the one before.
-    """
-    job, x_width, flags = dense.job, dense.x_width, integers(state)
+    """A step is a band. The shift is the mean of the first rows that have any weight."""
+    job, x_width = dense.job, dense.x_width
     if step == 0:
-        bases = integers(work + job.at.bases)
-        x, y, weights = bases[0], bases[LANES], bases[2 * LANES]
-        design = x == flags[HELD_X] and weights == flags[HELD_WEIGHTS] and x != 0
-        same = design and y == flags[HELD_Y]
-        flags[KNOWN] = EVERYTHING if same else DESIGN if design and job.omit != OMIT_IN_Y else NOTHING
-        flags[HELD_X], flags[HELD_WEIGHTS], flags[HELD_Y] = x, weights, y
+        compare_data(dense, work, state)
     target, tile, scratch = step * dense.run, work + dense.at_tile, work + dense.at_scratch
     targets, totals = max(0, min(dense.run, dense.targets - target)), doubles(scratch)
     row, rows, totals[0] = 0, 0, 0.0

@@ -21,8 +21,22 @@ from ..simd import (
     where,
 )
 from ..stage import stage
-from .gram import add_gram, band_edge, clear_lines
-from .record import CONTRACTION, DEPTH, FOURTHS, HEAVIEST, PANEL, ROWS, SCALES, USABLE, WEIGHT, Dense
+from .gram import add_gram, band_edge, clear_lines, compare_data
+from .record import (
+    CONTRACTION,
+    DEPTH,
+    EVERYTHING,
+    FOURTHS,
+    HEAVIEST,
+    KNOWN,
+    NOTHING,
+    PANEL,
+    ROWS,
+    SCALES,
+    USABLE,
+    WEIGHT,
+    Dense,
+)
 from .results import rank_targets, write_fits
 from .rows import (
     OMIT_IN_Y,
@@ -54,6 +68,8 @@ def weigh_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: 
     job, rows, width, y_step = dense.job, dense.order, dense.y_width, dense.y_width | 1
     bases, tile, y = integers(work + job.at.bases), work + dense.at_tile, state + dense.y
     weights, scalars = state + (dense.roots + dense.gram_step), doubles(state + dense.scalars)
+    compare_data(dense, work, state)
+    integers(state)[KNOWN] = EVERYTHING if integers(state)[KNOWN] else NOTHING  # the sums are of X alone
     load_weights(dense, work, 0, rows, weights)
     for first in range(0, dense.features if job.omit else 0, DEPTH):
         count = min(DEPTH, dense.features - first)
@@ -91,6 +107,8 @@ def load_run(dense: Dense, work: Vectors, state: Vectors, first: int, count: int
 @stage
 def sum_columns(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     """A step is one band of one segment. The first band also keeps the columns' means and squares."""
+    if integers(state)[KNOWN]:
+        return
     segment, band = divmod(step, dense.bands)
     sums, top, bottom = (
         state + (dense.sums + segment * dense.sums_size),
@@ -106,7 +124,7 @@ def sum_columns(dense: Dense, work: Vectors, state: Vectors, problem: int, step:
         count, at = min(DEPTH, stop - first), first // LANES
         load_run(dense, work, state, first, count, centres)
         width = 0 if band else (count + LANES - 1) // LANES
-        sum_squares(tile, dense.step, dense.order, width, state + (dense.centred + at))
+        sum_squares(tile, dense.step, dense.order, width, state + (dense.raw + at))
         for v in range(width):
             state[dense.origin + at + v], state[dense.drift + at + v] = centres[v], centres[DEPTH // LANES + v]
         transpose(doubles(tile), dense.step, doubles(turned), dense.gram_step, count, dense.order)
@@ -124,7 +142,7 @@ def fill_in(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int
     scalars, ridge, roots = doubles(state + dense.scalars), ridge_of(dense.job, work), doubles(state + dense.roots)
     trace, scales, heaviest, fourths = splat(0.0), splat(0.0), splat(0.0), splat(0.0)
     for v in range(dense.x_width):
-        squares, origin = state[dense.centred + v], state[dense.origin + v]
+        squares, origin = state[dense.raw + v], state[dense.origin + v]
         trace, scales = trace + squares, scales + squares + origin * scalars[WEIGHT] * origin
         state[dense.centred + v] = squares = where(
             lane_numbers() < float(dense.features - v * LANES), squares + ridge, 0.0

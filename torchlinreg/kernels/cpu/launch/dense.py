@@ -14,7 +14,7 @@ from ..copying import copy_for
 from ..dense.record import DEPTH, FLAGS, PANEL, SCALARS, DenseRecord
 from ..job import LayoutRecord, round_up
 from ..matmul import WIDTH
-from ..schedule import Launch, address_of_stage, new_doubles, task_size
+from ..schedule import MAX_WORK, Launch, address_of_stage, new_doubles, task_size
 from ..simd import LANES
 from ..strided import STEP
 from .describe import describe, is_narrow, refine_if_free, specialise
@@ -45,11 +45,13 @@ class Dense:
         self.work_size, self.state_size = self.job.at.size, vectors(FLAGS)
         by_target = dict(offsets=record.y_width, ranks=record.y_width, coef=record.targets * record.coef_step)
         self.allot({}, dict(scalars=vectors(SCALARS), **by_target))
-        # Threads share a problem if there are too few to go round, or if one would keep Ctrl-C waiting.
+        # Threads share a problem if there are too few to go round, if one would keep Ctrl-C waiting, or if
+        # there is no room for a state each.
         idle = -problem.count % team / (problem.count + -problem.count % team)
         worthwhile = min(team, cost // (routing.SHARING_COST * (1 if problem.count == 1 else 4)))
-        self.shares = (idle > 0.2 and worthwhile > problem.count % team) or cost > routing.SLICE_COST
-        self.team = worthwhile if self.shares else 1
+        large = cost > routing.SLICE_COST or 3 * team * min(problem.rows, problem.features) ** 2 > MAX_WORK
+        self.shares = (idle > 0.2 and worthwhile > problem.count % team) or large
+        self.team = max(1, worthwhile) if self.shares else 1
 
     def split(self, length: int, unit: int, longest: int, shortest: int, doubles_each: int) -> None:
         """Cut `length` rows or columns into segments of whole units, whose sums take `doubles_each`."""
@@ -181,7 +183,7 @@ def factoring_wide(problem: Problem) -> tuple[Dense, list[Phase]]:
     dense.band()
     dense.job.noise = summation_noise(features / 32)
     work = dict(tile=rows * record.step, other=depth * record.gram_step, scratch=max(rows * WIDTH, DEPTH * WIDTH))
-    state = dict.fromkeys(("origin", "drift", "centred"), record.x_width + y_width) | dense.factor_sizes()
+    state = dict.fromkeys(("origin", "drift", "raw", "centred"), record.x_width + y_width) | dense.factor_sizes()
     state |= dict(diagonal=record.gram_step, roots=2 * record.gram_step, y=by_row, duals=by_row, change=by_row)
     dense.allot(work, state | dict(stats=(1 + 3 * record.segments) * y_width, sums=record.segments * record.sums_size))
     record.right, steps = record.roots, record.segments * record.bands
