@@ -22,9 +22,13 @@ def reader_for(dtype: torch.dtype) -> Any:
     return read
 
 
+def copy_for(source: torch.dtype, target: torch.dtype = torch.float64, turns: bool = True) -> Any:
+    """`target` is float32 or float64. Unless it `turns`, it is slow on contiguous columns, but compiles sooner."""
+    return _copy_for(source, target, turns)
+
+
 @cache
-def copy_for(source: torch.dtype, target: torch.dtype = torch.float64) -> Any:
-    """`target` is float32 or float64."""
+def _copy_for(source: torch.dtype, target: torch.dtype, turns: bool) -> Any:
     element, size = ir.FloatType() if target is torch.float32 else ir.DoubleType(), target.itemsize
 
     def emit_write(b: Any, value: Any, address: Any, count: Any) -> None:
@@ -73,7 +77,7 @@ def copy_for(source: torch.dtype, target: torch.dtype = torch.float64) -> Any:
                     copy_run(here + c * item, there + c * size, LANES)
                 if whole < columns:
                     copy_run(here + whole * item, there + whole * size, columns - whole)
-        elif line_step == item and min(lines, columns) > 2:
+        elif turns and line_step == item and min(lines, columns) > 2:
             for band in range(0, columns, 4 * LANES):  # so that both sides move in runs of some cache lines
                 for i in range(0, lines, LANES):
                     for c in range(band, min(band + 4 * LANES, columns), LANES):
@@ -91,4 +95,4 @@ def copy_for(source: torch.dtype, target: torch.dtype = torch.float64) -> Any:
                 for c in range(columns):
                     copy_one(address + i * steps[0] + c * steps[2], out + i * steps[1] + c * steps[3])
 
-    return stage(copy, variant_name(source, target))
+    return stage(copy, variant_name(source, target, turns))

@@ -41,7 +41,10 @@ class Dense:
         self.job = describe(problem, at or LayoutRecord(size=4), dense=True)
         self.record = record = DenseRecord(features=problem.features, targets=problem.targets, segments=1, bands=1)
         record.x_width, record.y_width = vectors(problem.features), vectors(problem.targets)
-        record.coef_step, record.copy_out = record.x_width | 1, copy_for(torch.float64, problem.dtype).address
+        record.coef_step, record.copy_out = (
+            record.x_width | 1,
+            copy_for(torch.float64, problem.dtype, turns=False).address,
+        )
         self.work_size, self.state_size = self.job.at.size, vectors(FLAGS)
         by_target = dict(offsets=record.y_width, ranks=record.y_width, coef=record.targets * record.coef_step)
         self.allot({}, dict(scalars=vectors(SCALARS), **by_target))

@@ -58,7 +58,7 @@ def _prepare_gradients(problem: Problem) -> Prepared | None:
     dense, phases = (factoring_wide if problem.is_wide else factoring_tall)(problem)
     record, panels = dense.record, -(-problem.targets // PANEL)
     dense.cost += extra
-    dense.job.accuracy, record.copy_in = GRADIENT_ACCURACY[problem.dtype], copy_for(problem.dtype).address
+    dense.job.accuracy, record.copy_in = GRADIENT_ACCURACY[problem.dtype], copy_for(problem.dtype, turns=False).address
     state = dict(
         slopes=record.targets * record.coef_step, levels=5 * record.y_width, known=record.y_width, moved=record.x_width
     )

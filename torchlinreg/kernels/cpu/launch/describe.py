@@ -24,7 +24,7 @@ PREFETCH_BYTES = 12288
 
 def describe(problem: Problem, at: LayoutRecord, dense: bool = False) -> JobRecord:
     """The job's fields that all kernels read. `problem` must outlive the job."""
-    job, reader = JobRecord(), copy_for if dense else gather_for
+    job, reader = JobRecord(), _copier if dense else _gatherer
     job.at, job.count, job.rows = at, problem.count, problem.rows
     job.intercept, job.omit, job.cutoff = problem.intercept, problem.omit, problem.cutoff
     job.x, job.y = _operand(problem.X, reader), _operand(problem.y, reader)
@@ -96,10 +96,18 @@ def sources(job: JobRecord, problem: Problem, down_rows: bool) -> tuple[Source, 
     return tuple(found)
 
 
-def _operand(tensor: Tensor, reader: Callable[[torch.dtype], Any] | None) -> OperandRecord:
+def _gatherer(tensor: Tensor) -> Any:
+    return gather_for(tensor.dtype)
+
+
+def _copier(tensor: Tensor) -> Any:
+    return copy_for(tensor.dtype, turns=tensor.stride(-2) == 1 and tensor.shape[-1] > 2)
+
+
+def _operand(tensor: Tensor, reader: Callable[[Tensor], Any] | None) -> OperandRecord:
     steps, item = tensor.stride(), tensor.itemsize
     batch_step = steps[0] * item if len(steps) == 3 and tensor.shape[0] > 1 else 0
-    read = reader(tensor.dtype).address if reader else 0
+    read = reader(tensor).address if reader else 0
     return OperandRecord(0, read, item, batch_step, steps[-2] * item, steps[-1] * item)
 
 
