@@ -1,19 +1,37 @@
-"""Blocks of consecutive windows, as `solvers.windows` hands them to a back end's `fused_windows`."""
+"""How the windows of a series are taken in blocks of L consecutive ends.
+
+The windows of a block share a core of whole earlier blocks, and each adds a suffix of the head
+before that core and a prefix of the block's own rows:
+
+    rows      | head | core ............ | tail |
+    window i     |--------------------------|        head[i:], core, tail[:i + 1]
+
+So each window costs a few merges of triangles, however long it is, and no row is ever subtracted.
+"""
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from .problem import Problem
-from .summaries import Triangle
+
+# Rows join a triangle one by one for up to twice this many, whose rounding stays well below the rank rule.
+MAX_BLOCK = 128
+# A block's suffixes are kept until its windows are solved. They may hold this many numbers.
+MAX_BLOCK_NUMBERS, MIN_BLOCK = 2**17, 8
 
 
 class Blocks(NamedTuple):
-    """Window i of a block fits `head[i:]`, the core and `tail[:i + 1]`. Both problems have b blocks."""
+    length: int  # L
+    count: int  # in a series; the last may reach past its end
+    head: int  # rows: at least L - 1, or none for expanding windows
+    core: int  # blocks, as far as the series has them
 
-    head: Problem | None  # at least L - 1 rows; None for expanding windows
-    core: Triangle  # with D rows in its factor
-    tail: Problem  # L rows
-    places: Tensor  # (b,), of each block's first window in the flattened results
-    lengths: Tensor  # (b,), how many of its L windows there are
-    min_rows: int  # a window with fewer usable rows is NaN with rank 0
+
+def plan_blocks(series: Problem, window: int, longest: int = MAX_BLOCK) -> Blocks:
+    """`window` is at most the rows. A back end asks for shorter blocks if it needs more of them."""
+    triangle_size = (series.features + 3) * (series.features + series.targets)
+    pieces = -(-window // max(MIN_BLOCK, min(longest, MAX_BLOCK, MAX_BLOCK_NUMBERS // triangle_size)))
+    length = window // pieces if window < series.rows else -(-window // pieces)
+    count = -(-series.rows // length)
+    if window == series.rows:
+        return Blocks(length, count, 0, count - 1)
+    return Blocks(length, count, length + window % length - 1, window // length - 1)

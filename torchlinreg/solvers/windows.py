@@ -1,17 +1,10 @@
 """A fit for every window of a batch of series.
 
-Short windows are ordinary problems, as overlapping views. Longer ones are taken in blocks of L
-consecutive ends. The windows of a block share a core of whole earlier blocks, and each adds a
-suffix of the head before that core and a prefix of the block's own rows:
-
-    rows      | head | core ............ | tail |
-    window i     |--------------------------|        head[i:], core, tail[:i + 1]
-
-So each window costs a few merges of triangles, however long it is, and no row is ever subtracted.
+Where the back end has no kernel, or leaves a series unsettled, this does it in plain torch: short
+windows as ordinary problems, in overlapping views, and longer ones in `blocks`.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
-from ..blocks import Blocks
+from ..blocks import plan_blocks
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution
 from ..summaries import Triangle
@@ -28,10 +21,6 @@ from . import ladder, orthogonal, scans, triangles
 
 # Up to this many rows, or this many for each feature, summing a window afresh is quicker than merging.
 SHORT_WINDOW, SHORT_WINDOW_PER_FEATURE = 64, 8
-# Rows join a triangle one by one for up to twice this many, whose rounding stays well below the rank rule.
-MAX_BLOCK = 128
-# A block's suffixes are kept until its windows are solved. They may hold this many numbers.
-MAX_BLOCK_NUMBERS, MIN_BLOCK = 2**17, 8
 
 
 def solve(problem: Problem, window: int, min_rows: int) -> Solution:
@@ -42,10 +31,16 @@ def solve(problem: Problem, window: int, min_rows: int) -> Solution:
     solution = Solution.empty(replace(problem, batch=(*problem.shape, problem.rows), index=None))
     if not (problem.count and problem.rows and problem.targets):
         return solution
-    window, by_series = min(window, problem.rows), solution.reshaped(problem.count, problem.rows)
+    window = min(window, problem.rows)
+    settled = kernels.backend_for(problem).fused_windows(problem, window, min_rows, solution)
+    if settled:
+        return solution
+    by_series = solution.reshaped(problem.count, problem.rows)
     is_short = window <= max(SHORT_WINDOW, SHORT_WINDOW_PER_FEATURE * problem.features)
     for place, part in problem.chunks(problem.rows * _numbers_per_row(problem)):
-        (_solve_afresh if is_short else _solve_blocks)(part, window, min_rows, Solution(*(t[place] for t in by_series)))
+        out = Solution(*(t[place] for t in by_series))
+        if settled is None or (out.rank == UNSETTLED).any():
+            (_solve_afresh if is_short else _solve_blocks)(part, window, min_rows, out)
     return solution
 
 
@@ -78,42 +73,31 @@ def _blank_if_short(solution: Solution, min_rows: int) -> Solution:
 
 
 def _solve_blocks(series: Problem, window: int, min_rows: int, out: Solution) -> None:
-    backend, flat = kernels.backend_for(series), out.flat()
-    join = partial(triangles.join, like=series, backend=backend)
-    triangle_size = (series.features + 3) * (series.features + series.targets)
-    fused = getattr(backend, "fused_windows", None)
-    longest = max(MIN_BLOCK, min(MAX_BLOCK, MAX_BLOCK_NUMBERS // triangle_size))
-    for blocks in _blocks(series, window, min_rows, longest, join):
-        pending = fused(blocks, flat) if fused else None
-        if pending is None:
-            pending = torch.arange(blocks.tail.count, device=series.device)
-        for some in spans(len(pending), 8 * blocks.tail.rows * triangle_size):
-            _solve_by_scans(blocks, pending[some], flat, join, backend)
-
-
-def _blocks(series: Problem, window: int, min_rows: int, longest: int, join: scans.Join) -> Iterator[Blocks]:
-    count, rows, device, widths = series.count, series.rows, series.device, (series.features, series.targets)
-    pieces = -(-window // longest)
-    length = window // pieces if window < rows else -(-rows // pieces)
-    total = -(-rows // length)
-    whole, rest = divmod(window, length) if window < rows else (total + 1, 0)
-    cores = None
-    if whole > 1:
-        earlier = series.row_range(slice((total - 1) * length)).segments(length)
-        each_block = _square(triangles.of_rows(earlier, kernels.backend_for(series)), series.features)
-        each_block = triangles.each(lambda field: field.unflatten(0, (count, total - 1)), each_block)
-        cores = scans.padded(scans.sliding(each_block, whole - 1, join), 1, 0)
-    for run in spans(total, count * max(length * _numbers_per_row(series), series.features**2)):
+    backend, blocks, count = kernels.backend_for(series), plan_blocks(series, window), series.count
+    join, length = partial(triangles.join, like=series, backend=backend), blocks.length
+    if blocks.core:
+        earlier = series.row_range(slice((blocks.count - 1) * length)).segments(length)
+        each_block = _square(triangles.of_rows(earlier, backend), series.features)
+        each_block = triangles.each(lambda field: field.unflatten(0, (count, -1)), each_block)
+        cores = scans.padded(scans.sliding(each_block, blocks.core, join), 1, 0)
+    else:
+        cores = triangles.empty((count, blocks.count), series.features, series.targets, series.device)
+    for run in spans(blocks.count, 8 * count * length * (series.features + 3) * (series.features + series.targets)):
         start, size = run.start * length, run.stop - run.start
-        ends = torch.arange(run.start, run.stop, device=device) * length
-        core = scans.run(cores, run.start, run.stop) if cores else triangles.empty((count, size), *widths, device)
-        yield Blocks(
-            _views(series, start - window + 1, length + rest - 1, length, size) if window < rows else None,
-            triangles.each(lambda field: field.flatten(0, 1), core),
-            _views(series, start, length, length, size),
-            (torch.arange(count, device=device)[:, None] * rows + ends).flatten(),
-            (rows - ends).clamp(max=length).repeat(count),
-            min_rows,
+        tail = _views(series, start, length, length, size)
+        core = triangles.each(lambda field: field.flatten(0, 1)[:, None], scans.run(cores, run.start, run.stop))
+        windows = scans.run(scans.prefixes(triangles.concatenate([core, _each_row(tail)], 1), join), 1, length + 1)
+        if blocks.head:
+            heads = scans.suffixes(_each_row(_views(series, start - window + 1, blocks.head, length, size)), join)
+            windows = join(windows, scans.run(scans.padded(heads, 0, 1), 0, length))
+        windows = triangles.each(lambda field: field.flatten(0, 1), windows)
+        # A window that will be blank anyway should not take the slow road of low rank.
+        identity = torch.eye(*windows.factor.shape[1:], dtype=torch.float64, device=series.device)
+        windows = windows._replace(factor=identity.where(windows.rows[:, None, None] < min_rows, windows.factor))
+        fitted = orthogonal.solution_of(windows, replace(tail, batch=(count, size * length)), backend)
+        fitted = _blank_if_short(fitted, min_rows).reshaped(count, size * length)
+        out.put(
+            (slice(None), slice(start, start + size * length)), Solution(*(t[:, : series.rows - start] for t in fitted))
         )
 
 
@@ -136,23 +120,6 @@ def _views(series: Problem, start: int, length: int, step: int, count: int) -> P
     ridge = series.ridges()[:, None, None, None] if isinstance(series.ridge, Tensor) else series.ridge
     batch = series.count, count
     return replace(series, X=X, y=y, weights=weights, ridge=ridge, batch=batch, rows=length, omit=omit, index=None)
-
-
-def _solve_by_scans(blocks: Blocks, chosen: Tensor, out: Solution, join: scans.Join, backend: kernels.Backend) -> None:
-    """Some of the blocks in plain torch, at any rank and scale."""
-    tail, length = blocks.tail.select(chosen), blocks.tail.rows
-    items = triangles.concatenate([triangles.pick(blocks.core, chosen[:, None]), _each_row(tail)], 1)
-    windows = scans.run(scans.prefixes(items, join), 1, length + 1)
-    if blocks.head is not None:
-        heads = scans.padded(scans.suffixes(_each_row(blocks.head.select(chosen)), join), 0, 1)
-        windows = join(windows, scans.run(heads, 0, length))
-    block, end = (torch.arange(length, device=chosen.device) < blocks.lengths[chosen, None]).nonzero(as_tuple=True)
-    windows = triangles.pick(windows, (block, end))
-    # A window that will be blank anyway should not take the slow road of low rank.
-    short = windows.rows < blocks.min_rows
-    windows.factor[short] = torch.eye(*windows.factor.shape[1:], dtype=torch.float64, device=chosen.device)
-    fitted = orthogonal.solution_of(windows, tail.select(block), backend)
-    out.put(blocks.places[chosen][block] + end, _blank_if_short(fitted, blocks.min_rows))
 
 
 def _each_row(runs: Problem) -> Triangle:

@@ -1,251 +1,209 @@
-"""The kernel for rolling windows: a block of them in each lane, by updates of a QR factor.
+"""The kernels for rolling windows: a block of them in each lane, by updates of a QR factor.
 
-Moments would need a second look at a window's rows to reach QR's accuracy. A state stands for some
-rows, and holds these vectors, with C = D + K:
+`solvers.windows` explains blocks, heads and cores. Moments would need a second look at a window's
+rows to reach QR's accuracy. `reduce_blocks` makes a state of each whole block, and `join_level`
+builds a binary tree over those, level after level, so that a core is the join of a few of its nodes.
 
-    line (C): a row on its way into a factor;  factor (D, C), whose lower part is undefined;
-    origin (C), drift (C), weight, rows: as in `Triangle`
-
-The work space holds the usual layout, then L + 3 states: one for each suffix of the head, the
-prefix, a window, and a spare one.
+From `own` on, the work space holds the integers below, and then L + 3 states: the prefix, a window,
+a spare one, and one for each suffix of the head.
 """
 
 import ctypes
-import math
 from typing import Annotated, Any
 
-from ...solution import UNSETTLED
-from ...tolerances import RANGE, RANK_MARGIN
+from .answers import AnswerRecord, finish, solve, write
 from .cholesky import load_ridges
-from .job import RIDGE, Job, JobRecord, integer_fields, record_type
-from .output import DOUBLE, INTEGER, SINGLE
-from .places import clear, locate
-from .simd import LANES, Integers, Vectors, doubles, integers, singles, splat, sqrt, to_single, where
+from .job import RIDGE, integer_fields, record_type
+from .simd import LANES, Vectors, any_lane, doubles, integers, splat, sqrt
 from .stage import stage
-from .tile import load_tile, prepare
+from .states import COUNT, add_row, fold, join, join_means, load, save
+from .tile import clear, load_tile, locate, prepare
 
-# A sum of squares below this is dropped. A certified column's own is above 1 / RANGE.
-NEGLIGIBLE = 1e-290
+# Vectors of integers: the addresses of each lane's series in the four operands, and so on.
+BASES, SERIES, BLOCK, PLACES, SLOTS, STATES = 0, 4, 5, 6, 7, 8
 
 
 class WindowRecord(ctypes.Structure):
-    """`cores` is (count, size - C): states without their line. `pending` gets 1 for a block that is not settled."""
+    """The job's problems are the series, but its count is that of the lanes' items, `each` for a series.
 
-    _fields_ = [("tail", JobRecord), ("head", JobRecord), *integer_fields("size min_rows cores places lengths pending")]
+    `tree` is (series, nodes, size - C), and its `level` that is being joined starts at that node.
+    A core has up to `core` blocks. `pending` has a flag for each LANES blocks, which stays set while one is unsettled.
+    """
+
+    _fields_ = [
+        ("answers", AnswerRecord),
+        *integer_fields("own size each length head core tree leaves nodes level level_size pending"),
+    ]
 
 
 Windows = Annotated[Any, record_type(WindowRecord)]
 
 
 @stage
-def fold(lines: Vectors, height: int, source: Vectors, target: Vectors, features: int, width: int) -> None:
-    """target = the QR factor of the factor `source` over `lines`: one dense line, then those of a factor."""
-    for j in range(features):
-        active, top, new = min(height, j + 2), source + j * width, target + j * width
-        head, tail = top[j], lines[j] * lines[j]
-        for i in range(1, active):
-            tail += lines[i * width + j] * lines[i * width + j]
-        idle, norm = tail < NEGLIGIBLE, sqrt(head * head + tail)
-        diagonal = where(idle, head, where(head > 0.0, 0.0 - norm, norm))
-        lead = head - diagonal
-        scale = where(idle, 0.0, 1.0 / (diagonal * lead))
-        # The reflection is I - tau [1; u] [1; u]^T. With |u| <= 1 a tiny target does not underflow.
-        tau, shrink = 0.0 - lead * scale * lead, diagonal * scale
-        new[j] = diagonal
-        if height == 1:
-            u = lines[j] * shrink
-            for c in range(j + 1, width):
-                dot = (top[c] + u * lines[c]) * tau
-                new[c], lines[c] = top[c] - dot, lines[c] - dot * u
-            continue
-        for i in range(active):
-            lines[i * width + j] *= shrink
-        for c in range(j + 1, width):
-            dot = top[c]
-            for i in range(active):
-                dot += lines[i * width + j] * lines[i * width + c]
-            dot *= tau
-            new[c] = top[c] - dot
-            for i in range(active):
-                lines[i * width + c] -= dot * lines[i * width + j]
-
-
-@stage
-def join_means(a: Vectors, b: Vectors, out: Vectors, line: Vectors, width: int) -> None:
-    """Join the parts of two states from `origin` on; `line` gets the spread between them.
-
-    The new mean starts from the heavier one, so that a light outlier costs it no digits.
-    """
-    a_weight, b_weight = a[2 * width], b[2 * width]
-    total, swap = a_weight + b_weight, b_weight > a_weight
-    share = where(total == 0.0, 0.0, where(swap, a_weight, b_weight) / total)
-    root, move = sqrt(where(swap, b_weight, a_weight) * share), where(swap, 0.0 - share, share)
-    for c in range(width):
-        gap = (b[c] - a[c]) + (b[width + c] - a[width + c])
-        origin, drift = where(swap, b[c], a[c]), where(swap, b[width + c], a[width + c]) + move * gap
-        line[c], out[c] = gap * root, origin + drift
-        out[width + c] = (origin - out[c]) + drift
-    out[2 * width], out[2 * width + 1] = total, a[2 * width + 1] + b[2 * width + 1]
-
-
-@stage
-def add_row(job: Job, row: Vectors, source: Vectors, target: Vectors, spare: Vectors) -> None:
-    """target = source with the tile's row that starts at `row`. `spare` has a drift of zero."""
-    features, width, step, root = job.at.features, job.at.columns - 1, job.at.tile_step, row[0]
-    means, present = (features + 1) * width, root != 0.0
-    own = spare + means
-    own[2 * width], own[2 * width + 1] = root * root, where(present, 1.0, 0.0)
-    if job.intercept:
-        for c in range(width):
-            own[c] = where(present, row[(c + 1) * step], 0.0)
-    join_means(source + means, own, target + means, spare, width)
-    if not job.intercept:
-        for c in range(width):
-            spare[c] = where(present, row[(c + 1) * step] * root, 0.0)
-    fold(spare, 1, source + width, target + width, features, width)
-
-
-@stage
-def scatter(address: int, kind: int, places: Integers, step: int, start: int, values: Vectors, count: int) -> None:
-    """out[places[lane] * step + start + i] = values[i][lane], for i < count and each place that is not negative."""
+def assign(windows: Windows, work: Vectors, first: int) -> None:
+    """Give the lanes the items from `first` on. Lanes past the last repeat it."""
+    job, own = windows.answers.job, integers(work + windows.own)
     for lane in range(LANES):
-        first, own = places[lane] * step + start, doubles(values) + lane
-        if places[lane] < 0:
-            continue
-        for i in range(count):
-            if kind == SINGLE:
-                singles(address)[first + i] = own[i * LANES]
-            elif kind == DOUBLE:
-                doubles(address)[first + i] = own[i * LANES]
-            else:
-                integers(address)[first + i] = own[i * LANES]
+        series, own[BLOCK * LANES + lane] = divmod(min(first + lane, job.count - 1), windows.each)
+        if lane == 0 or series != own[SERIES * LANES + lane - 1]:
+            locate(job, work, series, 0)
+        own[SERIES * LANES + lane] = series
+        for operand in range(4):
+            own[(BASES + operand) * LANES + lane] = integers(work + job.at.bases)[operand * LANES]
+    for i in range(4 * LANES):
+        integers(work + job.at.bases)[i] = own[BASES * LANES + i]
 
 
 @stage
-def certify(job: Job, work: Vectors, state: Vectors) -> None:
-    """Put the reciprocals of the diagonal in `inverse`, and 1 in accepted[0] where the rank is surely full.
-
-    It is `tolerances.judge_design`'s test, with the sum of D roots bounded by the root of D times the sum.
-    """
-    features, width = job.at.features, job.at.columns - 1
-    R, origin, reciprocals = state + width, state + (features + 1) * width, work + job.at.inverse
-    line, weight, fragility, magnitude = work + job.at.scratch, origin[2 * width], splat(0.0), splat(0.0)
-    for j in range(features):
-        reciprocals[j] = 1.0 / R[j * width + j]
-    for j in range(features):
-        scale, squares = weight * origin[j] * origin[j], reciprocals[j] * reciprocals[j]
-        for i in range(j + 1):
-            scale += R[i * width + j] * R[i * width + j]
-        line[j] = reciprocals[j]
-        for c in range(j + 1, features):  # line j of the inverse
-            total = splat(0.0)
-            for i in range(j, c):
-                total -= line[i] * R[i * width + c]
-            line[c] = total * reciprocals[c]
-            squares += line[c] * line[c]
-        fragility, magnitude = fragility + squares * scale, magnitude + squares
-    full_rank = fragility * (features * job.cutoff * job.cutoff) < RANK_MARGIN * RANK_MARGIN
-    determined = (origin[2 * width + 1] > features + job.intercept - 0.5) | (work[job.at.state + RIDGE] > 0.0)
-    work[job.at.accepted] = where(full_rank & determined & (magnitude < RANGE) & (weight > 1 / RANGE), 1.0, 0.0)
+def load_rows(windows: Windows, work: Vectors, offset: int, rows: int) -> None:
+    """The tile gets `rows` rows from `offset` past the start of each lane's block. Those outside the series are absent."""
+    job, own = windows.answers.job, integers(work + windows.own)
+    bases, steps = integers(work + job.at.bases), (job.x.row_step, job.y.row_step, job.weights.row_step)
+    for lane in range(LANES):
+        inside = max(0, min(own[BLOCK * LANES + lane] * windows.length + offset, job.rows - rows))
+        for operand in range(3):
+            bases[operand * LANES + lane] = own[(BASES + operand) * LANES + lane] + inside * steps[operand]
+    load_tile(job, work, 0, rows, 0, rows + 1)
+    for lane in range(LANES):
+        wanted = own[BLOCK * LANES + lane] * windows.length + offset
+        shift = wanted - max(0, min(wanted, job.rows - rows))
+        for c in range(job.at.columns if shift else 0):
+            column = doubles(work + (job.at.tile + c * job.at.tile_step)) + lane
+            for i in range(rows):
+                n = i if shift > 0 else rows - 1 - i
+                column[n * LANES] = column[(n + shift) * LANES] if 0 <= n + shift < rows else 0.0
 
 
 @stage
-def answer(windows: Windows, work: Vectors, state: Vectors, places: Integers, unsettled: Vectors) -> None:
-    """Solve the state and write its results. unsettled[0] becomes 1 where a window needs more care."""
-    job = windows.tail
-    features, targets, width = job.at.features, job.at.targets, job.at.columns - 1
-    R, origin, reciprocals = state + width, state + (features + 1) * width, work + job.at.inverse
-    centre, drift, coef, out = work + job.at.shift, work + job.at.raw, work + job.at.coef, work + job.at.scratch
-    certify(job, work, state)
-    rows = origin[2 * width + 1]
-    enough = rows > max(windows.min_rows, 1) - 0.5
-    for c in range(width):
-        centre[c] = to_single(origin[c]) if job.single else origin[c]
-        drift[c] = (origin[c] - centre[c]) + origin[width + c]
-    scatter(job.out_centre, job.single, places, features, 0, centre, features)
-    for k in range(targets):
-        offset, intercept = drift[features + k], centre[features + k]
-        for j in range(features - 1, -1, -1):
-            value = R[j * width + features + k]
-            for c in range(j + 1, features):
-                value -= R[j * width + c] * coef[c]
-            coef[j] = value = value * reciprocals[j]
-            offset, intercept = offset - value * drift[j], intercept - value * centre[j]
-        accepted = enough & (work[job.at.accepted] != 0.0) & (offset * 0.0 == 0.0)
-        for j in range(features):
-            coef[j] = where(accepted, coef[j], math.nan)
-        out[2] = offset = where(accepted, offset, math.nan)
-        out[0], out[1], out[4] = intercept + offset, centre[features + k], rows
-        out[3] = where(accepted, float(features), where(enough, float(UNSETTLED), 0.0))
-        unsettled[0] = where(out[3] < 0.0, 1.0, unsettled[0])
-        scatter(job.out_coef, job.single, places, targets * features, k * features, coef, features)
-        scatter(job.out_intercept, job.single, places, targets, k, out, 1)
-        scatter(job.out_level, job.single, places, 2 * targets, 2 * k, out + 1, 2)
-        scatter(job.out_counts, INTEGER, places, 2 * targets, 2 * k, out + 3, 2)
+def choose_nodes(windows: Windows, work: Vectors, start: int, step: int) -> None:
+    """PLACES gets node start + step * BLOCK of each lane's series."""
+    own = integers(work + windows.own)
+    for lane in range(LANES):
+        own[PLACES * LANES + lane] = (
+            own[SERIES * LANES + lane] * windows.nodes + start + step * own[BLOCK * LANES + lane]
+        )
 
 
 @stage
-def scan_head(windows: Windows, work: Vectors, first: int, states: Vectors, spare: Vectors) -> None:
-    """State i gets the head's rows from i on. The rows past the last of them go straight into that one."""
-    job, size, last = windows.head, windows.size, windows.tail.rows - 1
-    locate(job, work, first, 1)
-    clear(states + last * size, size)
-    for stop in range(job.rows, 0, -job.at.tile_rows):
+def reduce_blocks(windows: Windows, work: Vectors, task: int, fresh: bool) -> None:
+    """A task is `task_size` consecutive leaves of the trees."""
+    job, state = windows.answers.job, work + (windows.own + STATES)
+    at, spare = job.at, state + windows.size
+    if fresh:
+        prepare(job, work)
+    for first in range(task * job.task_size, min((task + 1) * job.task_size, job.count), LANES):
+        assign(windows, work, first)
+        clear(state, 2 * windows.size)
+        for start in range(0, windows.length, at.tile_rows):
+            rows = min(at.tile_rows, windows.length - start)
+            load_rows(windows, work, start, rows)
+            for row in range(rows):
+                add_row(job, work + (at.tile + row), state, state, spare)
+        choose_nodes(windows, work, 0, 1)
+        save(job, windows.tree, integers(work + (windows.own + PLACES)), state)
+
+
+@stage
+def join_level(windows: Windows, work: Vectors, task: int, fresh: bool) -> None:
+    """A task is `task_size` consecutive nodes of the next level."""
+    job, state, places = windows.answers.job, work + (windows.own + STATES), integers(work + (windows.own + PLACES))
+    for first in range(task * job.task_size, min((task + 1) * job.task_size, job.count), LANES):
+        assign(windows, work, first)
+        for side in range(2):
+            choose_nodes(windows, work, windows.level + side, 2)
+            load(job, windows.tree, places, state + side * windows.size)
+        join(job, state, state + windows.size)
+        choose_nodes(windows, work, windows.level + windows.level_size, 1)
+        save(job, windows.tree, places, state)
+
+
+@stage
+def start_prefix(windows: Windows, work: Vectors, prefix: Vectors, node: Vectors) -> None:
+    """The ridge, with the core below: that way round, a ridge that dwarfs the data leaves coef its digits."""
+    job, own = windows.answers.job, integers(work + windows.own)
+    load_ridges(job, work)
+    clear(prefix, windows.size)
+    for j in range(job.at.features):
+        prefix[(j + 1) * (job.at.columns - 1) + j] = sqrt(work[job.at.state + RIDGE])
+    start, height = 0, 0
+    while start < windows.nodes:
+        for side in range(2):  # of the nodes that lie within the core, the outermost have no parent that does
+            wanted = False
+            for lane in range(LANES):
+                block = own[BLOCK * LANES + lane]
+                low, high = -(-max(0, block - windows.core) >> height), block >> height
+                taken = low < high and (high if side else low) & 1 == 1
+                place = own[SERIES * LANES + lane] * windows.nodes + start + (high - 1 if side else low)
+                own[PLACES * LANES + lane], wanted = place if taken else -1, wanted or taken
+            if wanted:
+                load(job, windows.tree, own + PLACES * LANES, node)
+                join(job, prefix, node)
+        start, height = start + (windows.leaves >> height), height + 1
+
+
+@stage
+def scan_head(windows: Windows, work: Vectors, suffixes: Vectors, spare: Vectors) -> None:
+    """Suffix i gets the head's rows from i on. The rows past the last of them go straight into that one."""
+    job, size, last = windows.answers.job, windows.size, windows.length - 1
+    clear(suffixes + last * size, size)
+    for stop in range(windows.head, 0, -job.at.tile_rows):
         start = max(0, stop - job.at.tile_rows)
-        load_tile(job, work, start, stop - start, 0, job.rows)
+        load_rows(windows, work, start - windows.head - windows.core * windows.length, stop - start)
         for row in range(stop - 1, start - 1, -1):
-            source, target = states + min(row + 1, last) * size, states + min(row, last) * size
+            source, target = suffixes + min(row + 1, last) * size, suffixes + min(row, last) * size
             add_row(job, work + (job.at.tile + row - start), source, target, spare)
 
 
 @stage
-def start_prefix(windows: Windows, work: Vectors, first: int, prefix: Vectors, core: Vectors) -> None:
-    """The ridge, with the core below: that way round, a ridge that dwarfs the data leaves coef its digits."""
-    job = windows.tail
-    features, width, size = job.at.features, job.at.columns - 1, windows.size
-    load_ridges(job, work)
-    clear(prefix, size)
-    clear(core, width)
+def write_windows(windows: Windows, work: Vectors, first: int, start: int, stop: int) -> None:
+    """Those from `start` to `stop` of each lane's block."""
+    job, own = windows.answers.job, integers(work + windows.own)
     for lane in range(LANES):
-        own = doubles(windows.cores) + min(first + lane, job.count - 1) * (size - width)
-        for i in range(size - width):
-            doubles(core + (width + i))[lane] = own[i]
-    for j in range(features):
-        prefix[(j + 1) * width + j] = sqrt(work[job.at.state + RIDGE])
-    fold(core, features + 1, prefix + width, prefix + width, features, width)
-    for i in range((features + 1) * width, size):
-        prefix[i] = core[i]
+        row = own[BLOCK * LANES + lane] * windows.length + start
+        own[PLACES * LANES + lane] = own[SERIES * LANES + lane] * job.rows + row
+        own[SLOTS * LANES + lane] = min(stop - start, job.rows - row) if first + lane < job.count else 0
+    write(windows.answers, work, own + PLACES * LANES, own + SLOTS * LANES)
 
 
 @stage
 def fit_windows(windows: Windows, work: Vectors, task: int, fresh: bool) -> None:
     """A task is `task_size` consecutive blocks."""
-    job, size = windows.tail, windows.size
-    at, states = job.at, work + (job.at.size + 2)
-    places, unsettled = integers(work + at.size), work + (at.size + 1)
-    prefix, window, spare = states + job.rows * size, states + (job.rows + 1) * size, states + (job.rows + 2) * size
-    width = at.columns - 1
+    answers, size, prefix = windows.answers, windows.size, work + (windows.own + STATES)
+    job, window, spare, suffixes = (
+        answers.job,
+        prefix + size if windows.head else prefix,
+        prefix + 2 * size,
+        prefix + 3 * size,
+    )
+    at, width = job.at, job.at.columns - 1
     means = (at.features + 1) * width
     if fresh:
         prepare(job, work)
         clear(spare, size)
     for first in range(task * job.task_size, min((task + 1) * job.task_size, job.count), LANES):
-        lanes, unsettled[0] = min(LANES, job.count - first), splat(0.0)
-        if windows.head.rows:
-            scan_head(windows, work, first, states, spare)
-        locate(job, work, first, 1)
-        start_prefix(windows, work, first, prefix, window)
-        for row in range(job.rows):
+        if answers.low_rank and not integers(windows.pending)[first // LANES]:
+            continue
+        assign(windows, work, first)
+        start_prefix(windows, work, prefix, prefix + size)
+        if windows.head:
+            scan_head(windows, work, suffixes, spare)
+        work[at.accepted], grown, slot = splat(1.0), False, 0
+        for row in range(windows.length):
             if row % at.tile_rows == 0:
-                load_tile(job, work, row, min(at.tile_rows, job.rows - row), 0, job.rows)
+                load_rows(windows, work, row, min(at.tile_rows, windows.length - row))
             add_row(job, work + (at.tile + row % at.tile_rows), prefix, prefix, spare)
-            if windows.head.rows:
-                suffix = states + row * size
-                join_means(prefix + means, suffix + means, window + means, suffix, width)
-                fold(suffix, at.features + 1, prefix + width, window + width, at.features, width)
-            for lane in range(LANES):
-                exists = lane < lanes and row < integers(windows.lengths)[first + lane]
-                places[lane] = integers(windows.places)[first + lane] + row if exists else -1
-            answer(windows, work, window if windows.head.rows else prefix, places, unsettled)
-        for lane in range(lanes):
-            integers(windows.pending)[first + lane] = doubles(unsettled)[lane]
+            if windows.head:
+                join_means(
+                    prefix + means, suffixes + (row * size + means), window + means, suffixes + row * size, width
+                )
+            if any_lane(window[means + 2 * width + COUNT] > answers.min_rows - 0.5):
+                if windows.head:
+                    fold(suffixes + row * size, at.features + 1, prefix + width, window + width, at.features, width)
+                solve(answers, work, window, slot, grown)
+                grown = not windows.head
+            finish(answers, work, window, slot)
+            slot += 1
+            if slot == answers.depth or row == windows.length - 1:
+                write_windows(windows, work, first, row + 1 - slot, row + 1)
+                slot = 0
+        integers(windows.pending)[first // LANES] = any_lane(work[at.accepted] == 0.0)

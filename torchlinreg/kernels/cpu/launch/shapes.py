@@ -1,23 +1,26 @@
 """The launches of the optional primitives, for groups, windows, streams and folds. Other back ends may lack them."""
 
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .... import threads
-from ....blocks import Blocks
-from ....solution import Solution
-from ...portable import held_out as portable
-from ..job import layout, round_up
-from ..schedule import new_doubles, run, run_groups
+from ....problem import Problem
+from ...portable import shapes as portable
+from ..job import JobRecord, round_up
+from ..schedule import new_doubles, run
 from ..simd import LANES
-from .describe import describe, direct_output
+from .tall import RowPasses
 
-# Past this a state no longer fits into a core's cache, and LAPACK's blocked QR wins.
-MAX_WINDOW_NUMBERS = 128 * 129
-WINDOW_TILE_ROWS = 16
 # With fewer targets most lanes would be idle, and with less work the kernel is not worth compiling.
 MIN_STRIP_TARGETS, MIN_STRIP_COST = 2 * LANES, 2**22
+# With more columns, planning a chunk's launches costs nothing beside running them.
+MAX_PLANNED_COLUMNS = 128
 # Fewer rows are sorted by torch in no time.
 MIN_COUNTED_ROWS = 2**15
 
@@ -39,25 +42,33 @@ def counting_sort(codes: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
     return order, sizes
 
 
-def fused_windows(blocks: Blocks, out: Solution) -> Tensor | None:
-    """Write all the blocks' windows into the flat `out`, and return the blocks with an UNSETTLED one."""
-    tail, core = blocks.tail, blocks.core
-    features, width = tail.features, tail.features + tail.targets
-    if features * width > MAX_WINDOW_NUMBERS:
+def packed_sums(problem: Problem, max_cancelled: float) -> tuple[Tensor, bool] | None:
+    """`solvers.stream.pack`, or None for a shape that gains nothing. Chunks of one shape share a plan."""
+    X, y, weights, width = problem.X, problem.y, problem.weights, problem.features + problem.targets
+    if problem.batch or width > MAX_PLANNED_COLUMNS:
         return None
-    from ..windows import WindowRecord
+    forms = [None if t is None else (t.dtype, t.shape, t.stride()) for t in (X, y, weights)]
+    plan = _plan(*forms, problem.intercept, problem.omit, threads.available())
+    if not plan:  # with float64 results the shift is chosen with more care
+        plan.append(RowPasses(replace(problem, dtype=torch.float64)))
+    passes = copy(plan[0])
+    passes.job = job = JobRecord.from_buffer_copy(plan[0].job)
+    sums = plan[0].sums.numel()
+    work, packed = new_doubles(sums + plan[0].estimates.numel()), new_doubles(1, (width + 1) * (problem.features + 2))
+    job.x.address, job.y.address = X.data_ptr(), y.data_ptr()
+    job.weights.address = 0 if weights is None else weights.data_ptr()
+    job.sums, job.estimates, job.states = work.data_ptr(), work.data_ptr() + 8 * sums, packed.data_ptr()
+    job.accuracy = max_cancelled
+    passes.find_shifts()
+    passes.sum_rows()
+    run("chunks.pack_sums", job, 1, 1, 0)
+    return packed, not job.unsettled
 
-    at = layout(features, tail.targets, WINDOW_TILE_ROWS)
-    jobs = [describe(problem, at) for problem in (tail, blocks.head) if problem is not None]
-    direct_output(jobs[0], out)
-    cores = torch.cat([core.factor.flatten(1), core.origin, core.drift, core.weight[:, None], core.rows[:, None]], 1)
-    pending = torch.empty_like(blocks.places)
-    record = WindowRecord(*jobs, size=width + cores.shape[1], min_rows=blocks.min_rows)
-    for name, array in dict(cores=cores, places=blocks.places, lengths=blocks.lengths, pending=pending).items():
-        setattr(record, name, array.data_ptr())
-    cost = tail.rows * (features + 8) ** 2 * (width + 4)
-    run_groups("windows.fit_windows", record, record.tail, cost, at.size + 2 + (tail.rows + 3) * record.size)
-    return pending.nonzero()[:, 0]
+
+@lru_cache(maxsize=8)
+def _plan(*form: Any) -> list[RowPasses]:
+    """A place for the passes that were set up for the first chunk of this form. They are only ever copied."""
+    return []
 
 
 def multiply_targets(left: Tensor, right: Tensor) -> Tensor:

@@ -1,0 +1,82 @@
+"""Launch the kernels for rolling windows."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from .... import threads
+from ....blocks import plan_blocks
+from ....problem import Problem
+from ....solution import Solution
+from ....tolerances import fit_slack
+from ..job import layout
+from ..schedule import new_doubles, run_groups
+from ..simd import LANES
+from .describe import describe, direct_output
+
+# A thread's work space holds a dozen factors or more in each lane: with this many numbers each, 50 MB.
+MAX_FACTOR_NUMBERS = 2**16
+TILE_ROWS = 16
+# The results of some windows are written together, if they take at most this many vectors.
+RESULT_VECTORS = 256
+
+
+def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> bool | None:
+    features, targets, count = series.features, series.targets, series.count
+    width = features + targets
+    if features * width > MAX_FACTOR_NUMBERS:
+        return None
+    from ..states import TOTALS
+    from ..windows import STATES, WindowRecord
+
+    blocks = plan_blocks(series, window, -(-count * series.rows // (LANES * threads.available())))
+    record, at = WindowRecord(), layout(features, targets, TILE_ROWS)
+    answers, described = record.answers, describe(series, at)
+    answers.job, answers.min_rows, answers.results = described, max(min_rows, 1), at.size
+    job, results = answers.job, targets * (features + 5) + features
+    direct_output(job, out)
+    answers.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results))
+    record.own, record.size = at.size + answers.depth * results, (features + 3) * width + TOTALS
+    record.length, record.head, record.core = blocks.length, blocks.head, blocks.core
+    answers.spare = record.own + STATES + (3 + blocks.length * bool(blocks.head)) * record.size
+    row_cost = 4 * (features + 8) * (width + 16)
+    join_cost = row_cost * (features + 4) // 8
+
+    def launch(name: str, each: int, cost: int, vectors: int) -> None:
+        record.each, job.count = each, count * each
+        run_groups(f"windows.{name}", record, job, cost, vectors)
+
+    if blocks.core:
+        levels = [(blocks.count - 1) >> height for height in range(blocks.core.bit_length())]
+        record.leaves, record.nodes = levels[0], sum(levels)
+        tree = new_doubles(count, record.nodes, record.size - width)
+        record.tree, vectors = tree.data_ptr(), record.own + STATES + 2 * record.size
+        launch("reduce_blocks", levels[0], blocks.length * row_cost, vectors)
+        for record.level_size in levels[:-1]:
+            launch("join_level", record.level_size // 2, join_cost + 3 * LANES * record.size, vectors)
+            record.level += record.level_size
+
+    pending = np.empty(-(-count * blocks.count // LANES), np.int64)
+    record.pending = pending.ctypes.data
+    cost = blocks.length * (3 * row_cost + join_cost * bool(blocks.head))
+    launch("fit_windows", blocks.count, cost, answers.spare)
+    if not pending.any():
+        return True
+    elimination, vectors = _allow_low_rank(answers, series)
+    answers.elimination = ctypes.addressof(elimination)
+    launch("fit_windows", blocks.count, cost + blocks.length * 4 * LANES * join_cost, answers.spare + vectors)
+    return not pending.any()
+
+
+def _allow_low_rank(answers: Any, problem: Problem) -> tuple[ctypes.Structure, int]:
+    """The record for `deficient`, and the vectors of work space that it takes."""
+    from ..deficient import RECORD_WORDS, EliminationRecord, solve_deficient
+
+    features, targets = problem.features, problem.targets
+    small = EliminationRecord(task_size=1, count=1, rows=features, features=features, targets=targets, slots=features)
+    small.allot()
+    small.kept_limits = (ctypes.c_double * 2)(problem.cutoff, fit_slack(problem.cutoff))
+    small.cutoffs = ctypes.addressof(small.kept_limits)
+    small.slacks, answers.low_rank = small.cutoffs + 8, solve_deficient.address
+    return small, 1 + (RECORD_WORDS + 2 + features * (1 + features + 2 * targets) + small.size) // LANES
