@@ -91,21 +91,17 @@ def ridge_cv(
     held_out = None if folds is None else _to_folds(folds, problem)
     with _progress(progress, problem.count * problem.rows * problem.targets) as report:
         solution, chosen, errors = validation.solve(problem, candidates, held_out, per_target, nan_policy, report)
-    blank = ~errors.isfinite().any(-2)
-    if blank.any():
-        solution = Solution(*(part.contiguous() for part in solution))
-        solution.coef[blank] = solution.intercept[blank] = solution.level[blank] = math.nan
-        solution.rank[blank] = 0
-    ridge = chosen.masked_fill(blank, math.nan).to(problem.dtype)
-    return RidgeCVModel(solution, many_targets, column_names(X), ridge, errors.to(problem.dtype))
+    return RidgeCVModel(
+        solution, many_targets, column_names(X), chosen.to(problem.dtype).contiguous(), errors.to(problem.dtype)
+    )
 
 
 def _to_ridges(value: ArrayLike, device: torch.device) -> Tensor:
     ridges = to_tensor("ridges", value).to(device, torch.float64)
     if ridges.ndim != 1 or not len(ridges):
         raise ValueError(f"ridges has shape {tuple(ridges.shape)}; pass a list of candidates, such as [0.1, 1, 10]")
-    if not (valid := (ridges >= 0) & (ridges < math.inf)).all():
-        raise ValueError(f"ridges must be finite and at least 0, got {ridges[~valid][0].item()}")
+    if bad := [ridge for ridge in ridges.tolist() if not 0 <= ridge < math.inf]:
+        raise ValueError(f"ridges must be finite and at least 0, got {bad[0]}")
     return ridges
 
 

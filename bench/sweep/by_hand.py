@@ -4,6 +4,9 @@ import torch
 
 from .fit import RIGHT, tensor_of
 
+# LU is the quicker for small matrices. On a batch of large ones MKL's fails after `torch.set_num_threads`.
+MAX_LU_TERMS = 100
+
 
 def design(case, X, y, weights, dtype=None):
     """A = [X 1] (B, N, D + 1), A times the weights, and y (B, N, K). Omitted rows get weight 0."""
@@ -22,6 +25,8 @@ def solve(case, gram, right):
         return (torch.linalg.pinv(gram, hermitian=True, rtol=1e-6 if gram.itemsize == 4 else 1e-13) @ right)[
             ..., :-1, :
         ]
+    if gram.shape[-1] > MAX_LU_TERMS:
+        return torch.cholesky_solve(right, torch.linalg.cholesky_ex(gram).L)[..., :-1, :]
     return torch.linalg.solve_ex(gram, right).result[..., :-1, :]
 
 
@@ -43,8 +48,8 @@ def polars_frame(X, y, **more):
     import polars
     import polars_ols  # noqa: F401  (it adds `least_squares` to polars' expressions)
 
-    columns = {f"x{j}": column.contiguous().numpy() for j, column in enumerate(X.T)}
-    frame = polars.DataFrame(columns | {"y": y.contiguous().numpy()} | more)
+    columns = {f"x{j}": column.double().contiguous().numpy() for j, column in enumerate(X.T)}
+    frame = polars.DataFrame(columns | {"y": y.double().contiguous().numpy()} | more)
     return frame, polars.col("y").least_squares, [polars.col(name) for name in columns]
 
 

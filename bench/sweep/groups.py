@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import torch
 
 import torchlinreg as tlr
@@ -24,10 +23,9 @@ def scattered(case, X, y, weights, groups, dtype):
 
 def looped(case, X, y, weights, groups, dtype):
     A, weighted, y = design(case, X, y, weights, dtype)
-    order, edges = groups.argsort().numpy(), groups.bincount().cumsum(0)[:-1].numpy()
-    right = np.split(torch.cat([A, y], 1).numpy().take(order, 0), edges)
-    left = [rows[:, : A.shape[1]] for rows in right] if weighted is A else np.split(weighted.numpy()[order], edges)
-    sums = torch.from_numpy(np.stack([a.T @ b for a, b in zip(left, right, strict=True)]))
+    order, sizes = groups.argsort(), groups.bincount().tolist()
+    left, right = (t.index_select(0, order) for t in (weighted, torch.cat([A, y], 1)))
+    sums = torch.stack(list(map(torch.mm, left.T.split(sizes, 1), right.split(sizes))))
     return solve(case, *sums.tensor_split([A.shape[1]], 2))
 
 
@@ -72,7 +70,7 @@ def measure(rng, numbers):
     if case.rows * case.features * (case.features + case.targets) < MAX_OUTER_NUMBERS:
         peers |= in_each_dtype("torch index_add", case, partial(scattered, case, X, y, weights, groups))
     if count < MAX_LOOP:
-        peers |= in_each_dtype("numpy loop", case, partial(looped, case, X, y, weights, groups))
+        peers |= in_each_dtype("torch loop", case, partial(looped, case, X, y, weights, groups))
     fit = partial(tlr.fit_groups, X, y, groups, ridge=float(case.option == "ridge"), **options)
     label = f"{case} {count} {order} groups"
     yield from race("fit_groups", label, fit, peers, has_same_slopes)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels import portable
-from ..kernels.portable import held_out
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution
 from ..summaries import Triangle, merge, triangulate
@@ -28,7 +27,8 @@ FILTER_SLACK = {torch.float32: 1e-9, torch.float64: 1e-13}
 class Summary(NamedTuple):
     """Training rows. Only the design goes through QR, which would be slow for thousands of targets."""
 
-    design: Triangle  # with no targets
+    design: Triangle  # with no targets; where there is a `gram`, its factor has no rows
+    gram: Tensor | None  # (b, D, D), the centred, weighted products of the columns
     y_mean: Tensor  # (b, 1, K), above the table's base
     cross: Tensor  # (b, D, K), the centred, weighted products of X and y
 
@@ -40,10 +40,13 @@ class Trained(NamedTuple):
 
 
 class Table:
-    """A chunk of problems, with one batch dimension and with all absent rows marked in the weights."""
+    """A chunk of problems, with one batch dimension and with all absent rows marked in the weights.
 
-    def __init__(self, problem: Problem, ridges: Tensor) -> None:
-        self.ridges, self.backend, self.noise = ridges, kernels.backend_for(problem), 0.0
+    Unless it is `careful` it decomposes Gram matrices, and what those cannot certify is NaN.
+    """
+
+    def __init__(self, problem: Problem, ridges: Tensor, careful: bool) -> None:
+        self.ridges, self.careful, self.backend, self.noise = ridges, careful, kernels.backend_for(problem), 0.0
         X, self.y = (_own(problem, t) for t in (problem.X, problem.y))
         weights = None
         if problem.omit or problem.weights is not None:
@@ -55,16 +58,18 @@ class Table:
         )  # fmt: skip
         heaviest = self.y[:, :1] if weights is None else self.y.take_along_dim(weights.argmax(1, keepdim=True), 1)
         self.base = heaviest.double() if problem.intercept else torch.zeros_like(heaviest, dtype=torch.float64)
-        errors = getattr(self.backend, "held_out_errors", held_out.held_out_errors)
-        self.held_out_errors = partial(errors, slack=FILTER_SLACK[problem.dtype])
-        self.multiply = getattr(self.backend, "multiply_targets", torch.matmul)
+        self.held_out_errors = partial(self.backend.held_out_errors, slack=FILTER_SLACK[problem.dtype])
+        self.multiply = self.backend.multiply_targets
+
+    def centred_columns(self) -> Iterator[tuple[Triangle, Tensor]]:
+        """`portable.centred_rows` of a wide design, in runs of its columns."""
+        for run in spans(self.design.features, min(self.design.rows, MAX_WIDTH)):
+            yield portable.centred_rows(replace(self.design, X=self.design.X[..., run], features=run.stop - run.start))
 
     def rotate(self) -> None:
         """Replace a wide design by N columns with the same products of rows, which no ridge can tell apart."""
         design, factor = self.design, self.base.new_zeros(self.design.count, 0, self.design.rows)
-        for run in spans(design.features, min(design.rows, MAX_WIDTH)):
-            some = replace(design, X=design.X[..., run], features=run.stop - run.start)
-            centred, weights = portable.centred_rows(some)
+        for centred, weights in self.centred_columns():
             columns = (centred.factor / weights.sqrt()[..., None]).where(weights[..., None] != 0, 0.0).mT
             factor = triangulate(torch.cat([factor, columns], 1), design.rows)
         self.design = replace(design, X=factor.mT, features=design.rows, cutoff=DOUBLE_CUTOFF)
@@ -102,23 +107,29 @@ class Table:
             kept = (torch.arange(rows.start, rows.stop, device=without.device) != without[:, None])[..., None]
             part.weights = kept if part.weights is None else part.weights * kept
         centred, weights = portable.centred_rows(part)
+        gram = None if self.careful else self.multiply(centred.factor.mT, centred.factor)
+        design = (
+            triangles.of_rows(part, self.backend)
+            if self.careful
+            else centred._replace(factor=centred.origin[:, None][:, :0])
+        )
         shares = (weights / centred.weight[:, None]).where(weights != 0, 0.0) * part.intercept
         left = torch.cat([shares[..., None], centred.factor.mul_(weights.sqrt()[..., None])], 2).mT
         products = left.new_empty(*left.shape[:2], self.y.shape[2])
         for run, y in self.targets(rows, part):
             products[..., run] = self.multiply(left, y)
-        return Summary(triangles.of_rows(part, self.backend), products[:, :1], products[:, 1:])
-
-    def decompose(self, design: Triangle) -> spectrum.Spectrum:
-        return spectrum.decompose(design, self.ridges, self.design.cutoff, self.noise)
+        return Summary(design, gram, products[:, :1], products[:, 1:])
 
     def train(self, summary: Summary) -> Trained:
-        decomposed = self.decompose(summary.design)
+        if summary.gram is None:
+            decomposed = spectrum.of_factor(summary.design, self.ridges, self.design.cutoff, self.noise)[0]
+        else:
+            decomposed = spectrum.of_products(summary.gram, summary.design, self.ridges, self.design)
         return Trained(summary, decomposed, self.multiply(decomposed.basis.mT, summary.cross))
 
     def solution(self, problem: Problem, trained: Trained, best: Tensor) -> Solution:
         """A single problem's fit with ridge best[k] for target k, UNSETTLED where that is not certified."""
-        (design, y_mean, cross), decomposed = trained.summary, trained.spectrum
+        (design, _, y_mean, cross), decomposed = trained.summary, trained.spectrum
         coef = self.multiply(decomposed.basis, decomposed.filters.mT[..., best] * trained.coef).mT
         size = cross.abs().amax(1)  # products this small may have underflowed
         certified = spectrum.certify(decomposed, self.ridges, problem)[:, best] & (size > 1 / RANGE)
@@ -131,7 +142,7 @@ class Table:
         """The rows in the trained basis (b, n, r), and their weights (b, 1, n)."""
         (X, weights), design = self.part(rows).load(), trained.summary.design
         X = X.sub_(design.origin[:, None]).sub_(design.drift[:, None]).masked_fill_(weights == 0, 0.0)
-        return X @ trained.spectrum.basis, weights.mT
+        return self.multiply(X, trained.spectrum.basis), weights.mT
 
     def errors(self, rows: Rows, trained: Trained, scores: Tensor, gains: Tensor) -> Tensor:
         """(b, A, K): the sums of the squared residuals, each residual times its gain (b, A or 1, n)."""
@@ -148,7 +159,10 @@ def join(parts: Sequence[Summary]) -> Summary:
     if len(parts) == 1:
         return parts[0]
     count, features, _ = parts[0].cross.shape
-    design = merge([part.design for part in parts], count, features)
+    designs, grams = [part.design for part in parts], [part.gram for part in parts if part.gram is not None]
+    design, gram = merge(designs, count, features, (lambda between, _: between) if grams else triangulate), None
+    if grams:
+        gram, design = sum(grams, design.factor.mT @ design.factor), design._replace(factor=design.factor[:, :0])
     weights = torch.stack([part.design.weight for part in parts], 1)[..., None]
     y_means = torch.cat([part.y_mean for part in parts], 1)
     y_mean = (weights / design.weight[:, None, None]).where(weights != 0, 0.0).mT @ y_means
@@ -156,7 +170,7 @@ def join(parts: Sequence[Summary]) -> Summary:
     cross = (gaps * weights).mT @ (y_means - y_mean)
     for part in parts:
         cross += part.cross
-    return Summary(design, y_mean, cross)
+    return Summary(design, gram, y_mean, cross)
 
 
 def _own(problem: Problem, tensor: Tensor) -> Tensor:

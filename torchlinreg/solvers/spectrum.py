@@ -1,4 +1,4 @@
-"""One singular value decomposition of a design, which serves all ridges and all targets."""
+"""One decomposition of a design, which serves all ridges and all targets."""
 
 from typing import NamedTuple
 
@@ -9,23 +9,52 @@ from ..problem import Problem
 from ..summaries import Triangle, column_norms
 from ..tolerances import ACCURACY, DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
 
+# The normal equations serve where the bound on the relative error of held-out predictions is below this.
+HELD_OUT_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-7}
+
 
 class Spectrum(NamedTuple):
     """The slopes for ridge a are `basis @ (filters[a] * (basis^T Z^T y))`.
 
-    The filters are NaN for data whose squares float64 cannot hold.
+    The filters are NaN where they cannot be relied on, as for data whose squares float64 cannot hold.
     """
 
-    left: Tensor  # (b, m, r), the left singular vectors of the factor
-    basis: Tensor  # (b, D, r), the right ones
+    basis: Tensor  # (b, D, r), the right singular vectors
     norms: Tensor  # (b, D), of the centred columns
     scales: Tensor  # (b, D), of the columns' rounding
     squares: Tensor  # (b, A, r), of the singular values; 0 where the rank rule cuts a direction
     filters: Tensor  # (b, A, r), 1 / (square + ridge); 0 where it is cut
+    doubt: Tensor | None  # (b, A, 1), the share of the allowed error that the Gram matrix has used
 
 
-def decompose(rows: Triangle, ridges: Tensor, cutoff: float, noise: float) -> Spectrum:
-    """`rows` has no targets. No singular value up to `noise` is real."""
+def of_products(gram: Tensor, rows: Triangle, ridges: Tensor, problem: Problem) -> Spectrum:
+    """From the centred products of the columns. `rows` gives their means and weight."""
+    norms = gram.diagonal(0, 1, 2).sqrt()
+    scales = norms.hypot(rows.origin * rows.pair_weight.sqrt()[:, None])
+    basis, squares, filters, doubt = decompose_gram(gram, scales.square().sum(1), ridges, problem)
+    return Spectrum(basis, norms, scales, squares.expand_as(filters), filters, doubt)
+
+
+def decompose_gram(
+    gram: Tensor, scales: Tensor, ridges: Tensor, problem: Problem, skipped: int = 0
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The eigenvectors but the first `skipped`, and their squares (b, 1, r), filters and doubt, as in `Spectrum`.
+
+    scales: (b,), the sum of the squared scales of the columns' rounding.
+    """
+    squares, vectors = torch.linalg.eigh(gram.nan_to_num(0.0, 0.0, 0.0))
+    squares = squares[:, None, skipped:].clamp(min=0)
+    held = squares + ridges[:, None]
+    noise = 4 * summation_noise(max(problem.rows, problem.features) / 64) / HELD_OUT_ACCURACY[problem.dtype]
+    least, scales = held[..., :1], scales[:, None, None]
+    doubt = squares[..., -1:] * noise / least
+    uncut = scales * (problem.cutoff / RANK_MARGIN) ** 2 < least
+    sure = (doubt < 1) & uncut & (least > 1 / RANGE) & (held[..., -1:] + scales < RANGE)
+    return vectors[..., skipped:], squares, held.reciprocal().where(sure, torch.nan), doubt
+
+
+def of_factor(rows: Triangle, ridges: Tensor, cutoff: float, noise: float) -> tuple[Spectrum, Tensor]:
+    """By the SVD, with the left singular vectors (b, m, r). `rows` has no targets. No value up to `noise` is real."""
     poison = (rows.factor.sum((1, 2)) * 0 + rows.weight * 0)[:, None, None]
     factor = rows.factor.nan_to_num(0.0, 0.0, 0.0)
     norms = column_norms(factor) if factor.numel() else torch.zeros_like(rows.origin)
@@ -47,7 +76,7 @@ def decompose(rows: Triangle, ridges: Tensor, cutoff: float, noise: float) -> Sp
     squares = values.square().masked_fill(cut, 0.0) + poison
     held = squares + ridges[:, None]
     filters = held.reciprocal().where((held > 1 / RANGE) & (held < RANGE), torch.nan).masked_fill(cut, 0.0) + poison
-    return Spectrum(left, basis, norms, scales, squares, filters)
+    return Spectrum(basis, norms, scales, squares, filters, None), left
 
 
 def certify(spectrum: Spectrum, ridges: Tensor, problem: Problem) -> Tensor:

@@ -1,29 +1,32 @@
-"""The cross-validated error of ridge regression, for all ridges and targets from one decomposition a fold.
+"""The cross-validated error of ridge regression. Each problem climbs only as far as it must:
 
-Leave-one-out needs only one in all: a row's held-out residual is its ordinary residual over
-1 - h, where h is its leverage.
+1. a back end's kernel, with a Cholesky factor for each ridge and fold; or, where there is none or
+   it would be slower, one decomposition of each fold's Gram matrix for all ridges and targets;
+2. the same decomposition by QR and the SVD, which is what a `careful` table means.
+
+Leave-one-out trains only once: a row's held-out residual is its ordinary residual over 1 - h,
+where h is its leverage.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import portable
+from .. import kernels
 from ..problem import CHUNK, Omit, Problem
 from ..solution import UNSETTLED, Solution
-from . import ladder, regrouping
+from . import ladder, regrouping, wide_folds
 from .held_out import Rows, Summary, Table, Trained, join
+from .spectrum import HELD_OUT_ACCURACY
 
 # Below this, 1 - h has lost too many digits, and the fit without the row is computed instead.
 MIN_SLACK = 1e-5
-# An interpolating fit is the limit of small ridges. This share of the least squared singular value is close enough.
-LEAST_RIDGE = 1e-12
-# A row with less than this in some singular vectors has only rounding there.
-MIN_SHARE = 1e-11
 # With fewer targets the final fit is too quick to be worth taking from the decomposition.
 MIN_SHARED_TARGETS = 64
 # The folds' summaries are kept if they hold at most this many work spaces; else they are summed again.
@@ -32,52 +35,77 @@ MAX_KEPT_CHUNKS = 6
 Report = Callable[[int], object]  # gets the number of held-out rows just done, times their targets
 
 
+class Errors(NamedTuple):
+    mean: Tensor  # (b, A, K): the weighted mean squared error over all held-out rows
+    finite: bool  # a promise that they all are
+    fit: Callable[[Tensor], Solution] | None = None  # of a single problem, from the index of each target's ridge
+
+
 def solve(
     problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, per_target: bool, nan_policy: str, report: Report
 ) -> tuple[Solution, Tensor, Tensor]:
-    """The fit of all rows, the ridges chosen for it (B, K), and the mean errors (B, A, K)."""
-    table, targets = None, problem.targets
-    if (
-        problem.count == 1
-        and targets >= MIN_SHARED_TARGETS
-        and problem.features
-        and not (problem.is_wide or problem.omit)
-    ):
-        table = Table(problem, ridges)
-        errors, train = _validate(table, folds, report)
-        errors = errors.reshape(*problem.batch, len(ridges), targets)
-    elif problem.count and targets:
-        errors = _mean_errors(problem, ridges, folds, report)
-    else:
-        errors = ridges.new_empty(*problem.batch, len(ridges), targets)
-    best = (errors if per_target else errors.nanmean(-1, keepdim=True)).nan_to_num(math.inf, math.inf).argmin(-2)
-    chosen = ridges[best].expand(*problem.batch, targets)
-    if table is None:
-        return ladder.solve(replace(problem, ridge=ridges[best].unsqueeze(-2)), "auto", nan_policy), chosen, errors
+    """The fit of all rows, the ridges chosen for it (B, K), and the mean errors (B, A, K).
 
-    solution = table.solution(problem, train(), best.flatten().expand(targets)).reshaped(*problem.batch)
-    pending = (solution.rank == UNSETTLED).flatten()
-    if pending.any():
-        # Faults are named by their place among all the targets, so those that may have one take all along.
-        if 2 * pending.sum() > targets or not errors.isfinite().all():
-            return ladder.solve(replace(problem, ridge=chosen.unsqueeze(-2)), "auto", nan_policy), chosen, errors
-        rest = replace(problem.with_targets(problem.y[..., pending]), ridge=chosen[..., None, pending])
-        fitted = ladder.solve(rest, "auto", nan_policy)
-        solution.put_targets(pending, fitted)
+    All are NaN for a target that has no finite error.
+    """
+    errors, finite, fit = _arrange(problem, ridges, folds, report)
+    errors = errors.reshape(*problem.batch, len(ridges), problem.targets)
+    scores = errors if per_target else errors.nanmean(-1, keepdim=True)
+    best = (scores if finite else scores.nan_to_num(math.inf, math.inf)).argmin(-2, keepdim=True)
+    problem = replace(problem, ridge=ridges.take(best))
+    chosen = ridges.take(best).squeeze(-2).expand(*problem.batch, problem.targets)
+    # Faults are named by their place among all the targets, so those that may have one take all along.
+    if fit and finite and problem.targets >= MIN_SHARED_TARGETS:
+        solution = _complete(fit(best.flatten().expand(problem.targets)).reshaped(*problem.batch), problem, chosen)
+    else:
+        solution = ladder.solve(problem, "auto", nan_policy)
+    if not finite and (blank := ~errors.isfinite().any(-2)).any():
+        solution = Solution(*(part.contiguous() for part in solution))
+        solution.coef[blank] = solution.intercept[blank] = solution.level[blank] = math.nan
+        solution.rank[blank], chosen = 0, chosen.masked_fill(blank, math.nan)
     return solution, chosen, errors
 
 
-def _mean_errors(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Tensor:
-    """(B, A, K): the weighted mean squared error over all held-out rows; NaN for data that is not finite."""
+def _complete(solution: Solution, problem: Problem, ridges: Tensor) -> Solution:
+    """Fit the targets of finite data that the decomposition has left UNSETTLED."""
+    pending = (solution.rank == UNSETTLED).flatten()
+    if 2 * pending.sum() > problem.targets:
+        return ladder.solve(problem, "auto", "propagate")
+    if pending.any():
+        rest = replace(problem.with_targets(problem.y[..., pending]), ridge=ridges[..., None, pending])
+        solution.put_targets(pending, ladder.solve(rest, "auto", "propagate"))
+    return solution
+
+
+def _arrange(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:
+    """Targets with gaps become problems, and problems that share a design its targets."""
+    shape = *problem.batch, len(ridges), problem.targets
+    if not (problem.count and problem.targets):
+        return Errors(ridges.new_empty(shape), True)
     if problem.omit is Omit.IN_X_OR_Y and problem.targets > 1:
-        errors = _mean_errors(replace(problem, omit=Omit.IN_X), ridges, folds, report).mT.contiguous()
         gaps = problem.y.isnan().any(-2).expand(*problem.batch, -1).flatten().nonzero()[:, 0]
-        apart = _by_chunks(problem.target_by_target().select(gaps), ridges, folds, lambda done: None)
-        errors.view(-1, len(ridges))[gaps] = apart[..., 0]
-        return errors.mT
-    if shared := regrouping.shared_axes(problem):
-        return _as_targets(problem, shared[0], lambda joined: _mean_errors(joined, ridges, folds, report))
-    return _by_chunks(problem, ridges, folds, report).reshape(*problem.batch, len(ridges), problem.targets)
+        if not len(gaps):
+            return _arrange(replace(problem, omit=Omit.IN_X), ridges, folds, report)
+        errors = ridges.new_empty(problem.count * problem.targets, len(ridges))
+        if len(gaps) < len(errors):
+            whole = replace(problem, omit=Omit.IN_X)
+            if problem.y.numel() <= CHUNK:  # a NaN would send its whole problem up the rungs
+                whole.y = problem.y.nan_to_num(0.0, math.inf, -math.inf)
+            errors = _arrange(whole, ridges, folds, report).mean.mT.reshape(errors.shape)
+            report = _ignore
+        errors[gaps] = _by_chunks(problem.target_by_target().select(gaps), ridges, folds, report).mean[..., 0]
+        return Errors(errors.reshape(*problem.batch, problem.targets, len(ridges)).mT, False)
+    if problem.batch and (shared := regrouping.shared_axes(problem)):
+
+        def errors_of(joined: Problem) -> Tensor:
+            return _arrange(joined, ridges, folds, report).mean.reshape(*joined.batch, len(ridges), joined.targets)
+
+        return Errors(_as_targets(problem, shared[0], errors_of), False)
+    return _by_chunks(problem, ridges, folds, report)
+
+
+def _ignore(done: int) -> None:
+    pass
 
 
 def _as_targets(problem: Problem, axis: int, errors_of: Callable[[Problem], Tensor]) -> Tensor:
@@ -93,17 +121,58 @@ def _as_targets(problem: Problem, axis: int, errors_of: Callable[[Problem], Tens
     return errors_of(joined).unflatten(-1, (size, problem.targets)).movedim(-2, axis)
 
 
-def _by_chunks(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Tensor:
+def _by_chunks(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:
     rows, features, targets = problem.rows, problem.features, problem.targets
-    errors = ridges.new_empty(problem.count, len(ridges), targets)
-    for place, part in problem.chunks(2 * (rows + features) * (min(features, max(rows, 128)) + targets + len(ridges))):
-        errors[place] = _validate(Table(part, ridges), folds, report)[0]
-    return errors
+    numbers_each = 2 * (rows + features) * (min(features, max(rows, 128)) + targets + len(ridges))
+    if problem.count == 1 or problem.count * numbers_each <= problem.work_space:
+        return _climb(problem, ridges, folds, report)
+    errors, finite = ridges.new_empty(problem.count, len(ridges), targets), True
+    for place, part in problem.chunks(numbers_each):
+        errors[place], own, _ = _climb(part, ridges, folds, report)
+        finite &= own
+    return Errors(errors, finite)
 
 
-def _validate(table: Table, folds: Sequence[Rows] | None, report: Report) -> tuple[Tensor, Callable[[], Trained]]:
-    """The mean errors (b, A, K), and a function that trains on all rows with what is already at hand."""
-    if table.design.features > table.design.rows and table.design.rows * table.design.features > CHUNK:
+def _climb(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:
+    if not problem.features:
+        return _by_spectrum(problem, ridges, folds, report, careful=True)
+    if fused := _by_kernel(problem, ridges, folds):
+        errors = Errors(*fused)
+        report(problem.count * problem.rows * problem.targets)
+    else:
+        errors = _by_spectrum(problem, ridges, folds, report, careful=False)
+    if errors.finite:
+        return errors
+    if problem.count == 1:
+        return _by_spectrum(problem, ridges, folds, _ignore, careful=True)
+    pending = (~errors.mean.isfinite()).flatten(1).any(1).nonzero()[:, 0]
+    errors.mean[pending], finite, _ = _by_spectrum(problem.select(pending), ridges, folds, _ignore, careful=True)
+    return Errors(errors.mean, finite)
+
+
+def _by_kernel(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None) -> tuple[Tensor, bool] | None:
+    """It takes folds of consecutive rows. Others become such in a copy, if that is small."""
+    edges, indexes = None, [fold for fold in folds or () if isinstance(fold, Tensor)]
+    if indexes:
+        if (
+            problem.on_gpu
+            or problem.count * problem.rows * (problem.features + problem.targets) > MAX_KEPT_CHUNKS * CHUNK
+        ):
+            return None
+        edges, order = [0, *accumulate(map(len, indexes))], torch.cat(indexes)
+        X, y = (problem.take(t).index_select(1, order) for t in (problem.X, problem.y))
+        weights = None if problem.weights is None else problem.take(problem.weights).index_select(1, order)
+        problem = replace(problem, X=X, y=y, weights=weights, batch=(problem.count,), index=None)
+    elif folds:
+        edges = [0, *(fold.stop for fold in folds if isinstance(fold, slice))]
+    return kernels.backend_for(problem).fused_validation(problem, ridges, edges, HELD_OUT_ACCURACY[problem.dtype])
+
+
+def _by_spectrum(
+    problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report, careful: bool
+) -> Errors:
+    table = Table(problem, ridges, careful)
+    if careful and problem.features > problem.rows and problem.rows * problem.features > CHUNK:
         table.rotate()
     design, targets = table.design, table.y.shape[2]
     pieces = [table.pieces(fold) for fold in folds or [slice(0, design.rows)]]
@@ -121,15 +190,22 @@ def _validate(table: Table, folds: Sequence[Rows] | None, report: Report) -> tup
     def done(rows: int) -> None:
         report(design.count * rows * targets)
 
-    if folds:
+    def fit(best: Tensor) -> Solution:
+        return table.solution(problem, train(), best)
+
+    if design.rows - design.intercept <= design.features and not (careful and folds):
+        total = wide_folds.summed_errors(table, folds)
+        done(design.rows)
+    elif folds:
         total = _visit(table, pieces, range(len(pieces)), [], summarise, done)
-    elif design.rows - design.intercept <= design.features:
-        total = _leave_one_out_wide(table, done)
     else:
         total = _leave_one_out(table, pieces[0], train(), done)
     if (weights := design.weights) is None:
-        return total / design.rows, train
-    return (total / weights.sum(1, True)).where((weights != 0).sum(1, True) > 1, math.nan), train
+        mean = total / design.rows
+    else:
+        mean = (total / weights.sum(1, True)).where((weights != 0).sum(1, True) > 1, math.nan)
+    has_fit = problem.count == 1 and problem.features and not problem.is_wide
+    return Errors(mean, math.isfinite(mean.sum()), fit if has_fit else None)
 
 
 def _visit(
@@ -169,12 +245,15 @@ def _leave_one_out(table: Table, pieces: list[Rows], trained: Trained, done: Rep
     for rows in pieces:
         scores, weights = table.scores(rows, trained)
         slack = 1 - weights * (constant + trained.spectrum.filters @ scores.square().mT)
-        flags.append((slack < MIN_SLACK).any(1))
-        gains = (weights.sqrt() / slack).masked_fill_(flags[-1][:, None], 0.0)
+        if (doubt := trained.spectrum.doubt) is None:
+            flags.append((slack < MIN_SLACK).any(1))
+            gains = (weights.sqrt() / slack).masked_fill_(flags[-1][:, None], 0.0)
+        else:
+            gains = (weights.sqrt() / slack).masked_fill_(slack < (doubt / (1 + doubt)).clamp(min=MIN_SLACK), math.nan)
         total = total + table.errors(rows, trained, scores, gains)
         done(scores.shape[1])
     # Leverages add up to at most D + 1, so few rows are flagged. Each round takes one of every problem.
-    flagged = torch.cat(flags, 1)
+    flagged = torch.cat(flags or [total.new_zeros(0, 0, dtype=torch.bool)], 1)
     while flagged.any():
         present, row = flagged.max(1)
         total += _errors_of_row(table, row, table.train(table.summarise(pieces, row.where(present, -1))), present)
@@ -186,28 +265,3 @@ def _errors_of_row(table: Table, row: Tensor, trained: Trained, present: Tensor)
     rows = row.unique()
     scores, weights = table.scores(rows, trained)
     return table.errors(rows, trained, scores, weights.sqrt() * ((rows == row[:, None]) & present[:, None])[:, None])
-
-
-def _leave_one_out_wide(table: Table, done: Report) -> Tensor:
-    """With U complete, both the residual and 1 - h are sums over it of ridge / (s² + ridge). Nothing cancels."""
-    design, rows = table.design, slice(0, table.design.rows)
-    centred, weights = portable.centred_rows(design)
-    root = weights.sqrt()[..., None]
-    complement = torch.eye(design.rows, dtype=root.dtype, device=root.device)[None]
-    if design.intercept:  # a reflection that takes the constant's direction to the first axis
-        mirror = root / centred.weight.sqrt()[:, None, None] + complement[:, :, :1]
-        complement = (complement - mirror * (mirror / mirror[:, :1]).mT)[:, :, 1:]
-    decomposed = table.decompose(centred._replace(factor=complement.mT @ centred.factor))
-    U, squares = complement @ decomposed.left, decomposed.squares
-    # Repeated rows span directions that no ridge shrinks. The other rows' rounding in those must not count.
-    cut = (squares == 0).any(1, keepdim=True)
-    U = U.masked_fill(cut & ((U * cut).norm(dim=2, keepdim=True) < MIN_SHARE), 0.0)
-    least = squares.where(squares > 0, math.inf).amin(2, keepdim=True).nan_to_num(posinf=1.0)
-    filters = (squares + (LEAST_RIDGE * least).maximum(table.ridges[:, None])).reciprocal()
-    gains = (filters @ U.square().mT).reciprocal().masked_fill_(root.mT == 0, 0.0)
-    errors = [
-        table.held_out_errors(U, torch.zeros_like(y), (U * root).mT @ y, filters, gains)
-        for _, y in table.targets(rows, design)
-    ]
-    done(design.rows)
-    return torch.cat(errors, 2)

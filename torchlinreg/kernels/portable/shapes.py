@@ -1,9 +1,24 @@
-"""The primitive behind cross-validation."""
+"""The primitives behind groups, windows, streams and cross-validation."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ...problem import spans
+from ...problem import Problem, spans
+from ...solution import Solution
+
+
+def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> None:
+    return None
+
+
+def fused_validation(problem: Problem, ridges: Tensor, edges: Sequence[int] | None, accuracy: float) -> None:
+    return None
+
+
+def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
+    return left @ right
 
 
 def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float) -> Tensor:
