@@ -1,21 +1,23 @@
 """`fit_groups`: one regression for each label of a long table."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives, prediction, scoring
-from .arguments import to_design, to_problem
-from .inputs import ArrayLike, Names, check_row_indexes, column_names, pick_columns
-from .labels import LabelTable, encode, look_up
+from . import derivatives, kernels, plans, prediction, scoring
+from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
+from .inputs import ArrayLike, Names, check_row_indexes, column_names, pick_columns, to_tensor
+from .labels import LabelTable, as_integers, dense_table, encode, look_up
 from .model import LinearModel
+from .pairing import Pairing
 from .problem import Problem, spans
-from .solution import Solution
+from .solution import Planes, Solution
 from .solvers.ragged import map_groups
-from .transforms import to_numpy
+from .transforms import is_traced, to_numpy
 
 
 class GroupModel(LinearModel):
@@ -41,14 +43,16 @@ class GroupModel(LinearModel):
         if groups is None and not self.batch_shape:
             return super().predict(X)
         check_row_indexes(X=X, groups=groups)
-        X = to_design(pick_columns(X, self.feature_names), self.coef.device)
-        return self._evaluate(*self._table_of(to_problem(X, X.detach()[..., :0])[0], groups))
+        if not isinstance(X, Tensor):
+            X = to_tensor("X", pick_columns(X, self.feature_names), self.coef.device)
+        return self._pair("predictions", X, None, None, groups, "propagate")
 
     def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike = None) -> Tensor:
         """`y - predict(X, groups)`, without the rounding of the prediction."""
         if groups is None and not self.batch_shape:
             return super().residuals(X, y)
-        return self._evaluate(*self._labelled(X, y, groups, None, "propagate"))
+        check_row_indexes(X=X, y=y, groups=groups)
+        return self._pair("residuals", *self._tensors(X, y, None), groups, "propagate")
 
     def mse(
         self,
@@ -62,7 +66,8 @@ class GroupModel(LinearModel):
         """Each group's weighted mean squared error, shaped like `intercept`; NaN for one with no rows here."""
         if groups is None and not self.batch_shape:
             return super().mse(X, y, weights=weights, nan_policy=nan_policy)
-        return self._score(*self._labelled(X, y, groups, weights, nan_policy), nan_policy, r2=False)
+        check_row_indexes(X=X, y=y, groups=groups, weights=weights)
+        return self._pair("mse", *self._tensors(X, y, weights), groups, nan_policy)
 
     def r2(
         self,
@@ -76,7 +81,8 @@ class GroupModel(LinearModel):
         """Each group's R², about its own mean, shaped like `intercept`."""
         if groups is None and not self.batch_shape:
             return super().r2(X, y, weights=weights, nan_policy=nan_policy)
-        return self._score(*self._labelled(X, y, groups, weights, nan_policy), nan_policy, r2=True)
+        check_row_indexes(X=X, y=y, groups=groups, weights=weights)
+        return self._pair("r2", *self._tensors(X, y, weights), groups, nan_policy)
 
     def to_frame(self) -> Any:
         """A DataFrame of the intercept and the slopes, by label. With K targets its columns are (target, term)."""
@@ -104,21 +110,58 @@ class GroupModel(LinearModel):
     def _flat_labels(self) -> np.ndarray:
         return self._table.values[to_numpy(self._label_positions.flatten())]
 
-    def _flat_planes(self) -> prediction.Planes:
-        return prediction.Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in self._planes()))
+    def _flat_planes(self) -> Planes:
+        return Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in self._planes()))
 
-    def _labelled(
-        self, X: ArrayLike, y: ArrayLike, groups: ArrayLike, weights: ArrayLike, nan_policy: str
-    ) -> tuple[Problem, Tensor]:
-        check_row_indexes(X=X, y=y, groups=groups, weights=weights)
-        return self._table_of(self._problem(X, y, weights, nan_policy), groups)
+    @cached_property
+    def _dense_table(self) -> tuple[int, Tensor] | None:
+        return dense_table(self._flat_labels())
 
-    def _table_of(self, problem: Problem, groups: ArrayLike) -> tuple[Problem, Tensor]:
-        """The checked rows, and the position of each row's fit."""
+    def _pair(
+        self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, groups: ArrayLike, nan_policy: str
+    ) -> Tensor:
+        """`LinearModel._apply`, with each row's own fit."""
+
+        def checked() -> Problem:
+            if y is None:
+                problem = to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
+            else:
+                problem = self._problem(X, y, weights, nan_policy)
+            _refuse_batch(problem)
+            return replace(problem, dtype=self._line_up(problem)[0].dtype)
+
+        def by_kernel(labels: Tensor, lowest: int, table: Tensor) -> Tensor | None:
+            def plan() -> plans.Plan | None:
+                problem, planes = checked(), self._planes()
+                if kind not in scoring.SCORES:
+                    prediction.check_size(problem, planes)
+                if labels.shape != (problem.rows,) or len(self.batch_shape) != 1:
+                    return None
+                pairing = Pairing(self._counts, self._many_targets, lowest)
+                return kernels.backend_for(problem).plan_pairs(problem, planes, pairing, kind)
+
+            tensors = X, y, weights, self.coef, self._centre, self._level, self._counts, labels, table
+            return plans.run(tensors, ("groups", kind, lowest, nan_policy), plan)
+
+        check_choice("nan_policy", nan_policy, NAN_POLICIES)
         if groups is None:
             raise TypeError("groups is missing; pass the label of each row, or pick one group's model, as in model[0]")
-        _refuse_batch(problem)
-        dtype = self._line_up(problem)[0].dtype
+        if not is_traced() and (labels := as_integers(groups)) is not None and self._dense_table:
+            if (result := by_kernel(labels, *self._dense_table)) is not None:
+                return result
+        problem = checked()
+        codes, positions = self._look_up(groups, problem)
+        if (result := by_kernel(codes, 0, positions)) is not None:
+            return result
+        fits = positions.index_select(0, codes)
+        return (
+            self._score(problem, fits, nan_policy, kind == "r2")
+            if kind in scoring.SCORES
+            else self._evaluate(problem, fits)
+        )
+
+    def _look_up(self, groups: ArrayLike, problem: Problem) -> tuple[Tensor, Tensor]:
+        """A number for each row's label, and the position of the fit for each number."""
         labels, codes = encode("groups", groups, problem.rows, problem.device)
         positions = look_up(labels, self._flat_labels())
         if len(unknown := labels[positions < 0]):
@@ -127,15 +170,15 @@ class GroupModel(LinearModel):
                 f"groups holds {len(unknown)} unknown label(s) that the model has no fit for, first {shown}; "
                 "keep only the rows whose label is in model.labels"
             )
-        return replace(problem, dtype=dtype), torch.from_numpy(positions).to(codes.device).index_select(0, codes)
+        return codes.contiguous(), torch.from_numpy(positions).to(codes.device)
 
     def _evaluate(self, problem: Problem, fits: Tensor) -> Tensor:
-        """Each row is a problem of its own, with a copy of its group's planes."""
+        """In torch, each row is a problem of its own, with a copy of its group's planes."""
         planes, results = self._flat_planes(), []
         numbers_each = 0 if prediction.is_recorded(problem, planes) else 4 * sum(t.shape[1:].numel() for t in planes)
         for rows in list(spans(problem.rows, numbers_each)) or [slice(0)]:
             X, y = problem.X[rows, None], problem.y[rows, None]
-            own = prediction.Planes(*(t.index_select(0, fits[rows]) for t in planes))
+            own = Planes(*(t.index_select(0, fits[rows]) for t in planes))
             results.append(prediction.evaluate(replace(problem, X=X, y=y, batch=(len(X),), rows=1), own)[:, 0])
         return self._like_y(torch.cat(results))
 
@@ -143,7 +186,7 @@ class GroupModel(LinearModel):
         planes = self._flat_planes()
 
         def score(batch: Problem, members: Tensor) -> Tensor:
-            return scoring.score(batch, prediction.Planes(*(t[members] for t in planes)), nan_policy, r2)
+            return scoring.score(batch, Planes(*(t[members] for t in planes)), nan_policy, r2)
 
         scores, places = map_groups(
             problem, fits, len(planes.coef), nan_policy, prediction.is_recorded(problem, planes), score

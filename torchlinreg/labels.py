@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .inputs import ArrayLike, is_pandas
+from .inputs import ArrayLike, is_pandas, to_tensor
 from .transforms import to_numpy
 
 # Integers are counted instead of sorted if they span at most this many values for each row.
 MAX_SPAN_PER_ROW = 4
+# A model may keep a table of this many entries (1 MB) to look its labels up, however few they are.
+MAX_FREE_SPAN = 2**17
 
 
 class Encoded(NamedTuple):
@@ -44,6 +46,32 @@ def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Enco
     except TypeError as error:
         raise TypeError(f"{name} holds labels that cannot be sorted ({error}); give them all one type") from error
     return Encoded(labels, torch.from_numpy(codes).to(device))
+
+
+def as_integers(value: ArrayLike) -> Tensor | None:
+    """Labels that plainly are integers, as contiguous int64."""
+    if not isinstance(value, Tensor):
+        array = value.to_numpy() if is_pandas(value, "Series", "Index") and isinstance(value.dtype, np.dtype) else value
+        if type(array) is not np.ndarray or array.dtype.kind not in "iu" or not np.can_cast(array.dtype, np.int64):
+            return None
+        return to_tensor("labels", array.astype(np.int64, order="C", copy=False))
+    if value.dtype is not torch.int64:
+        if value.is_floating_point() or value.is_complex() or value.dtype in (torch.bool, torch.uint64):
+            return None
+        value = value.long()
+    return value.contiguous()
+
+
+def dense_table(known: np.ndarray) -> tuple[int, Tensor] | None:
+    """For integers that lie close together: the lowest, and from there on each one's position in `known`, or -1."""
+    if known.dtype != np.int64 or not len(known):
+        return None
+    lowest, highest = int(known.min()), int(known.max())
+    if highest - lowest >= max(MAX_SPAN_PER_ROW * len(known), MAX_FREE_SPAN):
+        return None
+    table = np.full(highest - lowest + 1, -1, np.int64)
+    table[known[::-1] - lowest] = np.arange(len(known))[::-1]  # of repeated labels, the first
+    return lowest, torch.from_numpy(table)
 
 
 def look_up(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import derivatives, prediction
-from .arguments import broadcast_batches, to_design, to_problem, with_batch_dims
+from . import derivatives, kernels, plans, prediction, scoring
+from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
 from .faults import raise_first_fault
-from .inputs import ArrayLike, Names, column_names, pick_columns
+from .inputs import ArrayLike, Names, column_names, pick_columns, to_tensor
+from .memory import check_room
 from .model import LinearModel
+from .pairing import Pairing
 from .problem import Omit, Problem
-from .solution import Solution
+from .solution import Planes, Solution
 from .solvers import windows
 
 
@@ -36,24 +38,25 @@ class RollingModel(LinearModel):
 
     def predict(self, X: ArrayLike, lag: int = 0) -> Tensor:
         """Row t of `X` (B, N, D) by entry t - `lag`, as (B, N) or (B, N, K). `lag=1` is out of sample."""
-        X = to_design(pick_columns(X, self.feature_names), self.coef.device)
-        return self._like_y(self._evaluate(to_problem(X, X.detach()[..., :0])[0], lag))
+        if not isinstance(X, Tensor):
+            X = to_tensor("X", pick_columns(X, self.feature_names), self.coef.device)
+        return self._pair("predictions", X, None, None, lag, "propagate")
 
     def residuals(self, X: ArrayLike, y: ArrayLike, lag: int = 0) -> Tensor:
         """`y - predict(X, lag)`, without the rounding of the prediction."""
-        return self._like_y(self._evaluate(self._problem(X, y, None, "propagate"), lag))
+        return self._pair("residuals", *self._tensors(X, y, None), lag, "propagate")
 
     def mse(
         self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """Each series' weighted mean squared residual, (B,) or (B, K), over the rows whose entry had enough rows."""
-        return self._like_y(self._score(self._problem(X, y, weights, nan_policy), lag, nan_policy, r2=False))
+        return self._pair("mse", *self._tensors(X, y, weights), lag, nan_policy)
 
     def r2(
         self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """`1 - mse / (the weighted variance of y)` over the same rows."""
-        return self._like_y(self._score(self._problem(X, y, weights, nan_policy), lag, nan_policy, r2=True))
+        return self._pair("r2", *self._tensors(X, y, weights), lag, nan_policy)
 
     def __getitem__(self, index: Any) -> Any:
         picked = super().__getitem__(index)
@@ -68,23 +71,49 @@ class RollingModel(LinearModel):
         super().__setstate__(state)
         self.min_rows = state["min_rows"]
 
-    def _evaluate(self, series: Problem, lag: int) -> Tensor:
-        """Each row is a problem of its own."""
-        lag, rows = min(_to_count("lag", lag, 0), series.rows), self.batch_shape[-1]
-        if series.rows != rows:
+    def _pair(
+        self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, lag: int, nan_policy: str
+    ) -> Tensor:
+        """`LinearModel._apply`, with each row's own fit."""
+
+        def plan() -> plans.Plan | None:
+            series, planes = self._series(X, y, weights, nan_policy)
+            counts = self._counts[(None,) * (planes.coef.ndim - self._counts.ndim)]
+            pairing = Pairing(counts, self._many_targets, lag=lag, min_rows=max(self.min_rows, 1))
+            return kernels.backend_for(series).plan_pairs(series, planes, pairing, kind)
+
+        check_choice("nan_policy", nan_policy, NAN_POLICIES)
+        lag, tensors = _to_count("lag", lag, 0), (X, y, weights, self.coef, self._centre, self._level, self._counts)
+        if (result := plans.run(tensors, ("windows", kind, lag, self.min_rows, nan_policy), plan)) is not None:
+            return result
+        series, planes = self._series(X, y, weights, nan_policy)
+        if kind in scoring.SCORES:
+            return self._like_y(self._score(series, planes, lag, nan_policy, r2=kind == "r2"))
+        return self._like_y(_evaluate(series, planes, lag))
+
+    def _series(self, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> tuple[Problem, Planes]:
+        """The checked data and the planes, with the same batch dimensions before that of time."""
+        if y is None:
+            series = to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
+        else:
+            series = self._problem(X, y, weights, nan_policy)
+        if series.rows != self.batch_shape[-1]:
             raise ValueError(
-                f"X has {series.rows} rows, but the model has an entry for each of {rows}; "
+                f"X has {series.rows} rows, but the model has an entry for each of {self.batch_shape[-1]}; "
                 "pass the whole series, or predict new rows with the last fit, model[..., -1]"
             )
-        batch = broadcast_batches(X=series.X, y=series.y, model=self._level[..., :0, 0])
-        X, y = (with_batch_dims(t, batch)[..., lag:, None, :] for t in (series.X, series.y))
-        each = replace(series, X=X, y=y, weights=None, omit=Omit.NOWHERE, rows=1)
-        earlier = self[(None,) * (len(batch) + 1 - len(self.batch_shape)) + (..., slice(rows - lag))]
-        values = prediction.evaluate(*earlier._line_up(each)).squeeze(-2)
-        return torch.nn.functional.pad(values, (0, 0, lag, 0), value=math.nan) if lag else values
+        series, like = self._without_time()._line_up(series)
+        prediction.check_size(series, like)
+        return series, Planes(*(t[(None,) * (like.coef.ndim + 1 - t.ndim)] for t in self._planes()))
 
-    def _score(self, series: Problem, lag: int, nan_policy: str, r2: bool) -> Tensor:
-        residuals = self._evaluate(replace(series, dtype=torch.float64), lag)
+    def _without_time(self) -> LinearModel:
+        """A model of the right shape for one time, with no numbers behind it."""
+        axis = len(self.batch_shape) - 1
+        leaves = (t.new_empty(()).expand(t.shape[:axis] + t.shape[axis + 1 :]) for t in self._leaves())
+        return LinearModel._from_leaves(leaves, (self.feature_names,))
+
+    def _score(self, series: Problem, planes: Planes, lag: int, nan_policy: str, r2: bool) -> Tensor:
+        residuals = _evaluate(replace(series, dtype=torch.float64), planes, lag)
         _check_values(series, nan_policy)
         lag, y = min(lag, series.rows), series.y.double().expand_as(residuals)
         counted = self._counts[..., : series.rows - lag, :, 1] >= max(self.min_rows, 1)
@@ -103,7 +132,16 @@ class RollingModel(LinearModel):
             divisor = (weights * (y - mean.unsqueeze(-2)).square()).sum(-2)
             defined = defined & (divisor != 0)
         ratio = (error / divisor.where(defined, 1.0)).where(defined, math.nan)
-        return (1 - ratio if r2 else ratio).to(torch.promote_types(series.dtype, self.coef.dtype))
+        return (1 - ratio if r2 else ratio).to(series.dtype)
+
+
+def _evaluate(series: Problem, planes: Planes, lag: int) -> Tensor:
+    """In torch, each row is a problem of its own."""
+    lag = min(lag, series.rows)
+    X, y = (t[..., lag:, None, :] for t in (series.X, series.y))
+    each = replace(series, X=X, y=y, weights=None, omit=Omit.NOWHERE, batch=(*series.batch, series.rows - lag), rows=1)
+    values = prediction.evaluate(each, Planes(*(t[..., : series.rows - lag, :, :] for t in planes))).squeeze(-2)
+    return torch.nn.functional.pad(values, (0, 0, lag, 0), value=math.nan) if lag else values
 
 
 def fit_rolling(
@@ -150,6 +188,18 @@ def fit_rolling(
     min_rows = _to_count("min_rows", min_rows, 0)
     if window and min_rows > window:
         raise ValueError(f"min_rows is {min_rows}, but a window has only {window} rows; pass at most that")
+    size = (
+        problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
+        + problem.features * problem.dtype.itemsize
+    )
+    check_room(
+        "the model",
+        problem.count * problem.rows * size,
+        problem.device,
+        X=problem.X,
+        y=problem.y,
+        weights=problem.weights,
+    )
     _check_values(problem, nan_policy)
 
     apart = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
@@ -164,7 +214,7 @@ def fit_rolling(
 
 
 def _to_count(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+    if type(value) is not int and (not isinstance(value, numbers.Integral) or isinstance(value, bool)):
         raise TypeError(f"{name} must be a whole number of rows, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
@@ -175,9 +225,14 @@ def _check_values(problem: Problem, nan_policy: str) -> None:
     """A NaN result is ordinary here, so the data is looked at instead. Finite sums clear it at once."""
     total = torch.nansum if problem.omit else torch.sum
     data = (problem.X, problem.y) if nan_policy != "propagate" else ()
-    clean = all(total(t.detach()).isfinite() for t in data if t.is_floating_point())
+    # Sums in half precision would overflow.
+    clean = all(
+        math.isfinite(total(t.detach(), dtype=None if t.itemsize > 2 else torch.float32))
+        for t in data
+        if t.is_floating_point()
+    )
     if (weights := problem.weights) is not None and weights.dtype.is_signed and weights.numel():
-        clean = clean and bool(weights.min() >= 0) and bool(weights.max() < math.inf)
+        clean = clean and all(0 <= bound.item() < math.inf for bound in weights.aminmax())
     if not clean:
         raise_first_fault(problem, torch.ones(problem.count, 1, dtype=torch.bool), nan_policy, certain=False)
 

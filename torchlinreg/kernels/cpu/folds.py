@@ -110,7 +110,7 @@ def invert(folds: Folds, work: Vectors, ridges: int) -> None:
                     out[place], out[place + 1] = pair[0], pair[1]
 
 
-@register_jitable(inline="always")
+@register_jitable(forceinline=True)
 def _products(pairs: Any, spacing: int, rows: Any, step: int, length: int) -> Any:
     """Four vectors of rows times each of two lines, whose entries come in `pairs`."""
     a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(0.0)

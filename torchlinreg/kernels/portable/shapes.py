@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...pairing import Pairing
 from ...problem import Problem, spans
-from ...solution import Solution
+from ...solution import Planes, Solution
 
 
 def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> None:
@@ -33,3 +34,15 @@ def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, ga
         fitted = (scores @ filtered.flatten(2)).unflatten(2, filtered.shape[2:])
         errors.append(fitted.sub_(y[:, :, None]).mul_(gains[:, ridges].mT[..., None]).square_().sum(1))
     return torch.cat(errors, 1)
+
+
+def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
+    return None
+
+
+def counting_sort(codes, groups):
+    return None
+
+
+def packed_sums(problem, x):
+    return None

@@ -1,0 +1,99 @@
+"""Launch the kernel for the predictions, residuals and scores of groups and windows."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from .... import threads
+from ....devices import CPU
+from ....pairing import Pairing
+from ....problem import Problem
+from ....solution import Planes
+from ... import routing
+from .. import evaluation_job
+from ..copying import copy_for
+from ..job import round_up
+from ..schedule import Launch, new_doubles, task_size
+from ..simd import LANES
+from .describe import batch_steps, joined_axes
+
+# The numbers of a tile (16 KB).
+TILE_NUMBERS = 2048
+
+
+def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> "PairsPlan | None":
+    coef, centre, level = planes
+    adjacent = all(t.stride(-1) == 1 or t.shape[-1] == 1 for t in (*planes, pairing.counts))
+    if not (adjacent and coef.dtype == centre.dtype == level.dtype and problem.count * problem.rows * coef.numel()):
+        return None
+    return PairsPlan(problem, planes, pairing, kind)
+
+
+class PairsPlan:
+    """The launches for tensors that have the dtypes, shapes and strides of these."""
+
+    def __init__(self, problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
+        from .. import pairs
+
+        (fits, targets, features), count = planes.coef.shape[-3:], problem.count
+        self.scoring, self.dtype, grouped = kind in ("mse", "r2"), problem.dtype, pairing.lowest is not None
+        by_problem = (fits,) * grouped if self.scoring else (problem.rows,)
+        self.shape = (*problem.batch, *by_problem, *[targets] * pairing.many_targets)
+        self.job = job = pairs.PairsRecord(kind=getattr(evaluation_job, kind.upper()), omit=problem.omit)
+        job.features, job.targets, job.rows, job.slots = features, targets, problem.rows, fits if grouped else count
+        job.lag, job.min_rows, job.lowest = min(pairing.lag, problem.rows), pairing.min_rows, pairing.lowest or 0
+
+        data, model = (problem.X, problem.y, problem.weights), (*planes, pairing.counts)
+        for name, tensor in zip(pairs.OPERANDS, (*data, *model), strict=True):
+            if tensor is not None:
+                axes = (-2, -1) if name in pairs.OPERANDS[: len(data)] else (-3, -2)
+                for field, axis in zip(("row", "column"), axes, strict=True):
+                    setattr(job, f"{name}_{field}", tensor.stride(axis) * tensor.itemsize * (tensor.shape[axis] > 1))
+        steps = [number for axis in joined_axes(batch_steps(problem.batch, (*data, *model))) for number in axis]
+        self.axes = (ctypes.c_int64 * len(steps))(*steps)
+        job.axes, job.axis_count = ctypes.addressof(self.axes), len(steps) // (1 + pairs.OPERAND_COUNT)
+        job.copy_x, job.copy_y, job.copy_weights = (0 if t is None else copy_for(t.dtype).address for t in data)
+        job.copy_out, job.out_item = copy_for(torch.float64, problem.dtype).address, problem.dtype.itemsize
+        job.find_rises = pairs.rises_for(planes.coef.dtype).address
+
+        job.tile_rows = round_up(TILE_NUMBERS // (features + 3 * targets + 2) or 1, LANES)
+        size = LANES * 2
+        for name, numbers in dict(x=features, fits=1, weights=1, y=targets, rise=targets, base=targets).items():
+            setattr(job, f"at_{name}", size)
+            size += job.tile_rows * numbers
+
+        cost = problem.rows * (features // 2 + targets * (10 + features // 2))
+        tasks = min(4 * threads.available(), cost * count // routing.THREAD_COST)
+        segments = max(1, -(-tasks // count), 10 * cost // routing.SLICE_COST)
+        if self.scoring and grouped:  # each segment has tallies for all the groups
+            segments = max(1, min(segments, problem.rows // (4 * fits)))
+        job.segment_rows = round_up(-(-problem.rows // segments), LANES)
+        job.segments = -(-problem.rows // job.segment_rows)
+        job.items, cost = count * job.segments, cost // job.segments + 500
+        job.task_size = task_size(job.items, cost) if tasks > 1 else job.items
+        self.launch = Launch("pairs.pair_rows", -(-job.items // job.task_size), cost * job.task_size, size)
+        self.finish, self.tallies = (
+            Launch("pairs.finish_tallies", 1, 1, 0),
+            job.segments * job.slots * targets * pairs.TALLY,
+        )
+
+    def __call__(
+        self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor,
+        counts: Tensor, labels: Tensor | None = None, table: Tensor | None = None,
+    ) -> Tensor | None:  # fmt: skip
+        job = type(self.job).from_buffer_copy(self.job)
+        out = torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        job.x, job.out, job.counts = X.data_ptr(), out.data_ptr(), counts.data_ptr()
+        job.coef, job.centre, job.level = coef.data_ptr(), centre.data_ptr(), level.data_ptr()
+        if y is not None:
+            job.y, job.weights = y.data_ptr(), 0 if weights is None else weights.data_ptr()
+        if labels is not None and table is not None:
+            job.labels, job.table, job.table_size = labels.data_ptr(), table.data_ptr(), table.shape[0]
+        if self.scoring:
+            tallies = new_doubles(self.tallies)
+            job.tallies = tallies.data_ptr()
+        self.launch(job)
+        if self.scoring:
+            self.finish(job)
+        return None if job.declined else out

@@ -1,0 +1,194 @@
+"""The kernel that takes each row with a fit of its own, for the models of groups and of windows.
+
+An item is one segment of the rows of one series; a table of groups is one series. For a score, each
+segment keeps a tally for each target of each slot, which is a group or a series.
+"""
+
+import ctypes
+import math
+from functools import cache
+from typing import Annotated, Any
+
+import torch
+from numba.extending import register_jitable
+
+from .copying import reader_for
+from .evaluation_job import MSE, R2, RESIDUALS
+from .job import integer_fields, record_type
+from .simd import LANES, Doubles, Vectors, address_of, doubles, integers, singles, splat, sum_lanes
+from .stage import call_at, stage, variant_name
+
+OPERANDS = "x", "y", "weights", "coef", "centre", "level", "counts"
+X, Y, WEIGHTS, COEF, CENTRE, LEVEL, COUNTS, OPERAND_COUNT = range(8)
+# A tally: of y it has an anchor from the heavier rows, the mean less that, and the squares about the mean.
+WEIGHT, ERRORS, ANCHOR, MEAN, SPREAD, TALLY = range(6)
+
+
+class PairsRecord(ctypes.Structure):
+    """Steps are in bytes: from one row or fit to the next, and from one column of X or target to the next.
+
+    `axes` points to the size and the operands' steps of each batch dimension, innermost first. With
+    `labels`, a row's fit is `table[label - lowest]`; else it is the row's own number less `lag`.
+    `declined` is set for an unknown label, and for a score of data that is not finite.
+    """
+
+    _fields_ = integer_fields(
+        f"{' '.join(OPERANDS)} {' '.join(f'{name}_row {name}_column' for name in OPERANDS)} axes axis_count "
+        "kind omit features targets rows lag min_rows labels lowest table table_size "
+        "find_rises copy_x copy_y copy_weights copy_out out out_item declined "
+        "tile_rows segments segment_rows items task_size slots tallies "
+        # The work space, in doubles. It starts with the addresses of the operands for the current series.
+        "at_x at_fits at_weights at_y at_rise at_base"
+    )
+
+
+Pairs = Annotated[Any, record_type(PairsRecord)]
+
+
+@cache
+def rises_for(dtype: torch.dtype) -> Any:
+    read, item = reader_for(dtype), dtype.itemsize
+    numbers = singles if dtype is torch.float32 else doubles
+
+    def find_rises(job: Pairs, work: Doubles, rows: int) -> None:
+        """A prediction is rise + base. It is NaN for a row with no fit."""
+        bases, fits, features, targets = integers(work), integers(work + job.at_fits), job.features, job.targets
+        tile, rise, base, last = work + job.at_x, work + job.at_rise, work + job.at_base, (features - 1) // LANES
+        coefs, centres, levels, left = bases[COEF], bases[CENTRE], bases[LEVEL], features - last * LANES
+        steps = job.coef_row, job.centre_row, job.level_row
+        for k in range(targets):
+            for n in range(rows):
+                fit, x, total = max(fits[n], 0), address_of(tile + n * features), splat(-0.0)
+                coef, centre, level = coefs + fit * steps[0], centres + fit * steps[1], levels + fit * steps[2]
+                for v in range(last):
+                    step = v * LANES * item
+                    total += (_read_doubles(x + 8 * LANES * v, LANES) - read(centre + step, LANES)) * read(
+                        coef + step, LANES
+                    )
+                step = last * LANES * item
+                total += (_read_doubles(x + 8 * LANES * last, left) - read(centre + step, left)) * read(
+                    coef + step, left
+                )
+                rise[n * targets + k] = sum_lanes(total) + numbers(level)[1] if fits[n] >= 0 else math.nan
+                base[n * targets + k] = numbers(level)[0]
+            coefs, centres, levels = coefs + job.coef_column, centres + job.centre_column, levels + job.level_column
+
+    return stage(find_rises, variant_name(dtype))
+
+
+_read_doubles = reader_for(torch.float64)
+
+
+@register_jitable(forceinline=True)
+def _add_spread(tally: Any, weight: float, anchor: float, mean: float, spread: float) -> None:
+    """As `scores.join` does for vectors."""
+    gap, share = (anchor - tally[ANCHOR]) + (mean - tally[MEAN]), 1.0 / (tally[WEIGHT] + weight)
+    tally[SPREAD] += spread + tally[WEIGHT] * share * weight * gap * gap
+    if weight > tally[WEIGHT]:
+        tally[ANCHOR], tally[MEAN] = anchor, mean - tally[WEIGHT] * share * gap
+    else:
+        tally[MEAN] += weight * share * gap
+
+
+@stage
+def is_dropped(job: Pairs, x: Doubles, y: float) -> bool:
+    """Whether a row is omitted. If it is not, and not finite either, the job is declined."""
+    gap, finite = y != y, abs(y) < math.inf
+    for c in range(job.features):
+        gap, finite = gap or x[c] != x[c], finite and abs(x[c]) < math.inf
+    if not finite and not (gap and job.omit):
+        job.declined = 1
+    return not finite
+
+
+@stage
+def add_rows(job: Pairs, work: Doubles, rows: int, tallies: Doubles) -> None:
+    fits, weights, ys = integers(work + job.at_fits), work + job.at_weights, work + job.at_y
+    rise, base, counts = work + job.at_rise, work + job.at_base, integers(work)[COUNTS]
+    targets, weighted, least, with_spread = job.targets, job.weights != 0, job.min_rows, job.kind == R2
+    slot_step = TALLY * targets if job.labels else 0
+    for n in range(rows):
+        weight = weights[n] if weighted else 1.0
+        if not 0.0 <= weight < math.inf:
+            job.declined = 1
+        for k in range(targets if weight > 0.0 else 0):
+            y, tally = ys[n * targets + k], tallies + (fits[n] * slot_step + k * TALLY)
+            square = ((y - base[n * targets + k]) - rise[n * targets + k]) ** 2
+            if not square < math.inf:
+                if is_dropped(job, work + (job.at_x + n * job.features), y) or fits[n] < 0:
+                    continue
+                if least and integers(counts + fits[n] * job.counts_row + k * job.counts_column)[1] < least:
+                    continue
+                if square == math.inf:
+                    job.declined = 1
+            if with_spread:
+                _add_spread(tally, weight, y, 0.0, 0.0)
+            tally[WEIGHT], tally[ERRORS] = tally[WEIGHT] + weight, tally[ERRORS] + weight * square
+
+
+@stage
+def load_rows(job: Pairs, work: Doubles, row: int, rows: int) -> None:
+    """Fill the tile with the rows' fits and their data."""
+    bases, fits, labels, table = integers(work), integers(work + job.at_fits), integers(job.labels), integers(job.table)
+    lowest, highest, lag = job.lowest, job.lowest + (job.table_size - 1), job.lag
+    for n in range(rows if job.labels else 0):
+        fits[n] = table[labels[row + n] - lowest] if lowest <= labels[row + n] <= highest else -1
+        if fits[n] < 0:
+            job.declined = 1
+    for n in range(0 if job.labels else rows):
+        fits[n] = row + n - lag
+    x, y, weights = bases[X] + row * job.x_row, bases[Y] + row * job.y_row, bases[WEIGHTS] + row * job.weights_row
+    call_at(job.copy_x, (x, job.x_row, job.x_column, address_of(work + job.at_x), 8 * job.features, rows, job.features))
+    if job.y:
+        call_at(
+            job.copy_y, (y, job.y_row, job.y_column, address_of(work + job.at_y), 8 * job.targets, rows, job.targets)
+        )
+    if job.weights:
+        call_at(job.copy_weights, (weights, 0, job.weights_row, address_of(work + job.at_weights), 0, 1, rows))
+
+
+@stage
+def pair_rows(job: Pairs, work: Doubles, task: int, fresh: bool) -> None:
+    """A task is `task_size` consecutive items."""
+    bases, rise, base, y = integers(work), work + job.at_rise, work + job.at_base, work + job.at_y
+    for item in range(task * job.task_size, min((task + 1) * job.task_size, job.items)):
+        series, segment = divmod(item, job.segments)
+        rest, axes = series, integers(job.axes)
+        for operand in range(OPERAND_COUNT):
+            bases[operand] = integers(job)[operand]
+        for axis in range(job.axis_count):
+            rest, i = divmod(rest, axes[axis * (1 + OPERAND_COUNT)])
+            for operand in range(OPERAND_COUNT):
+                bases[operand] += i * axes[axis * (1 + OPERAND_COUNT) + 1 + operand]
+        tallies = doubles(job.tallies) + (segment * job.slots + series) * job.targets * TALLY
+        for i in range(0 if job.kind < MSE else job.targets * TALLY * (job.slots if job.labels else 1)):
+            tallies[i] = 0.0
+        stop = min((segment + 1) * job.segment_rows, job.rows)
+        for row in range(segment * job.segment_rows, stop, job.tile_rows):
+            rows = min(job.tile_rows, stop - row)
+            load_rows(job, work, row, rows)
+            call_at(job.find_rises, (job, work, rows))
+            if job.kind >= MSE:
+                add_rows(job, work, rows, tallies)
+                continue
+            residuals, out = job.kind == RESIDUALS, job.out + (series * job.rows + row) * job.targets * job.out_item
+            for i in range(rows * job.targets):
+                rise[i] = (y[i] - base[i]) - rise[i] if residuals else rise[i] + base[i]
+            call_at(job.copy_out, (address_of(rise), 0, 8, out, 0, 1, rows * job.targets))
+
+
+@stage
+def finish_tallies(job: Pairs, unused: Vectors, task: int, fresh: bool) -> None:
+    """Join the segments. Without any weight, or for R² of a constant, the score is NaN."""
+    count = job.slots * job.targets
+    for i in range(count):
+        tally = doubles(job.tallies) + i * TALLY
+        for segment in range(1, job.segments):
+            other = tally + segment * count * TALLY
+            if other[WEIGHT] > 0.0:
+                _add_spread(tally, other[WEIGHT], other[ANCHOR], other[MEAN], other[SPREAD])
+                tally[WEIGHT], tally[ERRORS] = tally[WEIGHT] + other[WEIGHT], tally[ERRORS] + other[ERRORS]
+        divisor = tally[SPREAD] if job.kind == R2 else tally[WEIGHT]
+        ratio = tally[ERRORS] / divisor if divisor != 0.0 else math.nan
+        doubles(job.tallies)[i] = 1.0 - ratio if job.kind == R2 else ratio
+    call_at(job.copy_out, (job.tallies, 0, 8, job.out, 0, 1, count))
