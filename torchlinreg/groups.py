@@ -1,5 +1,6 @@
 """`fit_groups`: one regression for each label of a long table."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,9 @@ from . import derivatives, kernels, plans, prediction, scoring
 from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
 from .inputs import ArrayLike, Names, check_row_indexes, column_names, pick_columns, to_tensor
 from .labels import LabelTable, as_integers, dense_table, encode, look_up
+from .membership import Pairing
+from .memory import check_room
 from .model import LinearModel
-from .pairing import Pairing
 from .problem import Problem, spans
 from .solution import Planes, Solution
 from .solvers.ragged import map_groups
@@ -191,7 +193,7 @@ class GroupModel(LinearModel):
         scores, places = map_groups(
             problem, fits, len(planes.coef), nan_policy, prediction.is_recorded(problem, planes), score
         )
-        return torch.cat(scores)[places].reshape(self.intercept.shape)
+        return _in_order(scores, places).reshape(self.intercept.shape)
 
 
 def fit_groups(
@@ -228,22 +230,37 @@ def fit_groups(
         tensor([5., 3.])
     """
     check_row_indexes(X=X, y=y, groups=groups, weights=weights)
-    problem, many_targets = to_problem(X, y, weights, 0.0, intercept, nan_policy)
+    number = isinstance(ridge, float)  # any other ridge is checked once the groups are known
+    problem, many_targets = to_problem(X, y, weights, ridge if number else 0.0, intercept, nan_policy)
     _refuse_batch(problem)
     labels, codes = encode("groups", groups, problem.rows, problem.device)
-    by_group = problem.X.expand(len(labels), -1, -1), problem.y.expand(len(labels), -1, -1)
-    problem.ridge = to_problem(*by_group, ridge=ridge)[0].ridge
+    if not number:
+        by_group = problem.X.expand(len(labels), -1, -1), problem.y.expand(len(labels), -1, -1)
+        problem.ridge = to_problem(*by_group, ridge=ridge)[0].ridge
     if isinstance(problem.ridge, Tensor) and len(problem.ridge) not in (1, len(labels)):
         raise ValueError(f"ridge has {len(problem.ridge)} values, but groups has one label; pass a number")
+    check_room(
+        f"the model of {len(labels):,} groups",
+        len(labels) * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16),
+        problem.device,
+        X=problem.X,
+        y=problem.y,
+    )
 
     def solve(batch: Problem, _: Tensor) -> Solution:
         return derivatives.solve(batch, "auto", nan_policy)
 
-    parts, places = map_groups(problem, codes, len(labels), nan_policy, derivatives.is_recording(problem), solve)
-    centres = max(part.centre.shape[1] for part in parts)
-    parts = [part._replace(centre=part.centre.expand(-1, centres, -1)) for part in parts]
-    solution = Solution(*(torch.cat(fields).index_select(0, places) for fields in zip(*parts, strict=True)))
+    recorded = derivatives.is_recording(problem) or is_traced()
+    parts, places = map_groups(problem, codes, len(labels), nan_policy, recorded, solve)
+    if any(part.centre.shape[1] > 1 for part in parts):
+        parts = [part._replace(centre=part.centre.expand_as(part.coef)) for part in parts]
+    solution = Solution(*(_in_order(fields, places) for fields in zip(*parts, strict=True)))
     return GroupModel(solution, many_targets, column_names(X), labels)
+
+
+def _in_order(parts: Sequence[Tensor], places: Tensor | None) -> Tensor:
+    joined = torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+    return joined if places is None else joined.index_select(0, places)
 
 
 def _refuse_batch(problem: Problem) -> None:

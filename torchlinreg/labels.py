@@ -23,9 +23,9 @@ class Encoded(NamedTuple):
 
 def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Encoded:
     """Integers, strings, dates or categories. Ordered categories keep their order."""
-    if isinstance(value, Tensor) and not (value.is_floating_point() or value.dtype in (torch.bool, torch.uint64)):
-        _check_shape(name, tuple(value.shape), rows)
-        return _encode_integers(value.to(device, torch.int64))
+    if (integers := as_integers(value)) is not None:
+        _check_shape(name, tuple(integers.shape), rows)
+        return _encode_integers(integers.to(device))
     if is_pandas(value, "Series", "Index", "Categorical") and not isinstance(value.dtype, np.dtype):
         # Categories, and pandas' own types of text, zoned times and nullable numbers.
         return _encode_categories(name, sys.modules["pandas"].Categorical(value), rows, device)
@@ -36,10 +36,10 @@ def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Enco
     if array.dtype.kind in "iu" and np.can_cast(array.dtype, np.int64):
         return _encode_integers(torch.from_numpy(np.require(array, np.int64, ["C", "W"])).to(device))
     try:
-        if array.dtype.kind == "O" and (pandas := sys.modules.get("pandas")):  # it hashes, where NumPy sorts
+        if array.dtype.kind in "OMmf" and (pandas := sys.modules.get("pandas")):  # it hashes, where NumPy sorts
             codes, labels = pandas.factorize(array)
             _check_present(name, codes < 0)
-            return _sorted(labels, codes, device)
+            return _sorted(labels.astype(array.dtype), codes, device)
         missing = array != array
         _check_present(name, missing | np.equal(array, np.array(None)) if array.dtype.kind == "O" else missing)
         labels, codes = np.unique(array, return_inverse=True)
@@ -120,16 +120,16 @@ def _to_array(value: ArrayLike) -> np.ndarray:
 
 
 def _encode_integers(values: Tensor) -> Encoded:
-    low, high = map(int, values.aminmax()) if len(values) else (0, 0)
-    if high - low >= MAX_SPAN_PER_ROW * len(values):
+    low, high = map(int, values.aminmax()) if values.shape[0] else (0, 0)
+    if high - low >= MAX_SPAN_PER_ROW * values.shape[0]:
         labels, codes = values.unique(return_inverse=True)
         return Encoded(to_numpy(labels), codes)
     codes = values - low if low else values
-    present = torch.zeros(high - low + 1, dtype=torch.bool, device=values.device).index_fill_(0, codes, True)
-    labels = present.nonzero()[:, 0]
-    if len(labels) < len(present):
-        codes = (present.cumsum(0) - 1).index_select(0, codes)
-    return Encoded(to_numpy(labels + low), codes)
+    present = codes.bincount(minlength=high - low + 1)
+    labels = to_numpy(present).nonzero()[0]
+    if len(labels) <= high - low:
+        codes = (present.clamp_(max=1).cumsum_(0) - 1).index_select(0, codes)
+    return Encoded(labels + low, codes)
 
 
 def _encode_categories(name: str, column: Any, rows: int, device: torch.device) -> Encoded:

@@ -12,9 +12,9 @@ from . import derivatives, kernels, plans, prediction, scoring
 from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
 from .faults import raise_first_fault
 from .inputs import ArrayLike, Names, column_names, pick_columns, to_tensor
+from .membership import Pairing
 from .memory import check_room
 from .model import LinearModel
-from .pairing import Pairing
 from .problem import Omit, Problem
 from .solution import Planes, Solution
 from .solvers import windows

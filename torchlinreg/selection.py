@@ -19,7 +19,6 @@ from .problem import Problem
 from .solution import Solution
 from .solvers import validation
 from .solvers.held_out import Rows
-from .solvers.ragged import sort_rows
 
 
 class RidgeCVModel(LinearModel):
@@ -117,8 +116,8 @@ def _to_folds(folds: ArrayLike, problem: Problem) -> list[Rows]:
     labels, codes = encode("folds", folds, rows, problem.device)
     if len(labels) < 2:
         raise ValueError("folds puts all rows into one fold, which leaves none to train on; pass at least two")
-    order, sizes = sort_rows(codes, len(labels), kernels.backend_for(problem))
-    return list(order.split(sizes.tolist()))
+    order, edges = kernels.backend_for(problem).sort_rows(codes, len(labels))
+    return list(order.tensor_split(edges[1:-1].tolist()))
 
 
 @contextmanager

@@ -1,103 +1,100 @@
 """Groups of rows of any size become a few ordinary batches, in which similar sizes are padded alike."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .. import kernels
 from ..faults import raise_first_fault
+from ..kernels.portable import shapes as portable
+from ..membership import Padded, Sorted
 from ..problem import Problem, spans
-from ..transforms import is_traced
+from ..transforms import to_numpy
 
-# A group is padded by at most this factor, so sizes from 1 to a billion make under 100 batches.
-MAX_PADDING = 1.25
-# Padding up to this many rows costs less than one more batch.
-MIN_ROWS = 8
+# Padding may add this share to a batch's rows.
+MAX_PADDING = 0.25
+# Besides, it may cost as much as one more batch would, in the units of `routing`.
+BATCH_COST = 250_000
 
 Result = TypeVar("Result")
 
 
-def sort_rows(codes: Tensor, groups: int, backend: kernels.Backend) -> tuple[Tensor, Tensor]:
-    """The rows (N,), group after group and in order within each, and the size of each group."""
-    # Under a transform even the labels are wrapped, and a kernel cannot read them.
-    counting_sort = None if is_traced() else getattr(backend, "counting_sort", None)
-    return (counting_sort and counting_sort(codes, groups)) or (
-        codes.argsort(stable=True),
-        codes.bincount(minlength=groups),
-    )
+class Batch(NamedTuple):
+    members: Tensor
+    length: int
+    masked: bool  # whether any member is shorter
 
 
 def map_groups(
-    problem: Problem, codes: Tensor, groups: int, nan_policy: str, recording: bool,
+    table: Problem, codes: Tensor, groups: int, nan_policy: str, recorded: bool,
     function: Callable[[Problem, Tensor], Result],
-) -> tuple[list[Result], Tensor]:  # fmt: skip
-    """`function(batch, its groups)` for each batch, and each group's place among all the batches' problems.
+) -> tuple[list[Result], Tensor | None]:  # fmt: skip
+    """`function(batch, its groups)` for each batch, and each group's place among all their problems, if not its own.
 
-    `problem` has no batch dimensions, but its ridge may have one for the groups.
+    `table` has no batch dimensions, but its ridge may have one for the groups. Where the call is
+    `recorded`, even the labels may be wrapped by a transform, and no kernel can read them.
     """
-    order, sizes = sort_rows(codes, groups, kernels.backend_for(problem))
-    by_size = sizes.argsort(stable=True)
-    runs = list(_runs(sizes[by_size].cpu(), problem.features + problem.targets + 2))
-    starts = sizes.cumsum(0) - sizes
-
-    def rows_of(run: slice, length: int) -> Tensor:
-        """Padding is whatever rows come next."""
-        places = starts[by_size[run], None] + torch.arange(length, device=codes.device)
-        return order.index_select(0, places.clamp_(max=len(order) - 1).flatten())
-
-    data = [t for t in (problem.X, problem.y, problem.weights) if t is not None]
-    gathered: Iterator[tuple[Tensor, ...]]
-    if recording:  # each gather's backward is as large as all the data, so there is only one
-        rows = [rows_of(*run) for run in runs]
-        every, lengths = torch.cat(rows), [len(some) for some in rows]
-        gathered = zip(*(t.index_select(0, every).split(lengths) for t in data), strict=True)
-    else:
-        gathered = (tuple(_gather(t, rows) for t in data) for rows in (rows_of(*run) for run in runs))
-
+    backend = kernels.load("portable") if recorded else kernels.backend_for(table)
+    rows = backend.sort_rows(codes, groups)
+    edges = to_numpy(rows.edges)
+    batches, places = _plan(edges[1:] - edges[:-1], table)
+    padded = _pad_together(table, rows, batches) if recorded else (backend.pad_groups(table, rows, *b) for b in batches)
     results = []
-    for (run, length), parts in zip(runs, gathered, strict=True):
-        members = by_size[run]
-        X, y, *given = (t.unflatten(0, (len(members), length)) for t in parts)
-        weights = (torch.arange(length, device=codes.device) < sizes[members, None])[..., None]
-        if given:
-            weights = given[0].where(weights, given[0].new_zeros(()))
-        ridge = problem.ridge
-        if isinstance(ridge, Tensor) and len(ridge) > 1:
-            ridge = ridge[members]
-        batch = replace(problem, X=X, y=y, weights=weights, ridge=ridge, batch=(len(members),), rows=length)
+    for (members, length, _), (X, y, weights) in zip(batches, padded, strict=True):
+        ridge = table.ridge[members] if isinstance(table.ridge, Tensor) and len(table.ridge) > 1 else table.ridge
+        batch = replace(table, X=X, y=y, weights=weights, ridge=ridge, batch=(members.shape[0],), rows=length)
         try:
             results.append(function(batch, members))
         except ValueError as error:  # it names a place in the batch, which means nothing to the caller
-            raise _fault_in(problem, nan_policy) or error from None
-    return results, by_size.argsort()
+            raise _fault_in(table, nan_policy) or error from None
+    return results, places
 
 
-def _runs(sizes: Tensor, numbers_per_row: int) -> Iterator[tuple[slice, int]]:
-    """Runs of the ascending `sizes` that make one batch each, with their padded length."""
-    first = 0
-    if not len(sizes):
-        yield slice(0), 0
-    while first < len(sizes):
-        limit = max(MIN_ROWS, math.floor(int(sizes[first]) * MAX_PADDING))
-        stop = int(torch.searchsorted(sizes, limit, right=True))
-        for run in spans(stop - first, int(sizes[stop - 1]) * numbers_per_row):
-            yield slice(first + run.start, first + run.stop), int(sizes[first + run.stop - 1])
-        first = stop
+def _plan(sizes: np.ndarray, table: Problem) -> tuple[list[Batch], Tensor | None]:
+    width = table.features + table.targets + 2
+    free = BATCH_COST // (width * (table.features // 16 + 3))
+    in_order = int(sizes.max(initial=0)) * len(sizes) <= (1 + MAX_PADDING) * table.rows + free
+    members = np.arange(len(sizes)) if in_order else sizes.argsort(kind="stable")
+    sizes, batches = sizes if in_order else sizes[members], []
+    for first, stop in [(0, len(sizes))] if in_order else _classes(sizes, free):
+        for run in list(spans(stop - first, int(sizes[first:stop].max(initial=0)) * width, table.work_space)) or [
+            slice(0)
+        ]:
+            own, some = sizes[first:stop][run], members[first:stop][run]
+            length = int(own.max(initial=0))
+            batches.append(
+                Batch(torch.from_numpy(some).to(table.device), length, bool(own.min(initial=length) < length))
+            )
+    if in_order:
+        return batches, None
+    places = np.empty_like(members)
+    places[members] = np.arange(len(members))
+    return batches, torch.from_numpy(places).to(table.device)
 
 
-def _gather(matrix: Tensor, rows: Tensor) -> Tensor:
-    """`matrix[rows]`, by the quickest of torch's routes for its strides."""
-    if not matrix.is_floating_point():  # `gather` lacks some integer dtypes
-        return matrix.index_select(0, rows)
-    if matrix.shape[1] == 1:
-        return matrix[:, 0].gather(0, rows)[:, None]
-    if matrix.stride(0) < matrix.stride(1):
-        return matrix.mT.gather(1, rows.expand(matrix.shape[1], -1)).mT
-    return matrix.index_select(0, rows)
+def _classes(sizes: np.ndarray, free: int) -> Iterator[tuple[int, int]]:
+    """Runs of the ascending `sizes` that are padded alike."""
+    stops = [*(np.flatnonzero(sizes[1:] != sizes[:-1]) + 1).tolist(), len(sizes)]
+    first = start = rows = 0
+    for stop, size in zip(stops, sizes[np.subtract(stops, 1)].tolist(), strict=True):
+        if size * (start - first) > (1 + MAX_PADDING) * rows + free:
+            yield first, start
+            first, rows = start, 0
+        rows, start = rows + size * (stop - start), stop
+    yield first, start
+
+
+def _pad_together(table: Problem, rows: Sorted, batches: list[Batch]) -> Iterator[Padded]:
+    """Each gather's backward is as large as all the data, so there is only one."""
+    places = [portable.padded_rows(rows, members, length) for members, length, _ in batches]
+    every, lengths = torch.cat([index.flatten() for index, _ in places]), [index.numel() for index, _ in places]
+    data = [t.index_select(0, every).split(lengths) for t in (table.X, table.y, table.weights) if t is not None]
+    for (_, real), *parts in zip(places, *data, strict=True):
+        yield portable.as_batch(real, *parts)
 
 
 def _fault_in(problem: Problem, nan_policy: str) -> ValueError | None:

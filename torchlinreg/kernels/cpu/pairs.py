@@ -15,13 +15,15 @@ from numba.extending import register_jitable
 from .copying import reader_for
 from .evaluation_job import MSE, R2, RESIDUALS
 from .job import integer_fields, record_type
-from .simd import LANES, Doubles, Vectors, address_of, doubles, integers, singles, splat, sum_lanes
+from .simd import LANES, Doubles, Vectors, address_of, doubles, integers, singles, sum_lanes
 from .stage import call_at, stage, variant_name
 
 OPERANDS = "x", "y", "weights", "coef", "centre", "level", "counts"
 X, Y, WEIGHTS, COEF, CENTRE, LEVEL, COUNTS, OPERAND_COUNT = range(8)
 # A tally: of y it has an anchor from the heavier rows, the mean less that, and the squares about the mean.
 WEIGHT, ERRORS, ANCHOR, MEAN, SPREAD, TALLY = range(6)
+# Up to this many features, scalars multiply faster than vectors.
+MAX_FEW = 3
 
 
 class PairsRecord(ctypes.Structure):
@@ -45,38 +47,47 @@ class PairsRecord(ctypes.Structure):
 Pairs = Annotated[Any, record_type(PairsRecord)]
 
 
+_read_doubles = reader_for(torch.float64)
+
+
 @cache
-def rises_for(dtype: torch.dtype) -> Any:
-    read, item = reader_for(dtype), dtype.itemsize
-    numbers = singles if dtype is torch.float32 else doubles
+def rises_for(dtype: torch.dtype, few: int) -> Any:
+    """`few` is the number of features if that is too small for vectors, and else 0."""
+    read, item, numbers = reader_for(dtype), dtype.itemsize, singles if dtype is torch.float32 else doubles
 
     def find_rises(job: Pairs, work: Doubles, rows: int) -> None:
         """A prediction is rise + base. It is NaN for a row with no fit."""
-        bases, fits, features, targets = integers(work), integers(work + job.at_fits), job.features, job.targets
-        tile, rise, base, last = work + job.at_x, work + job.at_rise, work + job.at_base, (features - 1) // LANES
-        coefs, centres, levels, left = bases[COEF], bases[CENTRE], bases[LEVEL], features - last * LANES
-        steps = job.coef_row, job.centre_row, job.level_row
-        for k in range(targets):
-            for n in range(rows):
-                fit, x, total = max(fits[n], 0), address_of(tile + n * features), splat(-0.0)
-                coef, centre, level = coefs + fit * steps[0], centres + fit * steps[1], levels + fit * steps[2]
-                for v in range(last):
-                    step = v * LANES * item
-                    total += (_read_doubles(x + 8 * LANES * v, LANES) - read(centre + step, LANES)) * read(
-                        coef + step, LANES
-                    )
-                step = last * LANES * item
-                total += (_read_doubles(x + 8 * LANES * last, left) - read(centre + step, left)) * read(
-                    coef + step, left
-                )
-                rise[n * targets + k] = sum_lanes(total) + numbers(level)[1] if fits[n] >= 0 else math.nan
-                base[n * targets + k] = numbers(level)[0]
-            coefs, centres, levels = coefs + job.coef_column, centres + job.centre_column, levels + job.level_column
+        bases, fits, features, targets = integers(work), integers(work + job.at_fits), few or job.features, job.targets
+        tile, rise, base, whole = (
+            work + job.at_x,
+            work + job.at_rise,
+            work + job.at_base,
+            (features - 1) // LANES * LANES,
+        )
+        coefs, centres, levels = bases[COEF], bases[CENTRE], bases[LEVEL]
+        by_fit, by_target = (
+            (job.coef_row, job.centre_row, job.level_row),
+            (job.coef_column, job.centre_column, job.level_column),
+        )
+        n = k = 0
+        for i in range(rows * targets):
+            fit, x, total = max(fits[n], 0), tile + n * features, -0.0
+            coef, centre = coefs + fit * by_fit[0] + k * by_target[0], centres + fit * by_fit[1] + k * by_target[1]
+            for j in range(few):
+                total += (x[j] - numbers(centre)[j]) * numbers(coef)[j]
+            if not few:
+                left = features - whole
+                sums = _read_doubles(address_of(x + whole), left) - read(centre + whole * item, left)
+                sums *= read(coef + whole * item, left)
+                for j in range(0, whole, LANES):
+                    gaps = _read_doubles(address_of(x + j), LANES) - read(centre + j * item, LANES)
+                    sums += gaps * read(coef + j * item, LANES)
+                total = sum_lanes(sums)
+            level = numbers(levels + fit * by_fit[2] + k * by_target[2])
+            rise[i], base[i] = total + level[1] if fits[n] >= 0 else math.nan, level[0]
+            n, k = (n + 1, 0) if k == targets - 1 else (n, k + 1)
 
-    return stage(find_rises, variant_name(dtype))
-
-
-_read_doubles = reader_for(torch.float64)
+    return stage(find_rises, variant_name(dtype, few))
 
 
 @register_jitable(forceinline=True)

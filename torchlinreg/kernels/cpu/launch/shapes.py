@@ -21,25 +21,6 @@ from .tall import RowPasses
 MIN_STRIP_TARGETS, MIN_STRIP_COST = 2 * LANES, 2**22
 # With more columns, planning a chunk's launches costs nothing beside running them.
 MAX_PLANNED_COLUMNS = 128
-# Fewer rows are sorted by torch in no time.
-MIN_COUNTED_ROWS = 2**15
-
-
-def counting_sort(codes: Tensor, groups: int) -> tuple[Tensor, Tensor] | None:
-    """The stable order of `codes`, which lie in [0, groups), and how often each occurs."""
-    rows = len(codes)
-    if rows < MIN_COUNTED_ROWS:
-        return None
-    from ..counting import CountingRecord
-
-    codes, tasks = codes.contiguous(), max(1, min(threads.available(), rows // (4 * groups)))
-    counters, order = codes.new_zeros(tasks, groups), torch.empty_like(codes)
-    job = CountingRecord(rows, -(-rows // tasks), groups, codes.data_ptr(), counters.data_ptr(), order.data_ptr())
-    run("counting.count_rows", job, tasks, 4 * job.run, 0)
-    sizes = counters.sum(0)
-    counters.copy_(counters.cumsum(0) - counters + (sizes.cumsum(0) - sizes))
-    run("counting.place_rows", job, tasks, 16 * job.run, 0)
-    return order, sizes
 
 
 def packed_sums(problem: Problem, max_cancelled: float) -> tuple[Tensor, bool] | None:

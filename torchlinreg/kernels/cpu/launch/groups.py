@@ -1,0 +1,58 @@
+"""Launch the kernels that sort rows by group and pad the groups."""
+
+import torch
+from torch import Tensor
+
+from .... import threads
+from ....devices import CPU
+from ....inputs import HALF_OR_SINGLE
+from ....membership import Padded, Sorted
+from ....problem import Problem
+from ... import routing
+from ..copying import copy_for
+from ..schedule import run, task_size
+
+# What one row costs the sort, and one number the padding, in the units of `routing`.
+SORT_COST, PAD_COST = 10, 3
+
+
+def sort_rows(codes: Tensor, groups: int) -> Sorted:
+    from ..counting import CountingRecord
+
+    rows, codes = codes.shape[0], codes.contiguous()
+    runs = max(1, min(threads.available(), rows // (4 * groups + 1), rows * SORT_COST // (4 * routing.THREAD_COST)))
+    order, edges, counters = (torch.empty(n, dtype=torch.int64, device=CPU) for n in (rows, groups + 1, runs * groups))
+    arrays = codes.data_ptr(), counters.data_ptr(), order.data_ptr(), edges.data_ptr()
+    job = CountingRecord(rows, -(-rows // runs), runs, groups, *arrays)
+    if runs == 1:
+        run("counting.sort_rows", job, 1, 1, 0)
+    else:
+        for name, tasks in ("count_rows", runs), ("add_counts", 1), ("place_rows", runs):
+            run(f"counting.{name}", job, tasks, SORT_COST * job.run, 0)
+    return Sorted(order, edges)
+
+
+def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, masked: bool) -> Padded:
+    from ..padding import ColumnsRecord, PaddingRecord
+
+    count = members.shape[0]
+
+    def columns(source: Tensor | None) -> tuple[Tensor, ColumnsRecord]:
+        single = source is None or source.dtype in HALF_OR_SINGLE or source.dtype is torch.bool
+        dtype, width = torch.float32 if single else torch.float64, 1 if source is None else source.shape[1]
+        out = torch.empty(count, length, width, dtype=dtype, device=CPU)
+        if source is None:
+            return out, ColumnsRecord(0, 0, 0, 1, 0, 0, out.data_ptr(), dtype.itemsize)
+        (row_step, column_step), item, copy = source.stride(), source.itemsize, copy_for(source.dtype, dtype).address
+        steps = row_step * item, column_step * item
+        return out, ColumnsRecord(
+            source.data_ptr(), *steps, width, copy, source.dtype is dtype, out.data_ptr(), dtype.itemsize
+        )
+
+    (X, x_record), (y, y_record) = columns(table.X), columns(table.y)
+    weights, record = columns(table.weights) if masked or table.weights is not None else (None, ColumnsRecord())
+    cost = PAD_COST * (table.features + table.targets + 4)
+    step = task_size(count * length, cost) if cost * count * length > 2 * routing.THREAD_COST else count * length + 1
+    job = PaddingRecord(x_record, y_record, record, *(t.data_ptr() for t in (*rows, members)), count, length, step)
+    run("padding.pad_groups", job, max(1, -(-count * length // step)), cost * step, 0)
+    return X, y, weights
