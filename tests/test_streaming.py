@@ -58,7 +58,7 @@ def test_float32_chunks_need_no_qr(launched, monkeypatch, size, targets):
     X, y, coef, _ = constructed((), 100_000, 5, targets, F32)
     monkeypatch.setattr(triangles, "of_rows", None)
     assert_close(streamed(X, y, size).coef, coef, 1e-6)
-    assert "pack_sums" in launched
+    assert {"pool", "join_stored"} <= launched
 
 
 def test_a_long_stream_stays_small_and_exact(monkeypatch):

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from . import derivatives, kernels, plans, prediction, scoring
 from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
-from .faults import raise_first_fault
 from .inputs import ArrayLike, Names, column_names, pick_columns, to_tensor
 from .membership import Pairing
 from .memory import check_room
 from .model import LinearModel
 from .problem import Omit, Problem
+from .screening import check_values
 from .solution import Planes, Solution
 from .solvers import windows
 
@@ -114,7 +114,7 @@ class RollingModel(LinearModel):
 
     def _score(self, series: Problem, planes: Planes, lag: int, nan_policy: str, r2: bool) -> Tensor:
         residuals = _evaluate(replace(series, dtype=torch.float64), planes, lag)
-        _check_values(series, nan_policy)
+        check_values(series, nan_policy)
         lag, y = min(lag, series.rows), series.y.double().expand_as(residuals)
         counted = self._counts[..., : series.rows - lag, :, 1] >= max(self.min_rows, 1)
         counted = torch.nn.functional.pad(counted, (0, 0, lag, 0))
@@ -200,7 +200,7 @@ def fit_rolling(
         y=problem.y,
         weights=problem.weights,
     )
-    _check_values(problem, nan_policy)
+    check_values(problem, nan_policy)
 
     apart = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
     if problem.omit and problem.targets > 1:
@@ -219,22 +219,6 @@ def _to_count(name: str, value: Any, least: int) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return int(value)
-
-
-def _check_values(problem: Problem, nan_policy: str) -> None:
-    """A NaN result is ordinary here, so the data is looked at instead. Finite sums clear it at once."""
-    total = torch.nansum if problem.omit else torch.sum
-    data = (problem.X, problem.y) if nan_policy != "propagate" else ()
-    # Sums in half precision would overflow.
-    clean = all(
-        math.isfinite(total(t.detach(), dtype=None if t.itemsize > 2 else torch.float32))
-        for t in data
-        if t.is_floating_point()
-    )
-    if (weights := problem.weights) is not None and weights.dtype.is_signed and weights.numel():
-        clean = clean and all(0 <= bound.item() < math.inf for bound in weights.aminmax())
-    if not clean:
-        raise_first_fault(problem, torch.ones(problem.count, 1, dtype=torch.bool), nan_policy, certain=False)
 
 
 def _keeps_last_axis(index: Any, dims: int) -> bool:

@@ -1,21 +1,19 @@
 """`Accumulator`: a fit of data that comes in pieces, or lies on several machines."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels
+from . import derivatives
 from .arguments import NAN_POLICIES, check_choice, to_problem
 from .inputs import ArrayLike, Names, column_names, pick_columns
 from .model import LinearModel
-from .problem import Omit, Problem
-from .solution import UNSETTLED, Solution, solve_in_chunks
-from .solvers import orthogonal, triangles
-from .solvers.stream import Stream
+from .problem import Omit
+from .solvers import ladder, triangles
+from .solvers.stream import Stream, solve_parts
 from .summaries import Triangle
 
 STATE_FORMAT_VERSION = 1
@@ -39,23 +37,22 @@ class _Contents(NamedTuple):
     device: torch.device
     double: bool  # whether the results are float64
     cutoff: float
-    apart: bool  # whether each target has a triangle of its own, because they omit different rows
     stream: Stream
 
     def total(self, apart: bool) -> Triangle:
         rows = self.stream.total()
-        if apart == self.apart:
+        if apart == self.stream.apart:
             return rows
         positions = torch.arange(len(rows.weight) * (self.layout.targets or 1), device=self.device)
         return triangles.target_by_target(rows, self.layout.features, positions)
 
     def holding(self, rows: Triangle, apart: bool) -> "_Contents":
-        stream = Stream(self.stream.features, self.stream.intercept).with_triangle(rows)
-        return self._replace(stream=stream, apart=apart, device=rows.weight.device)
+        stream = Stream(self.layout.features, apart).with_triangle(rows)
+        return self._replace(stream=stream, device=rows.weight.device)
 
 
 class Accumulator:
-    """Fit data that comes in pieces, keeping O(D²) numbers a problem and none of the rows.
+    """Fit data that comes in pieces, keeping O(D²) numbers a problem and only a few recent rows.
 
     `fit()` minimises what `torchlinreg.fit` would on all the rows so far, and is as accurate.
 
@@ -94,8 +91,7 @@ class Accumulator:
         layout = _Layout(problem.batch, problem.features, problem.targets if many_targets else None)
         double = problem.dtype is torch.float64
         if held is None:
-            stream = Stream(problem.features, self.intercept)
-            held = _Contents(layout, names, problem.device, double, problem.cutoff, False, stream)
+            held = _Contents(layout, names, problem.device, double, problem.cutoff, Stream(problem.features, False))
         elif layout != held.layout:
             raise ValueError(
                 f"X and y have {layout}, but the earlier pieces had {held.layout}; only the number of rows may vary"
@@ -105,12 +101,16 @@ class Accumulator:
                 f'X is on {problem.device}, but the earlier pieces on {held.device}; use X.to("{held.device}")'
             )
         if problem.omit and problem.targets > 1:
-            if not held.apart and problem.y.isnan().any():
-                held = held.holding(held.total(True), True) if self._contents else held._replace(apart=True)
-            problem = problem if held.apart else replace(problem, omit=Omit.IN_X)
+            if not held.stream.apart and problem.y.isnan().any():
+                held = (
+                    held.holding(held.total(True), True)
+                    if self._contents
+                    else held._replace(stream=Stream(problem.features, True))
+                )
+            problem.omit = problem.omit if held.stream.apart else Omit.IN_X
         self._contents = _Contents(
             layout, held.names or names, held.device, held.double or double, max(held.cutoff, problem.cutoff),
-            held.apart, held.stream.with_rows(problem, held.apart, self.nan_policy),
+            held.stream.with_rows(problem, self.nan_policy),
         )  # fmt: skip
         return self
 
@@ -131,9 +131,9 @@ class Accumulator:
                 f"other has the columns {list(theirs.names)}, but this has {list(mine.names)}; "
                 "give both the same columns in the same order"
             )
-        if theirs.apart and not mine.apart:
+        if theirs.stream.apart and not mine.stream.apart:
             mine = mine.holding(mine.total(True), True)
-        rows = triangles.each(lambda field: field.to(mine.device), theirs.total(mine.apart))
+        rows = triangles.each(lambda field: field.to(mine.device), theirs.total(mine.stream.apart))
         self._contents = mine._replace(
             names=mine.names or theirs.names,
             double=mine.double or theirs.double,
@@ -170,30 +170,25 @@ class Accumulator:
         held = self._contents
         if held is None:
             raise ValueError("this accumulator has seen no data; call update(X, y) first")
-        (batch, features, targets), dtype = held.layout, torch.float64 if held.double else torch.float32
-        X = torch.empty(*batch, 0, features, dtype=dtype, device=held.device)
-        y = X.new_empty(*batch, 0, *([] if targets is None else [targets]))
-        problem, many_targets = to_problem(X, y, None, ridge, self.intercept, rcond=held.cutoff)
+        (batch, _, targets), rows = held.layout, held.stream.all_rows()
+        if rows:
+            X, y, weights = rows.X, rows.y, None if rows.weights is None else rows.weights[..., 0]
+        else:
+            dtype, weights = torch.float64 if held.double else torch.float32, None
+            X, y = (
+                torch.empty(*batch, 0, n, dtype=dtype, device=held.device)
+                for n in (held.layout.features, 1 if targets is None else targets)
+            )
+        y = y.squeeze(-1) if targets is None else y
+        policy = self.nan_policy if rows else "propagate"
+        problem, many_targets = to_problem(X, y, weights, ridge, self.intercept, policy, held.cutoff)
         derivatives.refuse(problem, "Accumulator.fit")
-        rows, backend = held.stream.total(), kernels.backend_for(problem)
-        # A ridge may broadcast the batch, so each problem looks up its triangle.
-        per_problem = problem.targets if held.apart else 1
-        own = torch.arange(len(rows.weight), device=held.device).reshape(*batch, 1, per_problem)
-        apart = held.apart or (isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1)
-        if apart:
-            if not held.apart:
-                own = own * problem.targets + torch.arange(problem.targets, device=held.device)
-            problem, own = problem.target_by_target(), own.mT[..., None]
-
-        def solve(part: Problem) -> Solution:
-            positions = part.take(own).long().flatten().expand(part.count)
-            if apart == held.apart:
-                return orthogonal.solution_of(triangles.pick(rows, positions), part, backend)
-            return orthogonal.solution_of(triangles.target_by_target(rows, features, positions), part, backend)
-
-        solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
-        solution.rank.masked_fill_(solution.rank == UNSETTLED, 0)
-        return LinearModel(solution.targets_rejoined() if apart else solution, many_targets, held.names)
+        solution = (
+            ladder.solve(problem, "auto", policy)
+            if rows
+            else solve_parts(problem, held.stream.parts(), batch, held.stream.apart)
+        )
+        return LinearModel(solution, many_targets, held.names)
 
     def state_dict(self) -> dict[str, Any]:
         """The settings and the statistic, as tensors and plain values that `torch.load` reads by default."""
@@ -201,7 +196,7 @@ class Accumulator:
         if held := self._contents:
             rows = triangles.each(lambda field: field.clone(memory_format=torch.contiguous_format), held.stream.total())
             state |= held.layout._asdict() | rows._asdict()
-            state |= dict(feature_names=held.names, double=held.double, cutoff=held.cutoff, apart=held.apart)
+            state |= dict(feature_names=held.names, double=held.double, cutoff=held.cutoff, apart=held.stream.apart)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> Self:
@@ -232,7 +227,9 @@ class Accumulator:
     def _on(self, device: torch.device) -> "Accumulator":
         moved = Accumulator(self.intercept, self.nan_policy)
         if held := self._contents:
-            moved._contents = held.holding(triangles.each(lambda t: t.to(device), held.stream.total()), held.apart)
+            moved._contents = held.holding(
+                triangles.each(lambda t: t.to(device), held.stream.total()), held.stream.apart
+            )
         return moved
 
 
@@ -252,9 +249,8 @@ def _read_contents(state: dict[str, Any]) -> _Contents:
                 f"state[{name!r}] is {found.dtype} {tuple(found.shape)}, not {wanted.dtype} {tuple(wanted.shape)}; "
                 "pass the state as Accumulator.state_dict() returned it"
             )
-    stream = Stream(layout.features, state["intercept"]).with_triangle(rows)
-    facts = state["double"], state["cutoff"], state["apart"]
-    return _Contents(layout, state["feature_names"], rows.weight.device, *facts, stream)
+    stream = Stream(layout.features, state["apart"]).with_triangle(rows)
+    return _Contents(layout, state["feature_names"], rows.weight.device, state["double"], state["cutoff"], stream)
 
 
 def _merge_states(states: list[dict[str, Any]]) -> dict[str, Any] | str:

@@ -160,9 +160,11 @@ def join(parts: Sequence[Summary]) -> Summary:
         return parts[0]
     count, features, _ = parts[0].cross.shape
     designs, grams = [part.design for part in parts], [part.gram for part in parts if part.gram is not None]
-    design, gram = merge(designs, count, features, (lambda between, _: between) if grams else triangulate), None
     if grams:
+        design = merge(designs, count, features, lambda between, _: between)
         gram, design = sum(grams, design.factor.mT @ design.factor), design._replace(factor=design.factor[:, :0])
+    else:
+        gram, design = None, triangles.merged(designs, features)
     weights = torch.stack([part.design.weight for part in parts], 1)[..., None]
     y_means = torch.cat([part.y_mean for part in parts], 1)
     y_mean = (weights / design.weight[:, None, None]).where(weights != 0, 0.0).mT @ y_means

@@ -3,23 +3,19 @@
 Nothing is ever taken out of a triangle, so a row that has left a window leaves no trace in it.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from ..summaries import Triangle
-from .triangles import concatenate, each, pick
-
-Join = Callable[[Triangle, Triangle], Triangle]
+from .triangles import concatenate, each, join, pick
 
 
-def prefixes(items: Triangle, join: Join) -> Triangle:
+def prefixes(items: Triangle) -> Triangle:
     """Entry i merges the items up to i. It takes two merges an item."""
     length = items.weight.shape[1]
     if length < 2:
         return items
-    odd = prefixes(join(run(items, 0, length - 1, 2), run(items, 1, length, 2)), join)
+    odd = prefixes(join(run(items, 0, length - 1, 2), run(items, 1, length, 2)))
     even = join(run(odd, 0, (length - 1) // 2), run(items, 2, length, 2))
 
     def interleave(own: Tensor, odd: Tensor, even: Tensor) -> Tensor:
@@ -30,22 +26,22 @@ def prefixes(items: Triangle, join: Join) -> Triangle:
     return each(interleave, items, odd, even)
 
 
-def suffixes(items: Triangle, join: Join) -> Triangle:
+def suffixes(items: Triangle) -> Triangle:
     """Entry i merges the items from i on."""
-    return _reversed(prefixes(_reversed(items), join))
+    return _reversed(prefixes(_reversed(items)))
 
 
-def sliding(items: Triangle, width: int, join: Join) -> Triangle:
+def sliding(items: Triangle, width: int) -> Triangle:
     """Entry i merges the `width` items that end at i: a suffix of one run of that width and a prefix of the next."""
     count, length = items.weight.shape
     if width >= length:
-        return prefixes(items, join)
+        return prefixes(items)
     if width < 2:
         return items if width else padded(run(items, 0, 0), length, 0)
     runs = each(lambda field: field.unflatten(1, (-1, width)).flatten(0, 1), padded(items, 0, -length % width))
     ends, starts = (
         each(lambda field: field.unflatten(0, (count, -1)).flatten(1, 2)[:, :length], part)
-        for part in (prefixes(runs, join), padded(suffixes(run(runs, 1, width), join), 0, 1))
+        for part in (prefixes(runs), padded(suffixes(run(runs, 1, width)), 0, 1))
     )
     return concatenate([run(ends, 0, width), join(run(starts, 0, length - width), run(ends, width, length))], 1)
 

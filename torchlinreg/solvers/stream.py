@@ -1,127 +1,140 @@
 """What stands in for all the rows of a stream so far.
 
 A chunk becomes a `Triangle`, as QR's accuracy cannot be had from moments without a second look at
-the rows. Float32 results need no more than float64 moments, which are several times quicker to
-sum; those wait, and become one triangle together. Triangles are merged in a tree, so that rounding
-grows with the logarithm of the number of chunks.
+the rows; float32 chunks are pooled first. Small chunks wait until together they are worth that.
+Triangles are merged in a tree, so that rounding grows with the logarithm of the number of chunks.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import kernels
 from ..faults import raise_first_fault
-from ..problem import CHUNK, Problem, spans
-from ..summaries import Triangle, merge
-from ..tolerances import RANGE
-from . import triangles
+from ..kernels import portable, routing
+from ..problem import CHUNK, Problem
+from ..screening import check_values
+from ..solution import Solution, solve_in_chunks
+from ..summaries import Triangle
+from . import orthogonal, pooling, triangles
 
-# At most this many summaries wait to be merged, at each level of the tree.
-MAX_FAN = 64
-# Centring may cancel this share of a column's sum of squares (3 bits). More means an outlying shift.
-MAX_CANCELLED = 7 / 8
-# W - sum(w²) / W has lost too many digits below this share of W.
-MIN_PAIR_SHARE = 1e-6
-
-
-class Sums(NamedTuple):
-    packed: Tensor  # (b, (1 + D + K) (D + 2)): the products of `Moments`, flattened, then its shift and its rows
-    pair_weight: Tensor | None  # (b,); None where all weights are 0 or 1
+# At most this many chunks are pooled, and this many triangles wait at each level of the tree.
+MAX_POOLED, MAX_FAN = 32, 16
+# A chunk waits if it has few numbers, or few rows for each feature. Waiting ends at FULL times either.
+FEW_NUMBERS, FEW_ROWS, FULL = 2**13, 2, 4
+# So many waiting chunks are joined into one.
+MAX_WAITING = 64
 
 
-@dataclass(frozen=True)
-class Stream:
+class Stream(NamedTuple):
     """It never changes, so a chunk that fails half way leaves no trace, and streams can share parts."""
 
     features: int
-    intercept: bool
-    levels: tuple[tuple[Triangle, ...], ...] = ((),)
-    waiting: tuple[Sums, ...] = ()
+    apart: bool  # whether each target is a problem of its own, because they omit different rows
+    levels: tuple[tuple[Triangle, ...], ...] = ()
+    pool: Tensor | None = None
+    pooled: int = 0
+    waiting: tuple[Problem, ...] = ()  # checked copies of chunks of one form
+    waiting_rows: int = 0
 
-    def with_rows(self, chunk: Problem, apart: bool, nan_policy: str) -> "Stream":
-        """If `apart`, each target is a problem of its own."""
-        problem, backend = chunk.target_by_target() if apart else chunk, kernels.backend_for(chunk)
-        if sums := _sum(problem, backend):
-            waiting = (*self.waiting, sums)
-            if len(waiting) < _fan(sums.packed):
-                return Stream(self.features, self.intercept, self.levels, waiting)
-            return replace(self, waiting=()).with_triangle(_to_triangle(waiting, self.features, self.intercept))
-        rows = triangles.of_rows(problem, backend)
-        spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()
-        if spoilt.any():
-            raise_first_fault(chunk, spoilt.reshape(chunk.count, -1), nan_policy, certain=True)
-        return self.with_triangle(rows)
+    def with_rows(self, chunk: Problem, nan_policy: str) -> "Stream":
+        if not _is_small(chunk, chunk.rows, 1):
+            return self._with_reduced(chunk, nan_policy)
+        check_values(chunk, nan_policy)
+        stream = self._flushed() if self.waiting and _form(chunk) != _form(self.waiting[0]) else self
+        weights = None if chunk.weights is None else chunk.weights.clone()
+        waiting = (
+            *stream.waiting,
+            replace(chunk, X=chunk.X.clone(), y=chunk.y.clone(), weights=weights),
+        )
+        rows = stream.waiting_rows + chunk.rows
+        stream = stream._replace(
+            waiting=waiting if len(waiting) < MAX_WAITING else (_joined(waiting),), waiting_rows=rows
+        )
+        return stream if _is_small(chunk, rows, FULL) else stream._flushed()
 
     def with_triangle(self, rows: Triangle) -> "Stream":
         levels = [*self.levels, ()]
         for height, level in enumerate(levels):
             levels[height] = level = (*level, rows)
-            if len(level) < _fan(rows.factor):
+            if len(level) < max(2, min(MAX_FAN, CHUNK // max(1, rows.factor.numel()))):
                 break
-            levels[height], rows = (), self._merged(level)
-        return replace(self, levels=tuple(levels if levels[-1] else levels[:-1]))
+            levels[height], rows = (), triangles.merged(level, self.features)
+        return self._replace(levels=tuple(levels if levels[-1] else levels[:-1]))
+
+    def all_rows(self) -> Problem | None:
+        """The rows themselves, as long as they all still wait."""
+        return None if self.levels or self.pooled else _joined(self.waiting)
+
+    def parts(self) -> list[Triangle]:
+        stream = self._flushed()
+        pooled = [] if stream.pool is None else [pooling.to_triangle(stream.pool, self.features)]
+        return pooled + [rows for level in stream.levels for rows in level]
 
     def total(self) -> Triangle:
-        parts = [rows for level in self.levels for rows in level]
-        if self.waiting:
-            return self._merged((*parts, _to_triangle(self.waiting, self.features, self.intercept)))
-        return self._merged(tuple(parts))
+        return triangles.merged(self.parts(), self.features)
 
-    def _merged(self, parts: tuple[Triangle, ...]) -> Triangle:
-        count = len(parts[0].weight)
-        return merge(parts, count, self.features) if len(parts) > 1 and count else parts[0]
+    def _flushed(self) -> "Stream":
+        if not self.waiting:
+            return self
+        return self._replace(waiting=(), waiting_rows=0)._with_reduced(_joined(self.waiting), "propagate")
 
-
-def _fan(summary: Tensor) -> int:
-    return max(2, min(MAX_FAN, CHUNK // max(1, summary.numel())))
-
-
-def _sum(problem: Problem, backend: kernels.Backend) -> Sums | None:
-    """The chunk's moments, if they are finite and accurate enough."""
-    features, weights = problem.features, problem.weights
-    weighted = weights is not None and weights.dtype is not torch.bool
-    if problem.dtype is not torch.float32 or not 0 < 4 * features <= problem.rows or (weighted and problem.omit):
-        return None
-    if problem.count != 1 and not 0 < problem.count * features * (features + problem.targets) <= CHUNK:
-        return None
-    fused = getattr(backend, "packed_sums", None)
-    packed, accurate = (fused and fused(problem, MAX_CANCELLED)) or pack(problem, backend)
-    if not accurate:
-        return None
-    if weights is None or not weighted:
-        return Sums(packed, None)
-    weight = packed[:, 0]
-    runs = spans(problem.rows, problem.count)
-    pairs = weight - sum(problem.take(weights[..., run, :]).square().sum((1, 2)) for run in runs) / weight
-    return Sums(packed, pairs) if ((pairs > MIN_PAIR_SHARE * weight) & (weight * weight > 1 / RANGE)).all() else None
+    def _with_reduced(self, chunk: Problem, nan_policy: str) -> "Stream":
+        problem, backend = chunk.target_by_target() if self.apart else chunk, kernels.backend_for(chunk)
+        if (pool := pooling.add(problem, self.pool, backend)) is not None:
+            if self.pooled + 1 < MAX_POOLED:
+                return self._replace(pool=pool, pooled=self.pooled + 1)
+            return self._replace(pool=None, pooled=0).with_triangle(pooling.to_triangle(pool, self.features))
+        rows = triangles.of_rows(problem, portable if routing.is_wide(problem) else backend)  # few rows, a short factor
+        if not math.isfinite(rows.factor.sum() + rows.drift.sum() + rows.weight.sum()):
+            spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()
+            raise_first_fault(chunk, spoilt.reshape(chunk.count, -1), nan_policy, certain=bool(spoilt.any()))
+        return self.with_triangle(rows)
 
 
-def pack(problem: Problem, backend: kernels.Backend) -> tuple[Tensor, bool]:
-    """`Sums.packed`, and whether all columns are finite and keep their digits when centred."""
-    # With float64 results the shift is chosen with more care.
-    products, squares, shift, rows, _ = backend.moments(replace(problem, dtype=torch.float64))
-    raw = torch.cat([products.diagonal(0, 1, 2)[:, 1:], squares], 1)
-    spare = raw * products[:, :1, 0] - products[:, 1:, 0].square() * (problem.intercept / MAX_CANCELLED)
-    packed = torch.cat([products.flatten(1), shift, rows[:, None]], 1)
-    return packed, bool(((spare >= 0) & (spare < math.inf)).all())
+def solve_parts(problem: Problem, parts: list[Triangle], batch: tuple[int, ...], apart: bool) -> Solution:
+    """Solve the triangles of a stream with this `batch`. `problem` gives all but the data; its ridge may widen the batch."""
+    features, targets, backend = problem.features, problem.targets, kernels.backend_for(problem)
+    split = not apart and isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
+    if apart or split:
+        problem, batch = problem.target_by_target(), (*batch, targets)
+    solution = None
+    if not (split or problem.on_gpu) and all(part.factor.shape[1] == features for part in parts):
+        packed = triangles.pack(parts)
+        solution = backend.fused_triangles(replace(problem, X=packed.view(*batch, *packed.shape[1:]), rows=len(parts)))
+    if solution is None:
+        rows = triangles.merged(parts, features)
+        own = torch.arange(math.prod(batch), device=problem.device).view(*batch, 1, 1)
+
+        def solve(part: Problem) -> Solution:
+            positions = part.take(own).long().flatten().expand(part.count)
+            some = triangles.target_by_target(rows, features, positions) if split else triangles.pick(rows, positions)
+            return orthogonal.solution_of(some, part, backend)
+
+        solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
+    solution.counts.clamp_(min=0)  # UNSETTLED, for data that is not finite
+    return solution.targets_rejoined() if apart or split else solution
 
 
-def _to_triangle(waiting: tuple[Sums, ...], features: int, intercept: bool) -> Triangle:
-    """The products within the chunks are added up and factored; `merge` sees to those between them."""
-    packed = torch.stack([sums.packed for sums in waiting], 1)
-    columns = packed.shape[2] // (features + 2)
-    products, shift, rows = packed.split([columns * (features + 1), columns - 1, 1], 2)
-    products, rows = products.unflatten(2, (columns, -1)), rows[..., 0].long()
-    weight, totals = products[:, :, 0, 0], products[:, :, 1:, 0]
-    mean = (totals / weight[..., None]).where(weight[..., None] > 0, 0.0) * intercept
-    within = products[:, :, 1:, 1:].sum(1).baddbmm_(totals.mT, mean[..., :features], alpha=-1)
-    pairs = (weight - 1).clamp(min=0)
-    for chunk, sums in enumerate(waiting):
-        if sums.pair_weight is not None:
-            pairs[:, chunk] = sums.pair_weight
-    by_chunk = (field.flatten(0, 1) for field in (shift, mean, weight, pairs, rows))
-    return merge([Triangle(triangles.factor_of_products(within, features), *by_chunk)], len(weight), features)
+def _is_small(chunk: Problem, rows: int, times: int) -> bool:
+    numbers = chunk.count * rows * (chunk.features + chunk.targets)
+    few_rows = rows < times * FEW_ROWS * chunk.features and numbers < CHUNK
+    return numbers < min(times * FEW_NUMBERS, CHUNK) or few_rows
+
+
+def _form(chunk: Problem) -> tuple[Any, ...]:
+    """What chunks must have in common to be joined."""
+    X, y, weights = chunk.X, chunk.y, chunk.weights
+    form = chunk.omit, X.dtype, y.dtype, weights is None or weights.dtype
+    return (*form, X.shape[:-2], y.shape[:-2], weights is None or weights.shape[:-2]) if chunk.batch else form
+
+
+def _joined(chunks: tuple[Problem, ...]) -> Problem:
+    if len(chunks) == 1:
+        return chunks[0]
+    X, y = torch.cat([chunk.X for chunk in chunks], -2), torch.cat([chunk.y for chunk in chunks], -2)
+    weights = [chunk.weights for chunk in chunks if chunk.weights is not None]
+    return replace(chunks[0], X=X, y=y, weights=torch.cat(weights, -2) if weights else None, rows=X.shape[-2])

@@ -1,19 +1,17 @@
-"""Batches of `Triangle`s: made from rows or from moments, joined and picked from.
+"""Batches of `Triangle`s: made from rows, joined, packed and picked from.
 
 Streams, windows and folds cannot return to their rows, or only at a price, so this is what they keep.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..kernels import Backend
 from ..problem import Omit, Problem
 from ..summaries import Triangle, merge
-from ..tolerances import EPS64
-from . import orthogonal
 
 
 def each(function: Callable[..., Tensor], *triangles: Triangle) -> Triangle:
@@ -44,40 +42,50 @@ def of_rows(problem: Problem, backend: Backend) -> Triangle:
     if not (problem.rows and problem.count):
         return empty((problem.count,), problem.features, problem.targets, problem.device)
     numbers_each = max(problem.rows, problem.features) * (problem.features + problem.targets)
-    return concatenate([orthogonal.reduce(part, backend) for _, part in problem.chunks(numbers_each)])
+    return (
+        concatenate([backend.triangle(part) for _, part in problem.chunks(numbers_each)])
+        if problem.count > 1
+        else backend.triangle(problem)
+    )
 
 
-def factor_of_products(products: Tensor, features: int) -> Tensor:
-    """(b, D, D + K) rows with these finite centred products (b, D + K, D), of which the lower part is read.
-
-    Unlike Cholesky it takes any rank. It has half of float64's digits, which is all that float32 data has.
-    """
-    gram, right = products.tensor_split([features], 1)
-    norms = gram.diagonal(0, 1, 2).clamp(min=0).sqrt()[:, None]
-    inverse = norms.reciprocal().where(norms > 0, 0.0)
-    values, vectors = torch.linalg.eigh(gram * inverse * inverse.mT)
-    real = (values > 4 * EPS64 * values[:, -1:])[..., None]
-    roots = values[..., None].sqrt().where(real, 0.0)
-    targets = (vectors.mT @ (right * inverse).mT / roots).where(real, 0.0)
-    return torch.cat([roots * vectors.mT * norms, targets], 2)
+def pack(parts: Sequence[Triangle]) -> Tensor:
+    """(b, parts, (D + 2) (D + K) + 3): the origin, the factor's D rows, the drift, the weight, rows and pair weight."""
+    factor, origin, drift, *totals = (torch.stack(fields, 1) for fields in zip(*parts, strict=True))
+    weight, pair_weight, rows = totals
+    return torch.cat([origin, factor.flatten(2), drift, torch.stack([weight, rows, pair_weight], 2)], 2)
 
 
-def join(first: Triangle, second: Triangle, like: Problem, backend: Backend) -> Triangle:
-    """Merge pairs of triangles with any leading dimensions. For many small ones the back end's QR beats LAPACK."""
+def unpack(packed: Tensor, features: int) -> Triangle:
+    """From (b, (D + 2) (D + K) + 3)."""
+    lines, (weight, rows, pair_weight) = packed[:, :-3].unflatten(1, (features + 2, -1)), packed[:, -3:].unbind(1)
+    return Triangle(lines[:, 1:-1], lines[:, 0], lines[:, -1], weight, pair_weight, rows.long())
 
-    def triangulate(stacked: Tensor, features: int) -> Tensor:
-        X, y = stacked.tensor_split([features], 2)
-        plain = replace(
-            like, X=X, y=y, weights=None, ridge=0.0, batch=(len(X),), rows=X.shape[1],
-            intercept=False, omit=Omit.NOWHERE, index=None,
-        )  # fmt: skip
-        return of_rows(plain, backend).factor
 
+def triangulate(stacked: Tensor, features: int) -> Tensor:
+    """`summaries.triangulate` by the back end's QR, which beats LAPACK. It fills a short factor up with zeros."""
+    (count, rows, columns), (X, y) = stacked.shape, stacked.tensor_split([features], 2)
+    plain = Problem(
+        X, y, None, 0.0, (count,), rows, features, columns - features, False, Omit.NOWHERE, 0.0, X.dtype, X.device
+    )
+    return of_rows(plain, kernels.backend_for(plain)).factor
+
+
+def merged(parts: Sequence[Triangle], features: int) -> Triangle:
+    count = len(parts[0].weight)
+    if len(parts) == 1 or not count:
+        return parts[0]
+    is_short = sum(part.factor.shape[1] + 1 for part in parts) < features
+    return merge(parts, count, features) if is_short else merge(parts, count, features, triangulate)
+
+
+def join(first: Triangle, second: Triangle) -> Triangle:
+    """Merge pairs of square triangles with any leading dimensions."""
     shape = first.weight.shape
     if not shape.numel():
         return first
     parts = [each(lambda field: field.flatten(0, len(shape) - 1), part) for part in (first, second)]
-    return each(lambda field: field.unflatten(0, shape), merge(parts, shape.numel(), like.features, triangulate))
+    return each(lambda field: field.unflatten(0, shape), merged(parts, first.factor.shape[-2]))
 
 
 def target_by_target(rows: Triangle, features: int, positions: Tensor) -> Triangle:

@@ -6,7 +6,6 @@ windows as ordinary problems, in overlapping views, and longer ones in `blocks`.
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -74,22 +73,22 @@ def _blank_if_short(solution: Solution, min_rows: int) -> Solution:
 
 def _solve_blocks(series: Problem, window: int, min_rows: int, out: Solution) -> None:
     backend, blocks, count = kernels.backend_for(series), plan_blocks(series, window), series.count
-    join, length = partial(triangles.join, like=series, backend=backend), blocks.length
+    length = blocks.length
     if blocks.core:
         earlier = series.row_range(slice((blocks.count - 1) * length)).segments(length)
         each_block = _square(triangles.of_rows(earlier, backend), series.features)
         each_block = triangles.each(lambda field: field.unflatten(0, (count, -1)), each_block)
-        cores = scans.padded(scans.sliding(each_block, blocks.core, join), 1, 0)
+        cores = scans.padded(scans.sliding(each_block, blocks.core), 1, 0)
     else:
         cores = triangles.empty((count, blocks.count), series.features, series.targets, series.device)
     for run in spans(blocks.count, 8 * count * length * (series.features + 3) * (series.features + series.targets)):
         start, size = run.start * length, run.stop - run.start
         tail = _views(series, start, length, length, size)
         core = triangles.each(lambda field: field.flatten(0, 1)[:, None], scans.run(cores, run.start, run.stop))
-        windows = scans.run(scans.prefixes(triangles.concatenate([core, _each_row(tail)], 1), join), 1, length + 1)
+        windows = scans.run(scans.prefixes(triangles.concatenate([core, _each_row(tail)], 1)), 1, length + 1)
         if blocks.head:
-            heads = scans.suffixes(_each_row(_views(series, start - window + 1, blocks.head, length, size)), join)
-            windows = join(windows, scans.run(scans.padded(heads, 0, 1), 0, length))
+            heads = scans.suffixes(_each_row(_views(series, start - window + 1, blocks.head, length, size)))
+            windows = triangles.join(windows, scans.run(scans.padded(heads, 0, 1), 0, length))
         windows = triangles.each(lambda field: field.flatten(0, 1), windows)
         # A window that will be blank anyway should not take the slow road of low rank.
         identity = torch.eye(*windows.factor.shape[1:], dtype=torch.float64, device=series.device)

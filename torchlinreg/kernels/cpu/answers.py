@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from ...solution import UNSETTLED
 from ...tolerances import RANGE, RANK_MARGIN
+from .dense.record import EliminationRecord
 from .job import RANK, RIDGE, JobRecord, integer_fields, record_type
 from .simd import LANES, Integers, Vectors, any_lane, doubles, integers, singles, splat, to_single, where
 from .stage import call_at, stage
@@ -15,10 +16,15 @@ from .states import COUNT, WEIGHT
 class AnswerRecord(ctypes.Structure):
     """`results` lies in the work space, and holds the parts of a `Solution` for `depth` states, part after part.
 
-    `low_rank` is the stage of `deficient` and `elimination` its record, or 0 to leave low rank unsettled.
+    `low_rank` is the stage of `deficient` which works from `spare` on, or 0 to leave low rank unsettled.
     """
 
-    _fields_ = [("job", JobRecord), *integer_fields("min_rows depth results low_rank elimination spare")]
+    _fields_ = [
+        ("job", JobRecord),
+        ("small", EliminationRecord),
+        *integer_fields("min_rows depth results low_rank spare"),
+        ("slack", ctypes.c_double),
+    ]
 
 
 Answers = Annotated[Any, record_type(AnswerRecord)]
@@ -82,7 +88,7 @@ def solve(answers: Answers, work: Vectors, state: Vectors, slot: int, grown: boo
         return
     invert(answers, work, state)
     if not certify(answers, work, state) and answers.low_rank:
-        call_at(answers.low_rank, (answers, answers.elimination, work, state, slopes))
+        call_at(answers.low_rank, (answers, work, state, slopes))
 
 
 @stage

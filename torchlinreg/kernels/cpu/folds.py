@@ -1,8 +1,8 @@
 """The kernels for cross-validation by Cholesky, with a ridge in each lane.
 
-The rows are cut into pieces, each within one fold. After `tall.find_shifts`, `sum_pieces` sums the
+The rows are cut into pieces, each within one fold. After `find_shifts`, `sum_pieces` sums the
 products of each piece. `validate` adds up those outside a piece's fold, or all for leave-one-out,
-solves for LANES ridges, and predicts the piece. For that its rows lie in the lanes, as in `tall`.
+solves for LANES ridges, and predicts the piece. To be summed or predicted, its rows lie in the lanes.
 """
 
 import ctypes
@@ -13,14 +13,16 @@ from numba.extending import register_jitable
 
 from .cholesky import factor, solve, substitute
 from .job import CONTRACTION, RIDGE, UNSETTLED_COUNT, JobRecord, integer_fields, record_type
+from .places import clear, locate
+from .products import add_gram
 from .simd import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, fetch_add, integers, splat, sum_lanes, where
 from .stage import stage
-from .tall import add_gram, estimate_of
-from .tile import clear, load_tile, locate, prepare, shift_tile
+from .tile import estimate_shift, load_tile, prepare, shift_tile
 
 
 class FoldRecord(ctypes.Structure):
-    """`pieces` is (segments, 3): a start, a stop and a fold. `sums` is (count, segments, the size of `gram`).
+    """`pieces` is (segments, 3): a start, a stop and a fold. `shifts` is (count, columns), and `sums`
+    (count, segments, the size of `gram`).
 
     `errors` (count, segments, ridge_count, K) gets each piece's share of the mean errors, or NaN if
     that is not certified. The work space has room for a task's `totals` (LANES, K), two ridges' `gains`
@@ -29,7 +31,7 @@ class FoldRecord(ctypes.Structure):
 
     _fields_ = [
         ("job", JobRecord),
-        *integer_fields("pieces one_out ridges ridge_count groups errors totals gains inverses"),
+        *integer_fields("pieces one_out ridges ridge_count groups shifts sums errors totals gains inverses"),
     ]
 
 
@@ -51,24 +53,47 @@ def start_problem(folds: Folds, work: Vectors, problem: int, fresh: bool) -> Non
         prepare(job, work)
     locate(job, work, problem, 0)
     for c in range(job.at.columns):
-        work[job.at.shift + c] = splat(estimate_of(job, problem)[c])
+        work[job.at.shift + c] = splat(doubles(folds.shifts)[problem * job.at.columns + c])
+
+
+@stage
+def find_shifts(folds: Folds, work: Vectors, task: int, fresh: bool) -> None:
+    """A task is `task_size` consecutive problems. A shift comes from the first tile that has a usable row."""
+    job = folds.job
+    shift, no_rows = work + job.at.shift, work + job.at.scratch
+    if fresh:
+        prepare(job, work)
+    for problem in range(task * job.task_size, min((task + 1) * job.task_size, job.count)):
+        locate(job, work, problem, 0)
+        clear(shift, job.at.columns)
+        row, heaviest, no_rows[0] = 0, 0, splat(0.0)
+        while job.intercept and row < job.rows and not any_lane(shift[0] != 0.0):
+            rows = max(1, min(job.at.tile_rows if row else job.shift_rows, (job.rows - row) // LANES))
+            load_tile(job, work, row, rows, rows, job.rows)
+            estimate_shift(job, work, rows, no_rows)
+            row += rows * LANES
+        for lane in range(LANES):
+            heaviest = lane if doubles(shift)[lane] > doubles(shift)[heaviest] else heaviest
+        for c in range(job.at.columns):
+            doubles(folds.shifts)[problem * job.at.columns + c] = doubles(shift + c)[heaviest]
 
 
 @stage
 def sum_pieces(folds: Folds, work: Vectors, task: int, fresh: bool) -> None:
     """A task is `task_size` consecutive pieces."""
-    job = folds.job
+    job, gram = folds.job, work + folds.job.at.gram
     size, first = job.at.gram_rows * job.at.gram_step, task * job.task_size
     for item in range(first, min(first + job.task_size, job.count * job.segments)):
         start_problem(folds, work, item // job.segments, fresh and item == first)
-        piece, out = integers(folds.pieces) + 3 * (item % job.segments), doubles(job.sums) + item * size
-        for i in range(size):
-            out[i] = 0.0
+        piece = integers(folds.pieces) + 3 * (item % job.segments)
+        clear(gram, size)
         row = piece[0]
         while row < piece[1]:
             rows = next_rows(folds, work, row, piece[1])
-            add_gram(job, work, rows, 0, job.at.columns, out)
+            add_gram(job, work, rows, 0, job.at.columns, gram)
             row += rows * LANES
+        for i in range(size):
+            doubles(folds.sums)[item * size + i] = sum_lanes(gram[i])
 
 
 @stage
@@ -80,7 +105,7 @@ def train(folds: Folds, work: Vectors, problem: int, fold: int) -> float:
     for i in range(size):
         total[i] = 0.0
     for piece in range(job.segments):
-        sums = doubles(job.sums) + (problem * job.segments + piece) * size
+        sums = doubles(folds.sums) + (problem * job.segments + piece) * size
         weight += sums[0]
         for i in range(size if folds.one_out or integers(folds.pieces)[3 * piece + 2] != fold else 0):
             total[i] += sums[i]

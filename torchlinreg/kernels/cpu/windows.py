@@ -14,10 +14,11 @@ from typing import Annotated, Any
 from .answers import AnswerRecord, finish, solve, write
 from .cholesky import load_ridges
 from .job import RIDGE, integer_fields, record_type
+from .places import clear, locate
 from .simd import LANES, Vectors, any_lane, doubles, integers, splat, sqrt
 from .stage import stage
 from .states import COUNT, add_row, fold, join, join_means, load, save
-from .tile import clear, load_tile, locate, prepare
+from .tile import load_tile, prepare
 
 # Vectors of integers: the addresses of each lane's series in the four operands, and so on.
 BASES, SERIES, BLOCK, PLACES, SLOTS, STATES = 0, 4, 5, 6, 7, 8

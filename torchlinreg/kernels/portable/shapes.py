@@ -66,5 +66,9 @@ def as_batch(real: Tensor, X: Tensor, y: Tensor, weights: Tensor | None = None) 
     return X.unflatten(0, real.shape), y.unflatten(0, real.shape), mask
 
 
-def packed_sums(problem, x):
+def fused_pooling(chunk: Problem, pooled: Tensor, pairs: Tensor | None, max_cancelled: float) -> None:
+    return None
+
+
+def fused_triangles(stack: Problem) -> None:
     return None

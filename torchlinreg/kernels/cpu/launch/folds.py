@@ -15,12 +15,13 @@ from ..schedule import new_doubles, run, task_size
 from ..simd import LANES
 from .describe import describe
 from .sizes import layout_for, row_cost
-from .tall import SEGMENT_ROWS
 
 # The products of all lanes may hold this many vectors (8 MB).
 MAX_GRAM_VECTORS = 2**17
 # Each piece is trained for anew, so a fold is shared out among threads only in pieces of this many rows a term.
 MIN_PIECE_ROWS = 32
+# A longer piece would round its sums too much.
+MAX_PIECE_ROWS = 2**15
 
 
 def fused_validation(
@@ -42,18 +43,18 @@ def fused_validation(
     from ..folds import FoldRecord
 
     described, table, ridges = describe(problem, at), (ctypes.c_int64 * len(pieces))(*pieces), ridges.contiguous()
-    estimates, sums = new_doubles(count, at.columns + at.targets * at.terms), new_doubles(count, segments, size)
+    shifts, sums = new_doubles(count, at.columns), new_doubles(count, segments, size)
     errors = new_doubles(count, segments, len(ridges), at.targets)
     record = FoldRecord(described, ctypes.addressof(table), one_out, ridges.data_ptr(), len(ridges), groups)
     job, record.errors = record.job, errors.data_ptr()
-    job.segments, job.sums, job.estimates = segments, sums.data_ptr(), estimates.data_ptr()
+    job.segments, record.sums, record.shifts = segments, sums.data_ptr(), shifts.data_ptr()
     job.noise, job.first_accuracy = summation_noise(piece_rows / (at.tile_rows * LANES) + segments), accuracy
 
     def launch(name: str, items: int, cost_each: int, vectors: int) -> None:
         job.task_size = task_size(items, cost_each) if items * cost_each > 2 * routing.THREAD_COST else items
         run(name, record, -(-items // job.task_size), cost_each * job.task_size, vectors * LANES)
 
-    run("tall.find_shifts", job, count, 16 * job.shift_rows * at.columns, at.size * LANES)
+    launch("folds.find_shifts", count, 16 * job.shift_rows * at.columns, at.size)
     launch("folds.sum_pieces", count * segments, row_cost(at) * (piece_rows // LANES + 2 * LANES), at.size)
     launch("folds.validate", count * segments * groups, cost, _allot(record, at))
     return errors.sum(1) if segments > 1 else errors[:, 0], not job.unsettled
@@ -61,7 +62,7 @@ def fused_validation(
 
 def _pieces(edges: Sequence[int], terms: int, wanted: int) -> list[int]:
     """The start, the stop and the fold of each piece, one after another."""
-    longest, found = min(SEGMENT_ROWS, max(MIN_PIECE_ROWS * terms, 512, -(-edges[-1] // wanted))), []
+    longest, found = min(MAX_PIECE_ROWS, max(MIN_PIECE_ROWS * terms, 512, -(-edges[-1] // wanted))), []
     for fold, (start, stop) in enumerate(pairwise(edges)):
         parts = -(-(stop - start) // longest)
         for part in range(parts):

@@ -1,8 +1,5 @@
 """Launch the kernels for rolling windows."""
 
-import ctypes
-from typing import Any
-
 import numpy as np
 
 from .... import threads
@@ -11,9 +8,10 @@ from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
 from ..job import layout
-from ..schedule import new_doubles, run_groups
+from ..schedule import address_of_stage, new_doubles, run_groups
 from ..simd import LANES
 from .describe import describe, direct_output
+from .orthogonal import _layout
 
 # A thread's work space holds a dozen factors or more in each lane: with this many numbers each, 50 MB.
 MAX_FACTOR_NUMBERS = 2**16
@@ -63,20 +61,8 @@ def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) ->
     launch("fit_windows", blocks.count, cost, answers.spare)
     if not pending.any():
         return True
-    elimination, vectors = _allow_low_rank(answers, series)
-    answers.elimination = ctypes.addressof(elimination)
-    launch("fit_windows", blocks.count, cost + blocks.length * 4 * LANES * join_cost, answers.spare + vectors)
+    answers.small, low_rank_cost = _layout(features, features, targets, triangular=True)
+    answers.low_rank, answers.slack = address_of_stage("deficient.solve_deficient"), fit_slack(series.cutoff)
+    vectors = answers.spare + answers.small.size + 2 + features * (1 + width + targets) // LANES
+    launch("fit_windows", blocks.count, cost + blocks.length * LANES * low_rank_cost, vectors)
     return not pending.any()
-
-
-def _allow_low_rank(answers: Any, problem: Problem) -> tuple[ctypes.Structure, int]:
-    """The record for `deficient`, and the vectors of work space that it takes."""
-    from ..deficient import RECORD_WORDS, EliminationRecord, solve_deficient
-
-    features, targets = problem.features, problem.targets
-    small = EliminationRecord(task_size=1, count=1, rows=features, features=features, targets=targets, slots=features)
-    small.allot()
-    small.kept_limits = (ctypes.c_double * 2)(problem.cutoff, fit_slack(problem.cutoff))
-    small.cutoffs = ctypes.addressof(small.kept_limits)
-    small.slacks, answers.low_rank = small.cutoffs + 8, solve_deficient.address
-    return small, 1 + (RECORD_WORDS + 2 + features * (1 + features + 2 * targets) + small.size) // LANES

@@ -1,0 +1,87 @@
+"""The moments of a stream's float32 chunks, which are several times quicker to sum than their triangles.
+
+Float32 results need no more than float64 moments. The pool is a packed `Triangle` whose factor holds
+the upper part of the centred products instead.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..kernels import Backend
+from ..problem import CHUNK, Problem, spans
+from ..summaries import Triangle, merge
+from ..tolerances import EPS64, RANGE
+from . import triangles
+
+# Centring may cancel this share of a column's sum of squares (3 bits). More means an outlying shift.
+MAX_CANCELLED = 7 / 8
+# W - sum(w²) / W has lost too many digits below this share of W.
+MIN_PAIR_SHARE = 1e-6
+# The rounding of the pooled products of unit columns. It is far below what the rank rule cuts in float32.
+NOISE = 4 * EPS64
+
+
+def add(chunk: Problem, pool: Tensor | None, backend: Backend) -> Tensor | None:
+    """The pool with this chunk, if its moments are finite and accurate enough."""
+    features, count, pairs = chunk.features, chunk.count, None
+    if chunk.dtype is not torch.float32 or not 0 < 2 * features <= chunk.rows:
+        return None
+    if count != 1 and not 0 < count * features * (features + chunk.targets) <= CHUNK:
+        return None
+    if chunk.weights is not None and chunk.weights.dtype is not torch.bool:
+        if (pairs := None if chunk.omit else _pair_weights(chunk, chunk.weights)) is None:
+            return None
+    if pool is None:
+        pool = torch.zeros(
+            count, (features + 2) * (features + chunk.targets) + 3, dtype=torch.float64, device=chunk.device
+        )
+    chunk = replace(chunk, dtype=torch.float64)  # with float64 results the shift is chosen with more care
+    pool, accurate = backend.fused_pooling(chunk, pool, pairs, MAX_CANCELLED) or _add(chunk, pool, pairs, backend)
+    return pool if accurate else None
+
+
+def _pair_weights(chunk: Problem, weights: Tensor) -> Tensor | None:
+    runs = (chunk.take(weights[..., run, :]).flatten(1) for run in spans(chunk.rows, chunk.count))
+    weight, squares = sum(torch.stack([run.sum(1), torch.linalg.vecdot(run, run)]) for run in runs).unbind()
+    pairs = weight - squares / weight
+    return (
+        pairs.expand(chunk.count).contiguous()
+        if ((pairs > MIN_PAIR_SHARE * weight) & (squares > 1 / RANGE)).all()
+        else None
+    )
+
+
+def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -> tuple[Tensor, bool]:
+    """`Backend.fused_pooling`, in torch."""
+    (products, squares, shift, rows, _), features = backend.moments(chunk), chunk.features
+    weight, sums, old = products[:, :1, 0], products[:, 1:, 0], triangles.unpack(pool, features)
+    mean = (sums / weight).where(weight != 0, 0.0) * chunk.intercept
+    spare = torch.cat([products.diagonal(0, 1, 2)[:, 1:], squares], 1) - sums * mean / MAX_CANCELLED
+    pairs = (weight[:, 0] - 1).clamp(min=0) if pairs is None else pairs
+    own = Triangle(old.factor[:, :0], shift, mean, weight[:, 0], pairs, rows)
+    both = merge([old._replace(factor=own.factor), own], chunk.count, features, lambda between, _: between)
+    within = products[:, 1:, 1:].mT.baddbmm(mean[:, :features, None], sums[:, None], alpha=-1).triu()
+    pooled = both._replace(factor=old.factor + within.baddbmm(both.factor[..., :features].mT, both.factor))
+    return triangles.pack([pooled])[:, 0], bool(((spare >= 0) & (spare < math.inf)).all())
+
+
+def to_triangle(pool: Tensor, features: int) -> Triangle:
+    """It has half of float64's digits, which is all that float32 data has."""
+    rows = triangles.unpack(pool, features)
+    norms = rows.factor.diagonal(0, 1, 2).clamp(min=0).sqrt()[..., None]
+    inverse = norms.reciprocal().nan_to_num(posinf=0.0)
+    gram, right = (rows.factor * inverse).tensor_split([features], 2)
+    gram = gram * inverse.mT
+    gram.diagonal(0, 1, 2).fill_(1 + NOISE)  # which mostly lets Cholesky through at any rank
+    R, failed = torch.linalg.cholesky_ex(gram, upper=True)
+    if not failed.any():
+        targets = torch.linalg.solve_triangular(R.mT, right, upper=False)
+        return rows._replace(factor=torch.cat([R * norms.mT, targets], 2))
+    values, vectors = torch.linalg.eigh(gram, "U")
+    real = (values > NOISE * (1 + values[:, -1:]))[..., None]
+    roots = values[..., None].sqrt().where(real, 0.0)
+    lines = torch.cat([roots * vectors.mT * norms.mT, (vectors.mT @ right / roots).where(real, 0.0)], 2)
+    return rows._replace(factor=triangles.triangulate(lines, features))
