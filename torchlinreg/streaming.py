@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives
-from .arguments import NAN_POLICIES, check_choice, to_problem
+from . import derivatives, kernels, plans
+from .arguments import NAN_POLICIES, check_choice, to_problem, to_tensors
 from .inputs import ArrayLike, Names, column_names, pick_columns
+from .memory import check_room
 from .model import LinearModel
-from .problem import Omit
-from .solvers import ladder, triangles
+from .problem import Omit, Problem
+from .solvers import ladder, pooling, triangles
 from .solvers.stream import Stream, solve_parts
 from .summaries import Triangle
 
@@ -86,20 +87,21 @@ class Accumulator:
         names = None if isinstance(X, Tensor) else column_names(X)
         if held and names:
             X = pick_columns(X, held.names)
-        problem, many_targets = to_problem(X, y, weights, 0.0, self.intercept, self.nan_policy)
-        derivatives.refuse(problem, "Accumulator.update")
-        layout = _Layout(problem.batch, problem.features, problem.targets if many_targets else None)
+        X, y, weights = to_tensors(X, y, weights)
+        if held and held.stream.pool is not None and (held.names or not names):
+
+            def plan() -> plans.Plan | None:
+                problem = self._checked(X, y, weights)[0]
+                is_plain = problem.cutoff <= held.cutoff and not (problem.omit and problem.targets > 1)
+                return pooling.plan(problem, kernels.backend_for(problem)) if is_plain else None
+
+            settings = "stream", held.layout, held.cutoff, self.intercept, self.nan_policy
+            if (pool := plans.run((X, y, weights, held.stream.pool), settings, plan)) is not None:
+                self._contents = _Contents(*held[:-1], held.stream.with_pool(pool))
+                return self
+        problem, layout = self._checked(X, y, weights)
         double = problem.dtype is torch.float64
-        if held is None:
-            held = _Contents(layout, names, problem.device, double, problem.cutoff, Stream(problem.features, False))
-        elif layout != held.layout:
-            raise ValueError(
-                f"X and y have {layout}, but the earlier pieces had {held.layout}; only the number of rows may vary"
-            )
-        elif problem.device != held.device:
-            raise ValueError(
-                f'X is on {problem.device}, but the earlier pieces on {held.device}; use X.to("{held.device}")'
-            )
+        held = held or _Contents(layout, names, problem.device, double, problem.cutoff, Stream(problem.features, False))
         if problem.omit and problem.targets > 1:
             if not held.stream.apart and problem.y.isnan().any():
                 held = (
@@ -223,6 +225,28 @@ class Accumulator:
     def __repr__(self) -> str:
         contents = f"with {self._contents.layout}" if self._contents else "empty"
         return f"<Accumulator(intercept={self.intercept}, nan_policy={self.nan_policy!r}), {contents}>"
+
+    def _checked(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Problem, _Layout]:
+        problem, many_targets = to_problem(X, y, weights, 0.0, self.intercept, self.nan_policy)
+        derivatives.refuse(problem, "Accumulator.update")
+        held, layout = (
+            self._contents,
+            _Layout(problem.batch, problem.features, problem.targets if many_targets else None),
+        )
+        if held is None:
+            size = (
+                8 * problem.count * max(1, min(problem.rows, problem.features)) * (problem.features + problem.targets)
+            )
+            check_room("the statistic", size, problem.device, X=problem.X, y=problem.y, weights=problem.weights)
+        elif layout != held.layout:
+            raise ValueError(
+                f"X and y have {layout}, but the earlier pieces had {held.layout}; only the number of rows may vary"
+            )
+        elif problem.device != held.device:
+            raise ValueError(
+                f'X is on {problem.device}, but the earlier pieces on {held.device}; use X.to("{held.device}")'
+            )
+        return problem, layout
 
     def _on(self, device: torch.device) -> "Accumulator":
         moved = Accumulator(self.intercept, self.nan_policy)

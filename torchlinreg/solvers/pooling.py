@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Backend
+from ..plans import Plan
 from ..problem import CHUNK, Problem, spans
 from ..summaries import Triangle, merge
 from ..tolerances import EPS64, RANGE
@@ -26,21 +27,31 @@ NOISE = 4 * EPS64
 
 def add(chunk: Problem, pool: Tensor | None, backend: Backend) -> Tensor | None:
     """The pool with this chunk, if its moments are finite and accurate enough."""
-    features, count, pairs = chunk.features, chunk.count, None
-    if chunk.dtype is not torch.float32 or not 0 < 2 * features <= chunk.rows:
+    if not _suits(chunk):
         return None
-    if count != 1 and not 0 < count * features * (features + chunk.targets) <= CHUNK:
-        return None
+    pairs, size = None, (chunk.features + 2) * (chunk.features + chunk.targets) + 3
     if chunk.weights is not None and chunk.weights.dtype is not torch.bool:
-        if (pairs := None if chunk.omit else _pair_weights(chunk, chunk.weights)) is None:
+        pairs = None if chunk.omit else _pair_weights(chunk, chunk.weights)
+        if pairs is None:
             return None
-    if pool is None:
-        pool = torch.zeros(
-            count, (features + 2) * (features + chunk.targets) + 3, dtype=torch.float64, device=chunk.device
-        )
+    pool = torch.zeros(chunk.count, size, dtype=torch.float64, device=chunk.device) if pool is None else pool
     chunk = replace(chunk, dtype=torch.float64)  # with float64 results the shift is chosen with more care
-    pool, accurate = backend.fused_pooling(chunk, pool, pairs, MAX_CANCELLED) or _add(chunk, pool, pairs, backend)
-    return pool if accurate else None
+    if fused := backend.plan_pooling(chunk, MAX_CANCELLED):
+        return fused(chunk.X, chunk.y, chunk.weights, pool, pairs)
+    return _add(chunk, pool, pairs, backend)
+
+
+def plan(chunk: Problem, backend: Backend) -> Plan | None:
+    """`add` as a function of (X, y, weights, pool), where that needs no more than the back end."""
+    if not _suits(chunk) or (chunk.weights is not None and chunk.weights.dtype is not torch.bool):
+        return None
+    return backend.plan_pooling(replace(chunk, dtype=torch.float64), MAX_CANCELLED)
+
+
+def _suits(chunk: Problem) -> bool:
+    features, count = chunk.features, chunk.count
+    fits = count == 1 or 0 < count * features * (features + chunk.targets) <= CHUNK
+    return chunk.dtype is torch.float32 and 0 < 2 * features <= chunk.rows and fits
 
 
 def _pair_weights(chunk: Problem, weights: Tensor) -> Tensor | None:
@@ -54,8 +65,7 @@ def _pair_weights(chunk: Problem, weights: Tensor) -> Tensor | None:
     )
 
 
-def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -> tuple[Tensor, bool]:
-    """`Backend.fused_pooling`, in torch."""
+def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -> Tensor | None:
     (products, squares, shift, rows, _), features = backend.moments(chunk), chunk.features
     weight, sums, old = products[:, :1, 0], products[:, 1:, 0], triangles.unpack(pool, features)
     mean = (sums / weight).where(weight != 0, 0.0) * chunk.intercept
@@ -65,7 +75,7 @@ def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -
     both = merge([old._replace(factor=own.factor), own], chunk.count, features, lambda between, _: between)
     within = products[:, 1:, 1:].mT.baddbmm(mean[:, :features, None], sums[:, None], alpha=-1).triu()
     pooled = both._replace(factor=old.factor + within.baddbmm(both.factor[..., :features].mT, both.factor))
-    return triangles.pack([pooled])[:, 0], bool(((spare >= 0) & (spare < math.inf)).all())
+    return triangles.pack([pooled])[:, 0] if ((spare >= 0) & (spare < math.inf)).all() else None
 
 
 def to_triangle(pool: Tensor, features: int) -> Triangle:

@@ -46,15 +46,18 @@ class Stream(NamedTuple):
         check_values(chunk, nan_policy)
         stream = self._flushed() if self.waiting and _form(chunk) != _form(self.waiting[0]) else self
         weights = None if chunk.weights is None else chunk.weights.clone()
-        waiting = (
-            *stream.waiting,
-            replace(chunk, X=chunk.X.clone(), y=chunk.y.clone(), weights=weights),
-        )
+        waiting = (*stream.waiting, replace(chunk, X=chunk.X.clone(), y=chunk.y.clone(), weights=weights))
         rows = stream.waiting_rows + chunk.rows
         stream = stream._replace(
             waiting=waiting if len(waiting) < MAX_WAITING else (_joined(waiting),), waiting_rows=rows
         )
         return stream if _is_small(chunk, rows, FULL) else stream._flushed()
+
+    def with_pool(self, pool: Tensor) -> "Stream":
+        """`pool` is this stream's with one more chunk."""
+        if self.pooled + 1 < MAX_POOLED:
+            return Stream(*self[:3], pool, self.pooled + 1, *self[5:])
+        return self._replace(pool=None, pooled=0).with_triangle(pooling.to_triangle(pool, self.features))
 
     def with_triangle(self, rows: Triangle) -> "Stream":
         levels = [*self.levels, ()]
@@ -85,9 +88,7 @@ class Stream(NamedTuple):
     def _with_reduced(self, chunk: Problem, nan_policy: str) -> "Stream":
         problem, backend = chunk.target_by_target() if self.apart else chunk, kernels.backend_for(chunk)
         if (pool := pooling.add(problem, self.pool, backend)) is not None:
-            if self.pooled + 1 < MAX_POOLED:
-                return self._replace(pool=pool, pooled=self.pooled + 1)
-            return self._replace(pool=None, pooled=0).with_triangle(pooling.to_triangle(pool, self.features))
+            return self.with_pool(pool)
         rows = triangles.of_rows(problem, portable if routing.is_wide(problem) else backend)  # few rows, a short factor
         if not math.isfinite(rows.factor.sum() + rows.drift.sum() + rows.weight.sum()):
             spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()

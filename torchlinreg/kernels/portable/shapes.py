@@ -66,7 +66,7 @@ def as_batch(real: Tensor, X: Tensor, y: Tensor, weights: Tensor | None = None) 
     return X.unflatten(0, real.shape), y.unflatten(0, real.shape), mask
 
 
-def fused_pooling(chunk: Problem, pooled: Tensor, pairs: Tensor | None, max_cancelled: float) -> None:
+def plan_pooling(chunk: Problem, max_cancelled: float) -> None:
     return None
 
 

@@ -3,28 +3,42 @@
 import torch
 from torch import Tensor
 
+from ....plans import Plan
 from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
 from ..job import round_up
 from ..matmul import WIDTH
-from ..schedule import run, task_size
+from ..schedule import new_doubles
 from ..simd import LANES
-from .dense import Dense, packed_moments
+from .dense import Dense, _pass, _summing
 from .orthogonal import TILE_ROWS, _layout
 from .prepared import Prepared, remembered
 from .sizes import vectors
 
 
-def fused_pooling(chunk: Problem, pooled: Tensor, pairs: Tensor | None, max_cancelled: float) -> tuple[Tensor, bool]:
-    from ..pooling import PoolRecord
+def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
+    prepared, count, width = _prepare_pooling(chunk), chunk.count, chunk.features + chunk.targets
+    moments = count * ((1 + width) * (chunk.features + 2) + chunk.targets)
 
-    (moments, _), out, (count, cost) = packed_moments(chunk), torch.empty_like(pooled), pooled.shape
-    size = task_size(count, 4 * cost) if count > 1 else 1
-    arrays = moments.data_ptr(), 0 if pairs is None else pairs.data_ptr(), pooled.data_ptr(), out.data_ptr()
-    job = PoolRecord(0, count, size, chunk.features, chunk.targets, chunk.intercept, *arrays, max_cancelled)
-    run("pooling.pool", job, -(-count // size), 4 * cost * size, 2 * (chunk.features + chunk.targets))
-    return out, not job.unsettled
+    def pool(X: Tensor, y: Tensor, weights: Tensor | None, old: Tensor, pairs: Tensor | None = None) -> Tensor | None:
+        (record, job), work, new = prepared._copy(), new_doubles(moments + 2 * count * width), torch.empty_like(old)
+        job.x.address, job.y.address, job.accuracy = X.data_ptr(), y.data_ptr(), max_cancelled
+        if weights is not None:
+            job.weights.address, job.out_counts = weights.data_ptr(), 0 if pairs is None else pairs.data_ptr()
+        job.out_coef = address = work.data_ptr()
+        job.out_intercept, job.out_centre, job.out_level = address + 8 * moments, old.data_ptr(), new.data_ptr()
+        prepared._launch(record)
+        return None if job.unsettled else new
+
+    return pool
+
+
+@remembered
+def _prepare_pooling(chunk: Problem) -> Prepared:
+    dense = _summing(chunk, solving=False)
+    summing = [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("moments.write_moments", 1, 0)]
+    return dense.prepared([*summing, ("pooling.pool", 1, 0)])
 
 
 def fused_triangles(stack: Problem) -> Solution | None:
