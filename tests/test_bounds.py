@@ -10,8 +10,8 @@ GUARDED = """
     from torchlinreg.kernels import routing
     plain_empty, mprotect = torch.empty, ctypes.CDLL(None).mprotect
 
-    def empty(*shape, dtype=torch.float32, device="cpu"):
-        shape = shape[0] if shape and not isinstance(shape[0], int) else shape
+    def empty(*shape, size=None, dtype=torch.float32, device="cpu"):
+        shape = size if size is not None else shape[0] if shape and not isinstance(shape[0], int) else shape
         size, page = math.prod(shape) * dtype.itemsize, mmap.PAGESIZE
         if not size:
             return plain_empty(shape, dtype=dtype)
@@ -24,6 +24,9 @@ GUARDED = """
 
     torch.empty = empty
     torch.Tensor.new_empty = lambda t, *shape, dtype=None, device=None: empty(*shape, dtype=dtype or t.dtype)
+    torch.empty_like = lambda t, dtype=None: empty(t.shape, dtype=dtype or t.dtype)
+"""
+FITS = """
     shapes = [(1, 3, 1, 1), (9, 13, 3, 1), (9, 37, 5, 2), (17, 67, 14, 7), (1, 9001, 3, 1),
               (2, 1001, 33, 1), (9, 5, 35, 2), (1, 21, 2, 301), (1, 420, 165, 1)]
     dtypes = torch.float32, torch.float64
@@ -39,6 +42,31 @@ GUARDED = """
 """
 
 
+OTHER_SHAPES = """
+    from torchlinreg.solvers import stream, validation
+    from torchlinreg.kernels.cpu.launch import strips
+    stream.FEW_NUMBERS, strips.MIN_STRIP_COST, by_kernel = 0, 0, validation._by_kernel
+    shapes = [(1, 5, 1, 1), (3, 37, 3, 2), (9, 131, 10, 1), (1, 50_001, 2, 1), (1, 77, 19, 29), (2, 9, 12, 1), (1, 300, 1, 301)]
+    for at_end, shape, dtype in itertools.product((0, 1), shapes, (torch.float32, torch.float64)):
+        batch, rows, features, targets = shape
+        X = empty(batch, rows, features, dtype=dtype).uniform_()
+        X = X.view(batch, features, rows).mT if batch == 3 else X
+        y, weights = empty(batch, rows, targets, dtype=dtype).uniform_(), empty(batch, rows, dtype=dtype).uniform_()
+        X[0, :, -1] = X[0, :, 0] if batch > 1 else X[0, :, -1]
+        groups, last = empty(rows, dtype=torch.int64).random_(3).square_(), (X[-1], y[-1])
+        for window in 3, rows // 2 + 1, None:
+            model = tlr.fit_rolling(X, y, window, min_rows=1, weights=weights)
+            assert model.predict(X, 1)[:, 1:].isfinite().all() and model.r2(X, y, weights=weights).isfinite().all()
+        model = tlr.fit_groups(*last, groups, weights=weights[-1])
+        assert model.residuals(*last, groups).isfinite().all() and model.mse(*last, groups).isfinite().all()
+        assert tlr.Accumulator().update(X, y, weights).update(X, y).update(X, y).fit(1.0).coef.isfinite().all()
+        for folds, validation._by_kernel in itertools.product((None, 2), (by_kernel, lambda *_: None)):
+            assert tlr.ridge_cv(X, y, range(1, 10), folds=folds, weights=weights).cv_mse.isfinite().all()
+    print("done")
+"""
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
-def test_no_kernel_leaves_its_arrays():
-    assert run_python(GUARDED) == "done"
+@pytest.mark.parametrize("calls", [FITS, OTHER_SHAPES], ids=["fit", "other shapes"])
+def test_no_kernel_leaves_its_arrays(calls):
+    assert run_python(GUARDED + calls) == "done"

@@ -63,9 +63,25 @@ def test_small_groups_are_not_padded_to_the_largest(monkeypatch, launched):
     padded, solve = [], ladder.solve
     monkeypatch.setattr(ladder, "solve", lambda p, *rest: padded.append(p.count * p.rows) or solve(p, *rest))
     model = tlr.fit_groups(X.T.contiguous().T, y, groups)
-    assert sum(padded) < 1.25 * len(X) and len(padded) < 15 and {"count_rows", "place_rows"} <= launched
+    assert sum(padded) < 1.5 * len(X) and len(padded) < 5 and {"count_rows", "place_rows", "pad_groups"} <= launched
     for g in 0, 700, 1020, 1050:
         assert_same_fit(model[g], tlr.fit(X[groups == g], y[groups == g]))
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.float16, torch.int16])
+@pytest.mark.parametrize("features", [2, 11])
+def test_the_kernel_and_torch_predict_and_score_alike(launched, dtype, features):
+    X, y, groups = table([3, 500, 30_000], features, (2,))
+    X, weights = (10 * X).to(dtype), torch.rand(len(X)) < 0.9
+    model = tlr.fit_groups(X, y + 1e9, 5 * groups - 7, weights=weights)[[2, 0, 1]]
+    assert_same_fit(model[2], tlr.fit(X[groups == 1], y[groups == 1] + 1e9, weights=weights[groups == 1]))
+    for name, rest in ("predict", ()), ("residuals", (y + 1e9,)), ("mse", (y + 1e9,)), ("r2", (y + 1e9,)):
+        call, options = getattr(model, name), dict(weights=weights) if name in ("mse", "r2") else {}
+        launched.clear()
+        want = call(X.double().requires_grad_(), *rest, 5 * groups - 7, **options)
+        assert "pair_rows" not in launched
+        assert_close(call(X, *rest, (5 * groups - 7).numpy().astype(np.int8), **options), want)
+        assert "pair_rows" in launched
 
 
 def test_in_small_pieces(small_work_space):
@@ -133,7 +149,7 @@ def test_a_missing_label_is_named(labels):
 def test_bad_input():
     X, y, groups = table([20, 30])
     model = tlr.fit_groups(X, y, groups)
-    for unknown in [0, 5], ["0", "1"], [datetime.date(2020, 1, 1)] * 2:
+    for unknown in [0, 5], torch.tensor([0, -1]), np.array([2**63 - 1, 1]), ["0", "1"], [datetime.date(2020, 1, 1)] * 2:
         with pytest.raises(ValueError, match="unknown label"):
             model.predict(X[:2], unknown)
     with pytest.raises(TypeError, match="groups is missing"):
@@ -142,6 +158,10 @@ def test_bad_input():
         tlr.fit_groups(X[:2], y[:2], ["a", 1])
     with pytest.raises(ValueError, match=r"groups has shape \(49,\)"):
         tlr.fit_groups(X, y, groups[1:])
+    with pytest.raises(ValueError, match=r"groups has shape \(49,\)"):
+        model.predict(X, groups[1:])
+    with pytest.raises(ValueError, match=r"the model of 2 groups would take .* y as \(50, 1000000000000\)"):
+        tlr.fit_groups(X, y[:, None].expand(50, 10**12), groups)
     with pytest.raises(ValueError, match="batch dimensions"):
         tlr.fit_groups(X[None], y[None], groups)
     with pytest.raises(ValueError, match="ridge has"):

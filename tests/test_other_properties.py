@@ -82,7 +82,7 @@ def assert_scores(scores, residuals, table, rows):
 @seeded
 @given(table=tables(120), data=st.data())
 def test_a_window(on, table, data):
-    (X, y, options, used, ridge), rows = table, len(table.X)
+    (X, y, options, _, ridge), rows = table, len(table.X)
     window, lag = data.draw(st.none() | st.integers(1, rows + 1)), data.draw(st.integers(0, 2))
     model = on(tlr.fit_rolling)(X, y, window, min_rows=1, ridge=ridge, **options)
     for t in data.draw(st.integers(0, rows - 1)), rows - 1:
@@ -96,7 +96,7 @@ def test_a_window(on, table, data):
 @seeded
 @given(table=tables(120), count=st.integers(1, 12), sort=st.booleans(), step=st.sampled_from([1, -3, 10**9]))
 def test_a_group(on, table, count, sort, step):
-    (X, y, options, used, ridge), generator = table, torch.Generator().manual_seed(count)
+    (X, y, options, _, ridge), generator = table, torch.Generator().manual_seed(count)
     groups = (count ** torch.rand(len(X), generator=generator)).long()
     groups = step * (groups.sort().values if sort else groups)
     model = on(tlr.fit_groups)(X, y, groups, ridge=ridge, **options)

@@ -94,12 +94,39 @@ def test_windows_of_low_rank(on, dtype):
         assert model.rank[0, 399] == 2 and model.rank[0, 899] == 3
 
 
-def test_the_kernel_settles_ordinary_windows(launched, monkeypatch):
-    monkeypatch.setattr(windows, "_solve_by_scans", None)
+def test_the_kernels_settle_all_but_extreme_scales(launched, monkeypatch):
+    monkeypatch.setattr(windows, "_views", None)
     X, y = randn(3, 1000, 4).cumsum(1) + 1e6, randn(3, 1000)
-    for window in 65, 500, None:
+    for window in 6, 65, 500, None:
         assert tlr.fit_rolling(X, y, window).rank[:, 500:].eq(4).all()
-    assert "fit_windows" in launched
+    assert {"reduce_blocks", "join_level", "fit_windows"} <= launched and "solve_deficient" not in launched
+    X[0, :, 0], X[1, 600, 1] = 7, NAN
+    for intercept in True, False:
+        ranks = tlr.fit_rolling(X, y, 300, intercept=intercept, nan_policy="propagate").rank
+        assert ranks[:, 700].tolist() == [4 - intercept, 0, 4]
+    assert "solve_deficient" in launched
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_tiny_column_is_not_taken_for_zeros(intercept):
+    X, y = randn(60, 3), randn(60)
+    X[:, 0], X[:, 2] = 1e-170 * (-1) ** torch.arange(60), 2 * X[:, 1]
+    assert_promised(tlr.fit_rolling(X, y, 20, intercept=intercept)[59], X[40:], y[40:], intercept=intercept)
+
+
+@pytest.mark.parametrize("features, targets", [(2, ()), (11, (3,))])
+def test_the_kernel_and_torch_predict_and_score_alike(launched, features, targets):
+    X, y, weights = randn(2, 1, 9000, features) + 1e6, randn(2, 3, 9000, *targets) + 1e9, torch.rand(9000, dtype=F64)
+    weights[50], y[:, :, 50] = 1e-30, 1e15
+    model = tlr.fit_rolling(X, y, 40, weights=weights)[..., 5:]
+    X, y, weights = X[..., 5:, :], y[:, :, 5:], weights[5:]
+    for name, rest in ("predict", ()), ("residuals", (y,)), ("mse", (y,)), ("r2", (y,)):
+        call, options = getattr(model, name), dict(weights=weights) if name in ("mse", "r2") else {}
+        launched.clear()
+        want = call(X.clone().requires_grad_(), *rest, 3, **options)
+        assert "pair_rows" not in launched
+        assert_close(call(X, *rest, 3, **options), want)
+        assert "pair_rows" in launched
 
 
 @pytest.mark.parametrize("lag", [0, 1, 4, 99])
@@ -150,6 +177,30 @@ def test_the_model():
     assert "RollingModel" in repr(model)
 
 
+@pytest.mark.parametrize("gap", [0.0, NAN])
+def test_series_that_share_a_design_are_its_targets(on, monkeypatch, gap):
+    X, y, batches, solve = randn(1, 1, 90, 2), randn(2, 3, 90, 2), [], windows._solve
+    X[..., 7, 0], y[1, 2, 30, 1] = NAN, gap
+    options = dict(min_rows=5, weights=torch.rand(90), ridge=torch.ones(1, 1), nan_policy="omit")
+    want = tlr.fit_rolling(X.repeat(2, 3, 1, 1), y, 20, **options)
+    monkeypatch.setattr(
+        windows, "_solve", lambda problem, *rest: batches.append(problem.batch) or solve(problem, *rest)
+    )
+    model = on(tlr.fit_rolling)(X, y, 20, **options)
+    assert batches == [(2, 3, 2) if gap else ()]
+    assert_same_fit(model, want)
+    assert_close(model.residuals(X, y, 1), want.residuals(X, y, 1))
+
+
+def test_many_targets_go_in_runs(launched):
+    X, y = randn(2, 300, 2), randn(2, 300, 500)
+    X[0, :100, 0] = 0
+    model, want = tlr.fit_rolling(X, y, 30), tlr.fit_rolling(X, y[..., ::83], 30)
+    assert "solve_deficient" in launched and torch.equal(model.rank[..., ::83], want.rank)
+    assert_close(model.residuals(X, y)[..., ::83], want.residuals(X, y[..., ::83]))
+    assert_close(model.intercept[..., ::83], want.intercept)
+
+
 def test_odd_shapes(on):
     assert on(tlr.fit_rolling)(randn(0, 2), randn(0), 3).coef.shape == (0, 2)
     y = randn(2, 3, 200)
@@ -162,7 +213,7 @@ def test_odd_shapes(on):
 
 def test_bad_input():
     X, y = randn(2, 20, 2), randn(2, 20)
-    model = tlr.fit_rolling(X, y, 5)
+    model, huge = tlr.fit_rolling(X, y, 5), X[:1].expand(10**7, 20, 2)
     for error, match, call in [
         (ValueError, "window must be at least 1", lambda: tlr.fit_rolling(X, y, 0)),
         (TypeError, "window must be a whole number", lambda: tlr.fit_rolling(X, y, "5D")),
@@ -173,6 +224,11 @@ def test_bad_input():
             lambda: tlr.fit_rolling(X, y, weights=-torch.ones(20), nan_policy="propagate"),
         ),
         (ValueError, "fit_rolling cannot be differentiated", lambda: tlr.fit_rolling(X.clone().requires_grad_(), y)),
+        (
+            ValueError,
+            r"the model would take .* X as \(10000000, 20, 2\)",
+            lambda: tlr.fit_rolling(huge, y[:1, :, None].expand(1, 20, 10**6)),
+        ),
         (ValueError, "lag must be at least 0", lambda: model.predict(X, -1)),
         (ValueError, "X has 3 rows", lambda: model.predict(X[:, :3])),
     ]:

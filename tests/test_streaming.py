@@ -11,7 +11,15 @@ from other_shapes import DATA, assert_same_fit, on_each_back_end  # noqa: F401
 from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 
 import torchlinreg as tlr
-from torchlinreg.solvers import stream, triangles
+from torchlinreg.solvers import pooling, stream, triangles
+
+
+@pytest.fixture(params=["waiting", "reduced"])
+def pieces(request, monkeypatch):
+    """Small pieces wait for more, or with "reduced" are treated like large ones."""
+    if request.param == "reduced":
+        monkeypatch.setattr(stream, "FEW_NUMBERS", 0)
+        monkeypatch.setattr(stream, "FEW_ROWS", 0)
 
 
 def streamed(X, y, size, weights=None, ridge=0.0, **settings):
@@ -24,7 +32,7 @@ def streamed(X, y, size, weights=None, ridge=0.0, **settings):
 
 @pytest.mark.parametrize("size", [1, 7, 40, 3000])
 @pytest.mark.parametrize("dtype, kappa, offset", [(F32, 1e4, 0), (F32, 1, 1e4), (F64, 1e10, 0), (F64, 1, 1e11)])
-def test_the_promises_hold(on, size, dtype, kappa, offset):
+def test_the_promises_hold(on, pieces, size, dtype, kappa, offset):
     X, y = conditioned(150 if size == 1 else 3000, 4, kappa, dtype)
     assert_promised(on(streamed)(X + offset, y, size), X + offset, y)
 
@@ -32,7 +40,7 @@ def test_the_promises_hold(on, size, dtype, kappa, offset):
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("ridge", [0.0, 3.0])
-def test_low_rank_weights_and_outliers(on, dtype, intercept, ridge):
+def test_low_rank_weights_and_outliers(on, pieces, dtype, intercept, ridge):
     X, y = torch.randint(-50, 50, (900, 5)).to(dtype), randn(900, dtype=dtype)
     weights = torch.rand(900, dtype=dtype)
     X[100, 0], X[:, 4], weights[300:420], weights[700] = 2**22, 7, 0, 1e9
@@ -43,7 +51,7 @@ def test_low_rank_weights_and_outliers(on, dtype, intercept, ridge):
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("nan_policy", ["omit", "propagate"])
-def test_batches_targets_and_gaps(on, dtype, nan_policy):
+def test_batches_targets_and_gaps(on, pieces, dtype, nan_policy):
     X, y = randn(2, 3, 200, 2, dtype=dtype), randn(2, 3, 200, 2, dtype=dtype)
     X[0, 0, 10, 0] = y[1, 1, 120, 1] = NAN
     for ridge in 0.0, torch.rand(2, 3) * 9, torch.rand(2, 3, 2) * 9:
@@ -63,6 +71,7 @@ def test_float32_chunks_need_no_qr(launched, monkeypatch, size, targets):
 
 def test_a_long_stream_stays_small_and_exact(monkeypatch):
     monkeypatch.setattr(stream, "MAX_FAN", 4)
+    monkeypatch.setattr(stream, "FEW_NUMBERS", 10)
     X, y = torch.tensor([[0.1, 0.3], [0.2, 0.6], [0.7, 0.7 * 3]], dtype=F64), randn(3)
     accumulator = tlr.Accumulator().update(X, y)
     size = len(pickle.dumps(accumulator))
@@ -73,7 +82,27 @@ def test_a_long_stream_stays_small_and_exact(monkeypatch):
     assert_close(accumulator.fit().coef, tlr.fit(X, y).coef, 1e-13)
 
 
-def test_few_rows_and_none(on):
+def test_a_pool_that_cholesky_cannot_factor(on, monkeypatch):
+    monkeypatch.setattr(pooling, "NOISE", 0.0)
+    X, y = torch.randint(-9, 9, (9000, 6)).float(), randn(9000, dtype=F32)
+    X[:, 3:] = X[:, :3]
+    calls, eigh = [], torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda *given: calls.append(1) or eigh(*given))
+    assert_promised(on(streamed)(X, y, 3000), X, y)
+    assert calls
+
+
+def test_pieces_of_many_forms_keep_no_hold_on_the_data():
+    X, y, weights = randn(3, 40, 2).half(), randn(40).float(), torch.rand(3, 40)
+    X[:, :10], weights[:, 20:30] = X[:1, :10], 1
+    accumulator, want = tlr.Accumulator(), tlr.fit(X, y, weights=weights)
+    accumulator.update(X[:1, :10], y[:10], weights[:, :10]).update(X[:, 10:20], y[10:20], weights[:, 10:20])
+    accumulator.update(X[:, 20:30].float(), y[20:30]).update(X[:, 30:].numpy(), y[30:], weights[:, 30:])
+    X.zero_(), y.zero_(), weights.zero_()
+    assert_same_fit(accumulator.fit(), want, 1e-5)
+
+
+def test_few_rows_and_none(on, pieces):
     X, y = randn(6, 40), randn(6)
     for ridge in 0.0, 2.0:
         assert_same_fit(on(streamed)(X, y, [2, 0, 4], ridge=ridge), tlr.fit(X, y, ridge=ridge))
@@ -103,7 +132,7 @@ def test_merging_and_saving():
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
-def test_a_refused_chunk_leaves_no_trace(dtype):
+def test_a_refused_chunk_leaves_no_trace(pieces, dtype):
     X, y = randn(50, 2, dtype=dtype), randn(50, dtype=dtype)
     accumulator = tlr.Accumulator().update(X, y)
     before, row = accumulator.fit(), torch.arange(50) == 17
@@ -134,6 +163,7 @@ def test_bad_input():
         ("upgrade", lambda: accumulator.load_state_dict(state | {"format_version": 99})),
         ("not an accumulator's", lambda: accumulator.load_state_dict({})),
         (r"state\['origin'\]", lambda: accumulator.load_state_dict(state | {"origin": state["origin"][:, 1:]})),
+        ("the statistic would take", lambda: tlr.Accumulator().update(X.expand(10**12, 9, 2), y)),
         ("process group", accumulator.all_reduce),
     ]:
         with pytest.raises(ValueError, match=match):

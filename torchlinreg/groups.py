@@ -148,9 +148,9 @@ class GroupModel(LinearModel):
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         if groups is None:
             raise TypeError("groups is missing; pass the label of each row, or pick one group's model, as in model[0]")
-        if not is_traced() and (labels := as_integers(groups)) is not None and self._dense_table:
-            if (result := by_kernel(labels, *self._dense_table)) is not None:
-                return result
+        labels = None if is_traced() else as_integers(groups)
+        if labels is not None and self._dense_table and (result := by_kernel(labels, *self._dense_table)) is not None:
+            return result
         problem = checked()
         codes, positions = self._look_up(groups, problem)
         if (result := by_kernel(codes, 0, positions)) is not None:

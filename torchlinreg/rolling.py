@@ -202,15 +202,9 @@ def fit_rolling(
     )
     check_values(problem, nan_policy)
 
-    apart = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
-    if problem.omit and problem.targets > 1:
-        apart = apart or bool(problem.y.isnan().any())
-        problem.omit = problem.omit if apart else Omit.IN_X
-    solution = windows.solve(problem.target_by_target() if apart else problem, window or problem.rows, min_rows)
-    if apart:
-        axis = len(problem.batch)
-        solution = Solution(*(part.transpose(axis, axis + 1) for part in solution)).targets_rejoined()
-    return RollingModel(solution, many_targets, column_names(X), min_rows)
+    return RollingModel(
+        windows.solve(problem, window or problem.rows, min_rows), many_targets, column_names(X), min_rows
+    )
 
 
 def _to_count(name: str, value: Any, least: int) -> int:

@@ -107,12 +107,11 @@ class Table:
             kept = (torch.arange(rows.start, rows.stop, device=without.device) != without[:, None])[..., None]
             part.weights = kept if part.weights is None else part.weights * kept
         centred, weights = portable.centred_rows(part)
-        gram = None if self.careful else self.multiply(centred.factor.mT, centred.factor)
-        design = (
-            triangles.of_rows(part, self.backend)
-            if self.careful
-            else centred._replace(factor=centred.origin[:, None][:, :0])
-        )
+        if self.careful:
+            design, gram = triangles.of_rows(part, self.backend), None
+        else:
+            design = centred._replace(factor=centred.factor[:, :0].clone())
+            gram = self.multiply(centred.factor.mT, centred.factor)
         shares = (weights / centred.weight[:, None]).where(weights != 0, 0.0) * part.intercept
         left = torch.cat([shares[..., None], centred.factor.mul_(weights.sqrt()[..., None])], 2).mT
         products = left.new_empty(*left.shape[:2], self.y.shape[2])

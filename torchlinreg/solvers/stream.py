@@ -97,7 +97,7 @@ class Stream(NamedTuple):
 
 
 def solve_parts(problem: Problem, parts: list[Triangle], batch: tuple[int, ...], apart: bool) -> Solution:
-    """Solve the triangles of a stream with this `batch`. `problem` gives all but the data; its ridge may widen the batch."""
+    """Solve a stream's triangles. `problem` gives all but the data, and its ridge may widen their `batch`."""
     features, targets, backend = problem.features, problem.targets, kernels.backend_for(problem)
     split = not apart and isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
     if apart or split:

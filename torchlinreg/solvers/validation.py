@@ -3,15 +3,11 @@
 1. a back end's kernel, with a Cholesky factor for each ridge and fold; or, where there is none or
    it would be slower, one decomposition of each fold's Gram matrix for all ridges and targets;
 2. the same decomposition by QR and the SVD, which is what a `careful` table means.
-
-Leave-one-out trains only once: a row's held-out residual is its ordinary residual over 1 - h,
-where h is its leverage.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -22,15 +18,14 @@ from .. import kernels
 from ..problem import CHUNK, Omit, Problem
 from ..solution import UNSETTLED, Solution
 from . import ladder, regrouping, wide_folds
-from .held_out import Rows, Summary, Table, Trained, join
+from .held_out import Rows, Table
 from .spectrum import HELD_OUT_ACCURACY
+from .tall_folds import Folding
 
-# Below this, 1 - h has lost too many digits, and the fit without the row is computed instead.
-MIN_SLACK = 1e-5
 # With fewer targets the final fit is too quick to be worth taking from the decomposition.
 MIN_SHARED_TARGETS = 64
-# The folds' summaries are kept if they hold at most this many work spaces; else they are summed again.
-MAX_KEPT_CHUNKS = 6
+# Rows are copied into the order of their folds if that takes at most this many work spaces.
+MAX_COPIED_CHUNKS = 6
 
 Report = Callable[[int], object]  # gets the number of held-out rows just done, times their targets
 
@@ -52,8 +47,8 @@ def solve(
     errors = errors.reshape(*problem.batch, len(ridges), problem.targets)
     scores = errors if per_target else errors.nanmean(-1, keepdim=True)
     best = (scores if finite else scores.nan_to_num(math.inf, math.inf)).argmin(-2, keepdim=True)
-    problem = replace(problem, ridge=ridges.take(best))
-    chosen = ridges.take(best).squeeze(-2).expand(*problem.batch, problem.targets)
+    problem = replace(problem, ridge=(chosen := ridges.take(best)))
+    chosen = chosen.squeeze(-2).expand(*problem.batch, problem.targets)
     # Faults are named by their place among all the targets, so those that may have one take all along.
     if fit and finite and problem.targets >= MIN_SHARED_TARGETS:
         solution = _complete(fit(best.flatten().expand(problem.targets)).reshaped(*problem.batch), problem, chosen)
@@ -154,10 +149,8 @@ def _by_kernel(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None) -
     """It takes folds of consecutive rows. Others become such in a copy, if that is small."""
     edges, indexes = None, [fold for fold in folds or () if isinstance(fold, Tensor)]
     if indexes:
-        if (
-            problem.on_gpu
-            or problem.count * problem.rows * (problem.features + problem.targets) > MAX_KEPT_CHUNKS * CHUNK
-        ):
+        numbers = problem.count * problem.rows * (problem.features + problem.targets)
+        if problem.on_gpu or numbers > MAX_COPIED_CHUNKS * CHUNK:
             return None
         edges, order = [0, *accumulate(map(len, indexes))], torch.cat(indexes)
         X, y = (problem.take(t).index_select(1, order) for t in (problem.X, problem.y))
@@ -174,94 +167,22 @@ def _by_spectrum(
     table = Table(problem, ridges, careful)
     if careful and problem.features > problem.rows and problem.rows * problem.features > CHUNK:
         table.rotate()
-    design, targets = table.design, table.y.shape[2]
-    pieces = [table.pieces(fold) for fold in folds or [slice(0, design.rows)]]
-
-    def summarise(fold: int) -> Summary:
-        return table.summarise(pieces[fold])
-
-    if len(pieces) * design.count * design.features * (design.features + targets) <= MAX_KEPT_CHUNKS * CHUNK:
-        summarise = cache(summarise)
-
-    @cache
-    def train() -> Trained:
-        return table.train(join(_summaries(range(len(pieces)), summarise)))
+    design, folding = table.design, Folding(table, folds)
 
     def done(rows: int) -> None:
-        report(design.count * rows * targets)
+        report(problem.count * rows * problem.targets)
 
     def fit(best: Tensor) -> Solution:
-        return table.solution(problem, train(), best)
+        return table.solution(problem, folding.trained, best)
 
     if design.rows - design.intercept <= design.features and not (careful and folds):
         total = wide_folds.summed_errors(table, folds)
         done(design.rows)
-    elif folds:
-        total = _visit(table, pieces, range(len(pieces)), [], summarise, done)
     else:
-        total = _leave_one_out(table, pieces[0], train(), done)
+        total = folding.summed_errors(done)
     if (weights := design.weights) is None:
         mean = total / design.rows
     else:
         mean = (total / weights.sum(1, True)).where((weights != 0).sum(1, True) > 1, math.nan)
     has_fit = problem.count == 1 and problem.features and not problem.is_wide
     return Errors(mean, math.isfinite(mean.sum()), fit if has_fit else None)
-
-
-def _visit(
-    table: Table, folds: list[list[Rows]], own: range, outside: list[Summary],
-    summarise: Callable[[int], Summary], done: Report,
-) -> Tensor:  # fmt: skip
-    """The errors of the folds `own`, given summaries of all the others.
-
-    Each half of `own` is held out with the other half added to the training rows, so nothing is subtracted.
-    """
-    if len(own) == 1:
-        trained, errors = table.train(join(outside)), []
-        for rows in folds[own[0]]:
-            scores, weights = table.scores(rows, trained)
-            errors.append(table.errors(rows, trained, scores, weights.sqrt()))
-            done(scores.shape[1])
-        return torch.stack(errors).sum(0)
-    outside = [join(outside)] if len(outside) > 2 else outside
-    left, right = own[: len(own) // 2], own[len(own) // 2 :]
-    errors = [
-        _visit(table, folds, held, outside + _summaries(others, summarise), summarise, done)
-        for held, others in ((left, right), (right, left))
-    ]
-    return errors[0] + errors[1]
-
-
-def _summaries(folds: range, summarise: Callable[[int], Summary]) -> list[Summary]:
-    """At most three, since joining a few at once is quicker than one by one."""
-    if len(folds) <= 3:
-        return [summarise(fold) for fold in folds]
-    return [join(_summaries(half, summarise)) for half in (folds[: len(folds) // 2], folds[len(folds) // 2 :])]
-
-
-def _leave_one_out(table: Table, pieces: list[Rows], trained: Trained, done: Report) -> Tensor:
-    constant = table.design.intercept / trained.summary.design.weight[:, None, None]
-    total, flags = torch.zeros_like(trained.summary.y_mean), []
-    for rows in pieces:
-        scores, weights = table.scores(rows, trained)
-        slack = 1 - weights * (constant + trained.spectrum.filters @ scores.square().mT)
-        if (doubt := trained.spectrum.doubt) is None:
-            flags.append((slack < MIN_SLACK).any(1))
-            gains = (weights.sqrt() / slack).masked_fill_(flags[-1][:, None], 0.0)
-        else:
-            gains = (weights.sqrt() / slack).masked_fill_(slack < (doubt / (1 + doubt)).clamp(min=MIN_SLACK), math.nan)
-        total = total + table.errors(rows, trained, scores, gains)
-        done(scores.shape[1])
-    # Leverages add up to at most D + 1, so few rows are flagged. Each round takes one of every problem.
-    flagged = torch.cat(flags or [total.new_zeros(0, 0, dtype=torch.bool)], 1)
-    while flagged.any():
-        present, row = flagged.max(1)
-        total += _errors_of_row(table, row, table.train(table.summarise(pieces, row.where(present, -1))), present)
-        flagged.scatter_(1, row[:, None], False)
-    return total
-
-
-def _errors_of_row(table: Table, row: Tensor, trained: Trained, present: Tensor) -> Tensor:
-    rows = row.unique()
-    scores, weights = table.scores(rows, trained)
-    return table.errors(rows, trained, scores, weights.sqrt() * ((rows == row[:, None]) & present[:, None])[:, None])

@@ -36,18 +36,20 @@ def summed_errors(table: Table, folds: Sequence[Rows] | None) -> Tensor:
     for _, y in table.targets(slice(0, design.rows), design):
         coef = table.multiply((U * root).mT, y)
         if gains is None:
-            errors.append(sum(_errors_of_fold(U[:, rows], filters, coef) for rows in folds or ()))
+            errors.append(sum(_errors_of_fold(table, U[:, rows], filters, coef) for rows in folds or ()))
         else:
             errors.append(table.held_out_errors(U, y.zero_(), coef, filters, gains))
     return torch.cat(errors, 2)
 
 
-def _errors_of_fold(U: Tensor, filters: Tensor, coef: Tensor) -> Tensor:
-    errors = []
+def _errors_of_fold(table: Table, U: Tensor, filters: Tensor, coef: Tensor) -> Tensor:
+    errors, is_many = [], coef.shape[2] > coef.shape[1]  # then the solve comes before the product with the targets
     for ridges in spans(filters.shape[1], U.shape[:2].numel() * max(coef.shape[1:])):
         lines = U[:, None] * filters[:, ridges, None]
-        block, right = ((lines.flatten(1, 2) @ t).unflatten(1, lines.shape[1:3]) for t in (U.mT, coef))
-        errors.append(torch.cholesky_solve(right, torch.linalg.cholesky_ex(block).L).square_().sum(2))
+        factor = torch.linalg.cholesky_ex((lines.flatten(1, 2) @ U.mT).unflatten(1, lines.shape[1:3])).L
+        lines = torch.cholesky_solve(lines, factor) if is_many else lines
+        right = table.multiply(lines.flatten(1, 2), coef).unflatten(1, lines.shape[1:3])
+        errors.append((right if is_many else torch.cholesky_solve(right, factor)).square_().sum(2))
     return torch.cat(errors, 1)
 
 

@@ -16,7 +16,7 @@ from ..blocks import plan_blocks
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution
 from ..summaries import Triangle
-from . import ladder, orthogonal, scans, triangles
+from . import ladder, orthogonal, regrouping, scans, triangles
 
 # Up to this many rows, or this many for each feature, summing a window afresh is quicker than merging.
 SHORT_WINDOW, SHORT_WINDOW_PER_FEATURE = 64, 8
@@ -25,8 +25,38 @@ SHORT_WINDOW, SHORT_WINDOW_PER_FEATURE = 64, 8
 def solve(problem: Problem, window: int, min_rows: int) -> Solution:
     """The solution (B, N); NaN with rank 0 where a window is not finite or has under `min_rows` usable rows.
 
-    All targets must use the same rows and ridge, and the weights must be valid.
+    The weights must be valid. As in `regrouping`, targets with their own rows or ridge become series,
+    and series that share a design its targets.
     """
+    shared = problem.count > 1 and len(regrouping.shared_axes(problem)) == sum(size > 1 for size in problem.batch)
+    own_ridges = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
+    gaps = problem.omit and (shared or problem.targets > 1) and bool(problem.y.isnan().any())
+    if problem.targets > 1 and (own_ridges or gaps):
+        axis, apart = len(problem.batch), _solve(problem.target_by_target(), window, min_rows)
+        return Solution(*(part.transpose(axis, axis + 1) for part in apart)).targets_rejoined()
+    if problem.omit and not gaps and (shared or problem.targets > 1):
+        problem = replace(problem, omit=Omit.IN_X)
+    return (_solve_as_targets if shared and not gaps else _solve)(problem, window, min_rows)
+
+
+def _solve_as_targets(problem: Problem, window: int, min_rows: int) -> Solution:
+    first = (0,) * len(problem.batch)
+    single = replace(
+        problem.with_targets(problem.y.expand(*problem.batch, -1, -1).movedim(-2, 0).flatten(1)),
+        X=problem.X[first],
+        weights=None if problem.weights is None else problem.weights[first],
+        ridge=problem.ridge[first] if isinstance(problem.ridge, Tensor) else problem.ridge,
+        batch=(),
+    )
+    solution = _solve(single, window, min_rows)
+    solution = solution._replace(centre=solution.centre.expand(-1, problem.count, -1))
+    sizes = ((*problem.batch, part.shape[1] // problem.count) for part in solution)
+    return Solution(
+        *(part.unflatten(1, size).movedim(0, len(first)) for part, size in zip(solution, sizes, strict=True))
+    )
+
+
+def _solve(problem: Problem, window: int, min_rows: int) -> Solution:
     solution = Solution.empty(replace(problem, batch=(*problem.shape, problem.rows), index=None))
     if not (problem.count and problem.rows and problem.targets):
         return solution

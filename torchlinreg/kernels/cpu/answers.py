@@ -15,6 +15,7 @@ from .states import COUNT, WEIGHT
 
 class AnswerRecord(ctypes.Structure):
     """`results` lies in the work space, and holds the parts of a `Solution` for `depth` states, part after part.
+    If the job has only some of the solution's `all_targets`, the depth is 1.
 
     `low_rank` is the stage of `deficient` which works from `spare` on, or 0 to leave low rank unsettled.
     """
@@ -22,7 +23,7 @@ class AnswerRecord(ctypes.Structure):
     _fields_ = [
         ("job", JobRecord),
         ("small", EliminationRecord),
-        *integer_fields("min_rows depth results low_rank spare"),
+        *integer_fields("min_rows all_targets depth results low_rank spare"),
         ("slack", ctypes.c_double),
     ]
 
@@ -70,7 +71,7 @@ def certify(answers: Answers, work: Vectors, state: Vectors) -> bool:
 
 @stage
 def solve(answers: Answers, work: Vectors, state: Vectors, slot: int, grown: bool) -> None:
-    """Find the slopes and the rank. If the state has only `grown` since the last call, the old inverse bounds the new."""
+    """Find the slopes and the rank. If the state has only `grown`, the last inverse bounds the new."""
     at = answers.job.at
     features, width, reciprocals = at.features, at.columns - 1, work + at.centred
     slopes = work + (answers.results + slot * at.targets * features)
@@ -131,8 +132,9 @@ def write(answers: Answers, work: Vectors, places: Integers, slots: Integers) ->
     sizes = targets * features, targets, features, 2 * targets, 2 * targets
     for part in range(5):
         address, size = addresses[part], sizes[part]
+        step = size if part == 2 else size // targets * answers.all_targets
         for lane in range(LANES):
-            own, first, length = doubles(values) + lane, places[lane] * size, slots[lane] * size
+            own, first, length = doubles(values) + lane, places[lane] * step, slots[lane] * size
             if part == 4:
                 for i in range(length):
                     integers(address)[first + i] = own[i * LANES]

@@ -31,7 +31,7 @@ class FoldRecord(ctypes.Structure):
 
     _fields_ = [
         ("job", JobRecord),
-        *integer_fields("pieces one_out ridges ridge_count groups shifts sums errors totals gains inverses"),
+        *integer_fields("pieces one_out ridges ridge_count groups group_size shifts sums errors totals gains inverses"),
     ]
 
 
@@ -184,7 +184,7 @@ def add_errors(folds: Folds, work: Vectors, rows: int, lane: int, totals: Double
 
 @stage
 def validate(folds: Folds, work: Vectors, task: int, fresh: bool) -> None:
-    """A task is `task_size` consecutive items, each of which is one piece with LANES of the ridges."""
+    """A task is `task_size` consecutive items, each of which is one piece with a group of up to LANES ridges."""
     job, totals = folds.job, doubles(work + folds.totals)
     at, first = job.at, task * job.task_size
     for n in range(2 * at.tile_rows):
@@ -193,11 +193,13 @@ def validate(folds: Folds, work: Vectors, task: int, fresh: bool) -> None:
         place, group = divmod(item, folds.groups)
         piece, ridges = (
             integers(folds.pieces) + 3 * (place % job.segments),
-            min(LANES, folds.ridge_count - group * LANES),
+            min(folds.group_size, folds.ridge_count - group * folds.group_size),
         )
         start_problem(folds, work, place // job.segments, fresh and item == first)
         for lane in range(LANES):
-            doubles(work + (at.state + RIDGE))[lane] = doubles(folds.ridges)[group * LANES + min(lane, ridges - 1)]
+            doubles(work + (at.state + RIDGE))[lane] = doubles(folds.ridges)[
+                group * folds.group_size + min(lane, ridges - 1)
+            ]
         weight, row, certified = train(folds, work, place // job.segments, piece[2]), piece[0], True
         for k in range(at.targets):
             certified &= not any_lane(work[at.accepted + k] == 0.0)
@@ -213,7 +215,7 @@ def validate(folds: Folds, work: Vectors, task: int, fresh: bool) -> None:
                 if folds.one_out:
                     find_gains(folds, work, rows + padding, lane)
                 add_errors(folds, work, rows + padding, lane, totals + lane * at.targets)
-        out = doubles(folds.errors) + (place * folds.ridge_count + group * LANES) * at.targets
+        out = doubles(folds.errors) + (place * folds.ridge_count + group * folds.group_size) * at.targets
         for i in range(ridges * at.targets):
             certified &= totals[i] / weight < math.inf
             out[i] = totals[i] / weight if certified else math.nan

@@ -32,7 +32,8 @@ class PaddingRecord(ctypes.Structure):
     ]
 
 
-Columns, Padding = Annotated[Any, record_type(ColumnsRecord)], Annotated[Any, record_type(PaddingRecord)]
+Columns = Annotated[Any, record_type(ColumnsRecord)]
+Padding = Annotated[Any, record_type(PaddingRecord)]
 
 
 @stage

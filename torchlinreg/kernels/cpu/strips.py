@@ -90,7 +90,7 @@ def add_squares(gains: Doubles, height: int, y: Vectors, fitted: Vectors, total:
 
 @stage
 def sum_errors(job: Strips, work: Vectors, task: int, fresh: bool) -> None:
-    """out (count, ridges, targets) = `portable.shapes.held_out_errors`, with `left` as its scores."""
+    """out (count, ridges, targets) = `Backend.held_out_errors`, with `left` as its scores."""
     problem, first, inner = task // job.strips, task % job.strips * WIDTH * LANES, job.inner
     coef, filtered, y = work, work + inner * WIDTH, work + 2 * inner * WIDTH
     size = PANEL * WIDTH

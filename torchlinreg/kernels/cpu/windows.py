@@ -57,7 +57,7 @@ def assign(windows: Windows, work: Vectors, first: int) -> None:
 
 @stage
 def load_rows(windows: Windows, work: Vectors, offset: int, rows: int) -> None:
-    """The tile gets `rows` rows from `offset` past the start of each lane's block. Those outside the series are absent."""
+    """The tile gets `rows` rows from `offset` past the start of each lane's block. Those outside are absent."""
     job, own = windows.answers.job, integers(work + windows.own)
     bases, steps = integers(work + job.at.bases), (job.x.row_step, job.y.row_step, job.weights.row_step)
     for lane in range(LANES):

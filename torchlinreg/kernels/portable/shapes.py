@@ -10,33 +10,23 @@ from ...problem import Problem, spans
 from ...solution import Planes, Solution
 
 
+def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
+    return None
+
+
 def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> None:
     return None
 
 
-def fused_validation(problem: Problem, ridges: Tensor, edges: Sequence[int] | None, accuracy: float) -> None:
+def plan_pooling(chunk: Problem, max_cancelled: float) -> None:
     return None
 
 
-def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
+def fused_triangles(stack: Problem) -> None:
+    return None
 
 
-def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float) -> Tensor:
-    """(b, A, K): for each of A ridges, the sum over the rows of `(gains * (y - (scores * filters) @ coef))²`.
-
-    scores: (b, n, r).  y: (b, n, K).  coef: (b, r, K).  filters: (b, A, r).  gains: (b, A, n).
-    A back end may change each filter by the share `slack`, if that saves work.
-    """
-    (count, rows, rank), targets, errors = scores.shape, y.shape[2], []
-    for ridges in spans(filters.shape[1], count * max(rows, rank) * targets):
-        filtered = filters[:, ridges].mT[..., None] * coef[:, :, None]
-        fitted = (scores @ filtered.flatten(2)).unflatten(2, filtered.shape[2:])
-        errors.append(fitted.sub_(y[:, :, None]).mul_(gains[:, ridges].mT[..., None]).square_().sum(1))
-    return torch.cat(errors, 1)
-
-
-def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
+def fused_validation(problem: Problem, ridges: Tensor, edges: Sequence[int] | None, accuracy: float) -> None:
     return None
 
 
@@ -66,9 +56,14 @@ def as_batch(real: Tensor, X: Tensor, y: Tensor, weights: Tensor | None = None) 
     return X.unflatten(0, real.shape), y.unflatten(0, real.shape), mask
 
 
-def plan_pooling(chunk: Problem, max_cancelled: float) -> None:
-    return None
+def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
+    return left @ right
 
 
-def fused_triangles(stack: Problem) -> None:
-    return None
+def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float) -> Tensor:
+    (count, rows, rank), targets, errors = scores.shape, y.shape[2], []
+    for ridges in spans(filters.shape[1], count * max(rows, rank) * targets):
+        filtered = filters[:, ridges].mT[..., None] * coef[:, :, None]
+        fitted = (scores @ filtered.flatten(2)).unflatten(2, filtered.shape[2:])
+        errors.append(fitted.sub_(y[:, :, None]).mul_(gains[:, ridges].mT[..., None]).square_().sum(1))
+    return torch.cat(errors, 1)

@@ -10,11 +10,11 @@ from .... import threads
 from ....problem import CHUNK, Problem
 from ....tolerances import summation_noise
 from ... import routing
-from ..job import LayoutRecord
+from ..job import LayoutRecord, round_up
 from ..schedule import new_doubles, run, task_size
 from ..simd import LANES
 from .describe import describe
-from .sizes import layout_for, row_cost
+from .sizes import MANY_COLUMNS, layout_for, row_cost
 
 # The products of all lanes may hold this many vectors (8 MB).
 MAX_GRAM_VECTORS = 2**17
@@ -22,6 +22,8 @@ MAX_GRAM_VECTORS = 2**17
 MIN_PIECE_ROWS = 32
 # A longer piece would round its sums too much.
 MAX_PIECE_ROWS = 2**15
+# With many targets a longer tile would leave the cache.
+SHORT_TILE = 16
 
 
 def fused_validation(
@@ -30,14 +32,17 @@ def fused_validation(
     if problem.is_wide and edges is None:  # every leverage would be close to 1
         return None
     count, one_out, groups = problem.count, edges is None, -(-len(ridges) // LANES)
-    edges = edges or (0, problem.rows)
-    at = layout_for(problem, -(-problem.rows // LANES // (len(edges) - 1)))
+    edges, group_size = edges or (0, problem.rows), round_up(-(-len(ridges) // groups), 2)
+    fold_rows = -(-problem.rows // LANES // (len(edges) - 1))
+    at = layout_for(
+        problem, min(fold_rows, SHORT_TILE) if problem.targets > problem.features + MANY_COLUMNS else fold_rows
+    )
     pieces, size = _pieces(edges, at.terms, -(-2 * threads.available() // count)), at.gram_rows * at.gram_step
     segments, piece_rows = len(pieces) // 3, problem.rows * 3 // len(pieces)
     training = at.terms**2 * (at.terms * (2 + one_out) // 6 + 2 * at.targets) + size * (2 + segments // LANES) + 2000
-    each_ridge = at.terms * (at.terms // 2 + 4) * one_out + at.targets * (at.terms + 4)
+    each_ridge = at.terms * (at.terms // 2 + 4) * one_out + at.targets * (2 * at.terms + 10)
     cost = training + (piece_rows // LANES + 4) * (8 * at.columns + len(ridges) * each_ridge // groups)
-    too_large = size > MAX_GRAM_VECTORS or count * segments * size > 4 * CHUNK
+    too_large = size > MAX_GRAM_VECTORS or count * segments * (size + len(ridges) * at.targets) > 4 * CHUNK
     if too_large or cost * count * segments * groups > _cost_by_spectrum(problem, len(ridges), len(edges) - 1):
         return None
     from ..folds import FoldRecord
@@ -45,7 +50,7 @@ def fused_validation(
     described, table, ridges = describe(problem, at), (ctypes.c_int64 * len(pieces))(*pieces), ridges.contiguous()
     shifts, sums = new_doubles(count, at.columns), new_doubles(count, segments, size)
     errors = new_doubles(count, segments, len(ridges), at.targets)
-    record = FoldRecord(described, ctypes.addressof(table), one_out, ridges.data_ptr(), len(ridges), groups)
+    record = FoldRecord(described, ctypes.addressof(table), one_out, ridges.data_ptr(), len(ridges), groups, group_size)
     job, record.errors = record.job, errors.data_ptr()
     job.segments, record.sums, record.shifts = segments, sums.data_ptr(), shifts.data_ptr()
     job.noise, job.first_accuracy = summation_noise(piece_rows / (at.tile_rows * LANES) + segments), accuracy
@@ -62,7 +67,8 @@ def fused_validation(
 
 def _pieces(edges: Sequence[int], terms: int, wanted: int) -> list[int]:
     """The start, the stop and the fold of each piece, one after another."""
-    longest, found = min(MAX_PIECE_ROWS, max(MIN_PIECE_ROWS * terms, 512, -(-edges[-1] // wanted))), []
+    longest = min(MAX_PIECE_ROWS, max(MIN_PIECE_ROWS * (terms + 8), -(-edges[-1] // wanted)))
+    found: list[int] = []
     for fold, (start, stop) in enumerate(pairwise(edges)):
         parts = -(-(stop - start) // longest)
         for part in range(parts):
@@ -80,7 +86,6 @@ def _cost_by_spectrum(problem: Problem, ridges: int, folds: int) -> int:
     """About what the decompositions in torch would cost instead. Theirs grows little with the ridges or targets."""
     rows, features, targets = problem.rows, problem.features, problem.targets
     side, decompositions = min(rows, features), 1 if problem.is_wide else folds
-    each_row = features * (side + 30) + targets * (ridges * (side // 12 + 2) + 10) + 20 * ridges
-    return decompositions * routing.TORCH_COST + problem.count * (
-        decompositions * 4 * (side + 20) ** 3 + rows * each_row
-    )
+    each_row = features * (side // 2 + 90) + targets * (ridges * (side // 14 + 2) + 20) + 20 * ridges
+    each = decompositions * (2 * (side + 60) ** 3 + 100 * side * targets) + rows * each_row
+    return 2 * decompositions * routing.TORCH_COST + problem.count * each

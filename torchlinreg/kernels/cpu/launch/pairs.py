@@ -42,7 +42,11 @@ class PairsPlan:
         self.shape = (*problem.batch, *by_problem, *[targets] * pairing.many_targets)
         self.job = job = pairs.PairsRecord(kind=getattr(evaluation_job, kind.upper()), omit=problem.omit)
         job.features, job.targets, job.rows, job.slots = features, targets, problem.rows, fits if grouped else count
-        job.lag, job.min_rows, job.lowest = min(pairing.lag, problem.rows), pairing.min_rows, pairing.lowest or 0
+        job.lag, job.min_rows, job.lowest = (
+            min(pairing.lag, problem.rows),
+            min(pairing.min_rows, 2**62),
+            pairing.lowest or 0,
+        )
 
         data, model = (problem.X, problem.y, problem.weights), (*planes, pairing.counts)
         for name, tensor in zip(pairs.OPERANDS, (*data, *model), strict=True):

@@ -15,7 +15,7 @@ BAND_ROWS = 512
 
 
 def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for float64 (b, m, n) and (b, n, K). On some processors torch's BLAS has half this speed."""
+    """On some processors torch's BLAS has half this speed."""
     if not _suits_strips(left, right, 1):
         return left @ right
     from ..strips import PANEL

@@ -1,10 +1,11 @@
 """Launch the kernels for rolling windows."""
 
-import numpy as np
+import torch
 
 from .... import threads
 from ....blocks import plan_blocks
-from ....problem import Problem
+from ....devices import CPU
+from ....problem import Problem, spans
 from ....solution import Solution
 from ....tolerances import fit_slack
 from ..job import layout
@@ -15,26 +16,41 @@ from .orthogonal import _layout
 
 # A thread's work space holds a dozen factors or more in each lane: with this many numbers each, 50 MB.
 MAX_FACTOR_NUMBERS = 2**16
+# Targets go in runs whose factors stay in the cache, as long as a run has enough results to be worth its launches.
+RUN_NUMBERS, MIN_RUN_RESULTS = 2**10, 2**16
 TILE_ROWS = 16
 # The results of some windows are written together, if they take at most this many vectors.
 RESULT_VECTORS = 256
 
 
 def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> bool | None:
+    features, targets, settled = series.features, series.targets, True
+    cached = max(RUN_NUMBERS // (features + 3), MIN_RUN_RESULTS // (series.count * series.rows), features)
+    step = min(cached, MAX_FACTOR_NUMBERS // max(features, 4) - features)
+    if step < 1:
+        return None
+    if targets <= step:
+        return _fit(series, window, min_rows, out, targets)
+    for run in spans(targets, 1, -(-targets // -(-targets // step))):
+        some = Solution(out.coef[..., run, :], out.intercept[..., run], out.centre, *(t[..., run, :] for t in out[3:]))
+        settled &= _fit(series.with_targets(series.y[..., run]), window, min_rows, some, targets)
+    return settled
+
+
+def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets: int) -> bool:
     features, targets, count = series.features, series.targets, series.count
     width = features + targets
-    if features * width > MAX_FACTOR_NUMBERS:
-        return None
     from ..states import TOTALS
     from ..windows import STATES, WindowRecord
 
     blocks = plan_blocks(series, window, -(-count * series.rows // (LANES * threads.available())))
     record, at = WindowRecord(), layout(features, targets, TILE_ROWS)
     answers, described = record.answers, describe(series, at)
-    answers.job, answers.min_rows, answers.results = described, max(min_rows, 1), at.size
+    answers.job, answers.min_rows, answers.results = described, max(1, min(min_rows, series.rows + 1)), at.size
     job, results = answers.job, targets * (features + 5) + features
     direct_output(job, out)
-    answers.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results))
+    answers.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results)) if targets == all_targets else 1
+    answers.all_targets = all_targets
     record.own, record.size = at.size + answers.depth * results, (features + 3) * width + TOTALS
     record.length, record.head, record.core = blocks.length, blocks.head, blocks.core
     answers.spare = record.own + STATES + (3 + blocks.length * bool(blocks.head)) * record.size
@@ -55,8 +71,8 @@ def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) ->
             launch("join_level", record.level_size // 2, join_cost + 3 * LANES * record.size, vectors)
             record.level += record.level_size
 
-    pending = np.empty(-(-count * blocks.count // LANES), np.int64)
-    record.pending = pending.ctypes.data
+    pending = torch.empty(-(-count * blocks.count // LANES), dtype=torch.int64, device=CPU)
+    record.pending = pending.data_ptr()
     cost = blocks.length * (3 * row_cost + join_cost * bool(blocks.head))
     launch("fit_windows", blocks.count, cost, answers.spare)
     if not pending.any():
