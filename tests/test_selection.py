@@ -79,9 +79,9 @@ def test_ordinary_problems_need_no_svd(rung, request, launched, monkeypatch, fol
 
 
 @pytest.mark.parametrize("folds", [None, 4])
-@pytest.mark.parametrize("hard", ["units", "far", "collinear", "singletons", "spike", "repeated rows"])
+@pytest.mark.parametrize("hard", ["units", "far", "collinear", "singletons", "spike", "repeated rows", "tiny"])
 def test_hard_designs(on, rung, folds, hard):
-    X = randn(*((20, 45) if hard == "repeated rows" else (120, 40)))
+    X = randn(*((20, 45) if hard in ("repeated rows", "tiny") else (120, 40)))
     y = X[:, :2] + randn(len(X), 2)
     if hard == "units":
         X *= 10.0 ** torch.randint(-6, 7, (40,))
@@ -93,9 +93,11 @@ def test_hard_designs(on, rung, folds, hard):
         X[:, :3] = torch.eye(120)[:, 50:53]
     elif hard == "spike":
         X[7, 2] = 1e7
+    elif hard == "tiny":
+        X *= 1e-160
     else:
         X[5] = X[17]
-    for ridges in RIDGES, RIDGES[1:]:
+    for ridges in [RIDGES[1:]] + [RIDGES] * (hard != "tiny"):
         assert_errors(on(tlr.ridge_cv)(X, y, ridges, folds=folds), refitted(X, y, ridges, folds), 1e-6)
 
 

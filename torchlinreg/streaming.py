@@ -89,13 +89,14 @@ class Accumulator:
             X = pick_columns(X, held.names)
         X, y, weights = to_tensors(X, y, weights)
         if held and held.stream.pool is not None and (held.names or not names):
+            cutoff = held.cutoff
 
             def plan() -> plans.Plan | None:
                 problem = self._checked(X, y, weights)[0]
-                is_plain = problem.cutoff <= held.cutoff and not (problem.omit and problem.targets > 1)
+                is_plain = problem.cutoff <= cutoff and not (problem.omit and problem.targets > 1)
                 return pooling.plan(problem, kernels.backend_for(problem)) if is_plain else None
 
-            settings = "stream", held.layout, held.cutoff, self.intercept, self.nan_policy
+            settings = "stream", held.layout, cutoff, self.intercept, self.nan_policy
             if (pool := plans.run((X, y, weights, held.stream.pool), settings, plan)) is not None:
                 self._contents = _Contents(*held[:-1], held.stream.with_pool(pool))
                 return self

@@ -6,6 +6,7 @@ the upper part of the centred products instead.
 
 import math
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ def _suits(chunk: Problem) -> bool:
 
 def _pair_weights(chunk: Problem, weights: Tensor) -> Tensor | None:
     runs = (chunk.take(weights[..., run, :]).flatten(1) for run in spans(chunk.rows, chunk.count))
-    weight, squares = sum(torch.stack([run.sum(1), torch.linalg.vecdot(run, run)]) for run in runs).unbind()
+    weight, squares = reduce(torch.add, (torch.stack([t.sum(1), torch.linalg.vecdot(t, t)]) for t in runs))
     pairs = weight - squares / weight
     return (
         pairs.expand(chunk.count).contiguous()

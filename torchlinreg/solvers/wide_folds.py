@@ -6,12 +6,14 @@ of the rows F solve M[F, F] r = (M y)[F]. Nothing cancels, however small the rid
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from ..kernels import portable
 from ..problem import spans
+from ..tolerances import RANGE
 from . import spectrum
 from .held_out import Rows, Table
 
@@ -36,7 +38,8 @@ def summed_errors(table: Table, folds: Sequence[Rows] | None) -> Tensor:
     for _, y in table.targets(slice(0, design.rows), design):
         coef = table.multiply((U * root).mT, y)
         if gains is None:
-            errors.append(sum(_errors_of_fold(table, U[:, rows], filters, coef) for rows in folds or ()))
+            by_fold = (_errors_of_fold(table, U[:, rows], filters, coef) for rows in folds or ())
+            errors.append(reduce(torch.add, by_fold))
         else:
             errors.append(table.held_out_errors(U, y.zero_(), coef, filters, gains))
     return torch.cat(errors, 2)
@@ -62,8 +65,7 @@ def _by_gram(table: Table, weights: Tensor) -> tuple[Tensor, Tensor]:
     # Absent rows get an ordinary eigenvalue, and the constant the one negative one.
     diagonal = gram.diagonal(0, 1, 2)
     typical = diagonal.mean(1, True)
-    typical = typical.where(typical > 0, 1.0)
-    scales = diagonal.sum(1) + means
+    scales = (diagonal.sum(1) + means).where(typical[:, 0] > 1 / RANGE, torch.nan)
     diagonal += typical * (weights == 0)
     if design.intercept:
         constant = (weights * (typical / weights.sum(1, True))).sqrt()

@@ -11,7 +11,7 @@ from ..job import round_up
 from ..matmul import WIDTH
 from ..schedule import new_doubles
 from ..simd import LANES
-from .dense import Dense, _pass, _summing
+from .dense import Dense, _pass, summing
 from .orthogonal import TILE_ROWS, _layout
 from .prepared import Prepared, remembered
 from .sizes import vectors
@@ -36,9 +36,9 @@ def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
 
 @remembered
 def _prepare_pooling(chunk: Problem) -> Prepared:
-    dense = _summing(chunk, solving=False)
-    summing = [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("moments.write_moments", 1, 0)]
-    return dense.prepared([*summing, ("pooling.pool", 1, 0)])
+    dense = summing(chunk, solving=False)
+    phases = [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("moments.write_moments", 1, 0)]
+    return dense.prepared([*phases, ("pooling.pool", 1, 0)])
 
 
 def fused_triangles(stack: Problem) -> Solution | None:
