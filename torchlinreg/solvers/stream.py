@@ -41,12 +41,14 @@ class Stream(NamedTuple):
     waiting_rows: int = 0
 
     def with_rows(self, chunk: Problem, nan_policy: str) -> "Stream":
+        """If `chunk` has to wait, it gets copies of its tensors."""
         if not _is_small(chunk, chunk.rows, 1):
             return self._with_reduced(chunk, nan_policy)
         check_values(chunk, nan_policy)
         stream = self._flushed() if self.waiting and _form(chunk) != _form(self.waiting[0]) else self
-        weights = None if chunk.weights is None else chunk.weights.clone()
-        waiting = (*stream.waiting, replace(chunk, X=chunk.X.clone(), y=chunk.y.clone(), weights=weights))
+        chunk.X, chunk.y = chunk.X.clone(), chunk.y.clone()
+        chunk.weights = None if chunk.weights is None else chunk.weights.clone()
+        waiting = (*stream.waiting, chunk)
         rows = stream.waiting_rows + chunk.rows
         stream = stream._replace(
             waiting=waiting if len(waiting) < MAX_WAITING else (_joined(waiting),), waiting_rows=rows

@@ -1,7 +1,7 @@
 """The kernel that takes each row with a fit of its own, for the models of groups and of windows.
 
 An item is one segment of the rows of one series; a table of groups is one series. For a score, each
-segment keeps a tally for each target of each slot, which is a group or a series.
+segment keeps tallies (TALLY, K) for each slot, which is a group or a series.
 """
 
 import ctypes
@@ -51,13 +51,18 @@ _read_doubles = reader_for(torch.float64)
 
 
 @cache
-def rises_for(dtype: torch.dtype, few: int) -> Any:
+def rises_for(dtype: torch.dtype, few: int, one_target: int) -> Any:
     """`few` is the number of features if that is too small for vectors, and else 0."""
     read, item, numbers = reader_for(dtype), dtype.itemsize, singles if dtype is torch.float32 else doubles
 
     def find_rises(job: Pairs, work: Doubles, rows: int) -> None:
         """A prediction is rise + base. It is NaN for a row with no fit."""
-        bases, fits, features, targets = integers(work), integers(work + job.at_fits), few or job.features, job.targets
+        bases, fits, features, targets = (
+            integers(work),
+            integers(work + job.at_fits),
+            few or job.features,
+            1 if one_target else job.targets,
+        )
         tile, rise, base, whole = (
             work + job.at_x,
             work + job.at_rise,
@@ -69,72 +74,116 @@ def rises_for(dtype: torch.dtype, few: int) -> Any:
             (job.coef_row, job.centre_row, job.level_row),
             (job.coef_column, job.centre_column, job.level_column),
         )
-        n = k = 0
-        for i in range(rows * targets):
-            fit, x, total = max(fits[n], 0), tile + n * features, -0.0
-            coef, centre = coefs + fit * by_fit[0] + k * by_target[0], centres + fit * by_fit[1] + k * by_target[1]
-            for j in range(few):
-                total += (x[j] - numbers(centre)[j]) * numbers(coef)[j]
-            if not few:
-                left = features - whole
-                sums = _read_doubles(address_of(x + whole), left) - read(centre + whole * item, left)
-                sums *= read(coef + whole * item, left)
-                for j in range(0, whole, LANES):
-                    gaps = _read_doubles(address_of(x + j), LANES) - read(centre + j * item, LANES)
-                    sums += gaps * read(coef + j * item, LANES)
-                total = sum_lanes(sums)
-            level = numbers(levels + fit * by_fit[2] + k * by_target[2])
-            rise[i], base[i] = total + level[1] if fits[n] >= 0 else math.nan, level[0]
-            n, k = (n + 1, 0) if k == targets - 1 else (n, k + 1)
+        for n in range(rows):
+            fit, x, blank = max(fits[n], 0), tile + n * features, -0.0 if fits[n] >= 0 else math.nan
+            coef, centre, level = coefs + fit * by_fit[0], centres + fit * by_fit[1], levels + fit * by_fit[2]
+            for k in range(targets):
+                total = blank + numbers(level)[1]
+                for j in range(few):
+                    total += (x[j] - numbers(centre)[j]) * numbers(coef)[j]
+                if not few:
+                    left = features - whole
+                    sums = _read_doubles(address_of(x + whole), left) - read(centre + whole * item, left)
+                    sums *= read(coef + whole * item, left)
+                    for j in range(0, whole, LANES):
+                        gaps = _read_doubles(address_of(x + j), LANES) - read(centre + j * item, LANES)
+                        sums += gaps * read(coef + j * item, LANES)
+                    total += sum_lanes(sums)
+                rise[n * targets + k], base[n * targets + k] = total, numbers(level)[0]
+                coef, centre, level = coef + by_target[0], centre + by_target[1], level + by_target[2]
 
-    return stage(find_rises, variant_name(dtype, few))
+    return stage(find_rises, variant_name(dtype, few, one_target))
 
 
 @register_jitable(forceinline=True)
-def _add_spread(tally: Any, weight: float, anchor: float, mean: float, spread: float) -> None:
-    """As `scores.join` does for vectors."""
-    gap, share = (anchor - tally[ANCHOR]) + (mean - tally[MEAN]), 1.0 / (tally[WEIGHT] + weight)
-    tally[SPREAD] += spread + tally[WEIGHT] * share * weight * gap * gap
-    if weight > tally[WEIGHT]:
-        tally[ANCHOR], tally[MEAN] = anchor, mean - tally[WEIGHT] * share * gap
+def _add_spread(tally: Any, step: int, weight: float, anchor: float, mean: float, spread: float) -> None:
+    """As `scores.join` does for vectors. The tally's numbers lie `step` apart, and its weight is left as it was."""
+    before = tally[WEIGHT * step]
+    gap, share = (anchor - tally[ANCHOR * step]) + (mean - tally[MEAN * step]), 1.0 / (before + weight)
+    tally[SPREAD * step] += spread + before * share * weight * gap * gap
+    if weight > before:
+        tally[ANCHOR * step], tally[MEAN * step] = anchor, mean - before * share * gap
     else:
-        tally[MEAN] += weight * share * gap
+        tally[MEAN * step] += weight * share * gap
 
 
 @stage
-def is_dropped(job: Pairs, x: Doubles, y: float) -> bool:
-    """Whether a row is omitted. If it is not, and not finite either, the job is declined."""
+def counts_row(job: Pairs, work: Doubles, n: int, k: int) -> bool:
+    """Whether a row of positive weight whose residual is not finite enters its score. It may decline the job."""
+    x, y, fit = (
+        work + (job.at_x + n * job.features),
+        work[job.at_y + n * job.targets + k],
+        integers(work)[job.at_fits + n],
+    )
     gap, finite = y != y, abs(y) < math.inf
     for c in range(job.features):
         gap, finite = gap or x[c] != x[c], finite and abs(x[c]) < math.inf
-    if not finite and not (gap and job.omit):
+    if work[job.at_rise + n * job.targets + k] == math.inf or not (finite or (gap and job.omit)):
         job.declined = 1
-    return not finite
+    counts = integers(integers(work)[COUNTS] + max(fit, 0) * job.counts_row + k * job.counts_column)
+    return finite and fit >= 0 and counts[1] >= job.min_rows
+
+
+@stage
+def weigh_rows(job: Pairs, work: Doubles, rows: int) -> None:
+    """`rise` becomes the weighted squared residuals, and `base` their weights."""
+    y, squares, weights, given, targets = (
+        work + job.at_y,
+        work + job.at_rise,
+        work + job.at_base,
+        work + job.at_weights,
+        job.targets,
+    )
+    size, finite, valid = rows * targets, True, True
+    for i in range(size):
+        squares[i] = square = ((y[i] - weights[i]) - squares[i]) ** 2
+        weights[i], finite = 1.0, finite & (square < math.inf)
+    if job.weights:
+        for n in range(rows):
+            weights[n], valid = given[n], valid & (given[n] >= 0.0) & (given[n] < math.inf)
+        for n in range(rows if targets > 1 else 0):
+            for k in range(targets):
+                weights[n * targets + k] = given[n]
+    for i in range(0 if finite else size):
+        if not (squares[i] < math.inf or (weights[i] > 0.0 and counts_row(job, work, i // targets, i % targets))):
+            squares[i] = weights[i] = 0.0
+    for i in range(size if job.weights else 0):
+        squares[i] *= weights[i]
+    if not valid:
+        job.declined = 1
+
+
+def _add_up(values: Doubles, count: int) -> float:
+    total = 0.0
+    for i in range(count):
+        total += values[i]
+    return total
+
+
+add_up = stage(_add_up, reorder=True)
 
 
 @stage
 def add_rows(job: Pairs, work: Doubles, rows: int, tallies: Doubles) -> None:
-    fits, weights, ys = integers(work + job.at_fits), work + job.at_weights, work + job.at_y
-    rise, base, counts = work + job.at_rise, work + job.at_base, integers(work)[COUNTS]
-    targets, weighted, least, with_spread = job.targets, job.weights != 0, job.min_rows, job.kind == R2
-    slot_step = TALLY * targets if job.labels else 0
+    fits, y, squares, weights = integers(work + job.at_fits), work + job.at_y, work + job.at_rise, work + job.at_base
+    targets, with_spread, step = job.targets, job.kind == R2, TALLY * job.targets if job.labels else 0
+    if targets == 1 and not (step or with_spread):
+        tallies[WEIGHT], tallies[ERRORS] = (
+            tallies[WEIGHT] + add_up(weights, rows),
+            tallies[ERRORS] + add_up(squares, rows),
+        )
+        return
     for n in range(rows):
-        weight = weights[n] if weighted else 1.0
-        if not 0.0 <= weight < math.inf:
-            job.declined = 1
-        for k in range(targets if weight > 0.0 else 0):
-            y, tally = ys[n * targets + k], tallies + (fits[n] * slot_step + k * TALLY)
-            square = ((y - base[n * targets + k]) - rise[n * targets + k]) ** 2
-            if not square < math.inf:
-                if is_dropped(job, work + (job.at_x + n * job.features), y) or fits[n] < 0:
-                    continue
-                if least and integers(counts + fits[n] * job.counts_row + k * job.counts_column)[1] < least:
-                    continue
-                if square == math.inf:
-                    job.declined = 1
-            if with_spread:
-                _add_spread(tally, weight, y, 0.0, 0.0)
-            tally[WEIGHT], tally[ERRORS] = tally[WEIGHT] + weight, tally[ERRORS] + weight * square
+        tally, first = tallies + max(fits[n], 0) * step, n * targets
+        for k in range(targets if with_spread else 0):
+            if weights[first + k] > 0.0:
+                _add_spread(tally + k, targets, weights[first + k], y[first + k], 0.0, 0.0)
+        if targets == 1:
+            tally[WEIGHT], tally[ERRORS] = tally[WEIGHT] + weights[n], tally[ERRORS] + squares[n]
+            continue
+        for k in range(targets):
+            tally[WEIGHT * targets + k] += weights[first + k]
+            tally[ERRORS * targets + k] += squares[first + k]
 
 
 @stage
@@ -180,6 +229,7 @@ def pair_rows(job: Pairs, work: Doubles, task: int, fresh: bool) -> None:
             load_rows(job, work, row, rows)
             call_at(job.find_rises, (job, work, rows))
             if job.kind >= MSE:
+                weigh_rows(job, work, rows)
                 add_rows(job, work, rows, tallies)
                 continue
             residuals, out = job.kind == RESIDUALS, job.out + (series * job.rows + row) * job.targets * job.out_item
@@ -191,15 +241,19 @@ def pair_rows(job: Pairs, work: Doubles, task: int, fresh: bool) -> None:
 @stage
 def finish_tallies(job: Pairs, unused: Vectors, task: int, fresh: bool) -> None:
     """Join the segments. Without any weight, or for R² of a constant, the score is NaN."""
-    count = job.slots * job.targets
+    targets, count = job.targets, job.slots * job.targets
     for i in range(count):
-        tally = doubles(job.tallies) + i * TALLY
+        tally = doubles(job.tallies) + (i // targets * TALLY * targets + i % targets)
         for segment in range(1, job.segments):
             other = tally + segment * count * TALLY
-            if other[WEIGHT] > 0.0:
-                _add_spread(tally, other[WEIGHT], other[ANCHOR], other[MEAN], other[SPREAD])
-                tally[WEIGHT], tally[ERRORS] = tally[WEIGHT] + other[WEIGHT], tally[ERRORS] + other[ERRORS]
-        divisor = tally[SPREAD] if job.kind == R2 else tally[WEIGHT]
-        ratio = tally[ERRORS] / divisor if divisor != 0.0 else math.nan
-        doubles(job.tallies)[i] = 1.0 - ratio if job.kind == R2 else ratio
-    call_at(job.copy_out, (job.tallies, 0, 8, job.out, 0, 1, count))
+            weight = other[WEIGHT * targets]
+            if weight > 0.0:
+                _add_spread(
+                    tally, targets, weight, other[ANCHOR * targets], other[MEAN * targets], other[SPREAD * targets]
+                )
+                tally[WEIGHT * targets] += weight
+                tally[ERRORS * targets] += other[ERRORS * targets]
+        divisor = tally[SPREAD * targets] if job.kind == R2 else tally[WEIGHT * targets]
+        ratio = tally[ERRORS * targets] / divisor if divisor != 0.0 else math.nan
+        tally[0] = 1.0 - ratio if job.kind == R2 else ratio
+    call_at(job.copy_out, (job.tallies, 8 * TALLY * targets, 8, job.out, targets * job.out_item, job.slots, targets))

@@ -59,7 +59,9 @@ class PairsPlan:
         job.axes, job.axis_count = ctypes.addressof(self.axes), len(steps) // (1 + pairs.OPERAND_COUNT)
         job.copy_x, job.copy_y, job.copy_weights = (0 if t is None else copy_for(t.dtype).address for t in data)
         job.copy_out, job.out_item = copy_for(torch.float64, problem.dtype).address, problem.dtype.itemsize
-        job.find_rises = pairs.rises_for(planes.coef.dtype, features * (features <= pairs.MAX_FEW)).address
+        job.find_rises = pairs.rises_for(
+            planes.coef.dtype, features * (features <= pairs.MAX_FEW), int(targets == 1)
+        ).address
 
         job.tile_rows = round_up(TILE_NUMBERS // (features + 3 * targets + 2) or 1, LANES)
         size = LANES * 2
