@@ -21,7 +21,7 @@ MAX_BLOCK_NUMBERS, MIN_BLOCK = 2**17, 8
 
 class Blocks(NamedTuple):
     length: int  # L
-    count: int  # in a series; the last may reach past its end
+    total: int  # in a series; the last may reach past its end
     head: int  # rows: at least L - 1, or none for expanding windows
     core: int  # blocks, as far as the series has them
 

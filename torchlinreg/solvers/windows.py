@@ -105,13 +105,13 @@ def _solve_blocks(series: Problem, window: int, min_rows: int, out: Solution) ->
     backend, blocks, count = kernels.backend_for(series), plan_blocks(series, window), series.count
     length = blocks.length
     if blocks.core:
-        earlier = series.row_range(slice((blocks.count - 1) * length)).segments(length)
+        earlier = series.row_range(slice((blocks.total - 1) * length)).segments(length)
         each_block = _square(triangles.of_rows(earlier, backend), series.features)
         each_block = triangles.each(lambda field: field.unflatten(0, (count, -1)), each_block)
         cores = scans.padded(scans.sliding(each_block, blocks.core), 1, 0)
     else:
-        cores = triangles.empty((count, blocks.count), series.features, series.targets, series.device)
-    for run in spans(blocks.count, 8 * count * length * (series.features + 3) * (series.features + series.targets)):
+        cores = triangles.empty((count, blocks.total), series.features, series.targets, series.device)
+    for run in spans(blocks.total, 8 * count * length * (series.features + 3) * (series.features + series.targets)):
         start, size = run.start * length, run.stop - run.start
         tail = _views(series, start, length, length, size)
         core = triangles.each(lambda field: field.flatten(0, 1)[:, None], scans.run(cores, run.start, run.stop))

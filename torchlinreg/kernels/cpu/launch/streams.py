@@ -1,5 +1,7 @@
 """Launch the kernels that pool the moments of a stream's chunks, and that solve its triangles."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,9 @@ from ....plans import Plan
 from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
-from ..job import round_up
-from ..matmul import WIDTH
 from ..schedule import new_doubles
-from ..simd import LANES
-from .dense import Dense, _pass, summing
-from .orthogonal import TILE_ROWS, _layout
+from .dense import _pass, summing
+from .orthogonal import _layout, _reducing
 from .prepared import Prepared, remembered
 from .sizes import vectors
 
@@ -47,12 +46,10 @@ def fused_triangles(stack: Problem) -> Solution | None:
 
 @remembered
 def _prepare_stored(stack: Problem) -> Prepared:
-    features, width = stack.features, vectors(stack.features + stack.targets)
+    features = stack.features
     small, cost = _layout(features, features, stack.targets, triangular=True)
-    dense = Dense(stack, 1000 + cost + stack.rows * features * features * (width + 6))
-    record, step = dense.record, width | 1
-    record.small, record.slack, record.step, record.y_at = small, fit_slack(stack.cutoff), step, features
-    record.tile_rows, record.sums_size = round_up(min(features + 1, TILE_ROWS), LANES), (features + 2) * step + 1
-    work = dict(scratch=max(small.size, 4 + (1 + WIDTH) * LANES + record.tile_rows), other=record.sums_size)
-    dense.allot(work, dict(left=step, right=step, sums=record.sums_size))
+    cost += stack.rows * features * features * (vectors(features + stack.targets) + 6)
+    dense, _ = _reducing(replace(stack, rows=features + 1), small, cost)  # the rows of one triangle and of its mean
+    dense.job.rows, dense.record.small, dense.record.slack = stack.rows, small, fit_slack(stack.cutoff)
+    dense.allot(dict(other=dense.record.sums_size), {})
     return dense.prepared([("stored.join_stored", 1, 0), ("answer.answer_triangle", 1, 0)])

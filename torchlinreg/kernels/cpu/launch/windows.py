@@ -62,7 +62,7 @@ def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets
         run_groups(f"windows.{name}", record, job, cost, vectors)
 
     if blocks.core:
-        levels = [(blocks.count - 1) >> height for height in range(blocks.core.bit_length())]
+        levels = [(blocks.total - 1) >> height for height in range(blocks.core.bit_length())]
         record.leaves, record.nodes = levels[0], sum(levels)
         tree = new_doubles(count, record.nodes, record.size - width)
         record.tree, vectors = tree.data_ptr(), record.own + STATES + 2 * record.size
@@ -71,14 +71,14 @@ def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets
             launch("join_level", record.level_size // 2, join_cost + 3 * LANES * record.size, vectors)
             record.level += record.level_size
 
-    pending = torch.empty(-(-count * blocks.count // LANES), dtype=torch.int64, device=CPU)
+    pending = torch.empty(-(-count * blocks.total // LANES), dtype=torch.int64, device=CPU)
     record.pending = pending.data_ptr()
     cost = blocks.length * (3 * row_cost + join_cost * bool(blocks.head))
-    launch("fit_windows", blocks.count, cost, answers.spare)
+    launch("fit_windows", blocks.total, cost, answers.spare)
     if not pending.any():
         return True
     answers.small, low_rank_cost = _layout(features, features, targets, triangular=True)
     answers.low_rank, answers.slack = address_of_stage("deficient.solve_deficient"), fit_slack(series.cutoff)
     vectors = answers.spare + answers.small.size + 2 + features * (1 + width + targets) // LANES
-    launch("fit_windows", blocks.count, cost + blocks.length * LANES * low_rank_cost, vectors)
+    launch("fit_windows", blocks.total, cost + blocks.length * LANES * low_rank_cost, vectors)
     return not pending.any()
