@@ -25,6 +25,8 @@ from . import orthogonal, pooling, triangles
 MAX_POOLED, MAX_FAN = 32, 16
 # A chunk waits if it has few numbers, or few rows for each feature. Waiting ends at FULL times either.
 FEW_NUMBERS, FEW_ROWS, FULL = 2**13, 2, 4
+# What a problem costs beside its rows, counted as so many more features.
+SPARE_FEATURES = 8
 # So many waiting chunks are joined into one.
 MAX_WAITING = 64
 
@@ -124,7 +126,7 @@ def solve_parts(problem: Problem, parts: list[Triangle], batch: tuple[int, ...],
 
 def _is_small(chunk: Problem, rows: int, times: int) -> bool:
     numbers = chunk.count * rows * (chunk.features + chunk.targets)
-    few_rows = rows < times * FEW_ROWS * chunk.features and numbers < CHUNK
+    few_rows = rows < times * FEW_ROWS * (chunk.features + SPARE_FEATURES) and numbers < CHUNK
     return numbers < min(times * FEW_NUMBERS, CHUNK) or few_rows
 
 
