@@ -9,6 +9,7 @@ from statistics import geometric_mean
 import torch
 
 FAMILIES = ["fit", "training", "summary", "classifiers", "estimators", "descent"]
+FAMILIES += ["groups", "rolling", "streams", "ridge_cv"]
 
 parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
 parser.add_argument("seed", type=int)

@@ -9,6 +9,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from ..membership import Padded, Pairing, Sorted
 from ..plans import Plan
 from ..problem import Problem
 from ..solution import Fitted, Planes, Solution
@@ -80,6 +81,47 @@ class Backend(Protocol):
 
     def plan_evaluation(self, problem: Problem, planes: Planes, kind: str, many_targets: bool) -> Plan | None:
         """The same as a function of (X, y, weights, *planes), for `plans`. It has K only if `many_targets`."""
+
+    def sort_rows(self, codes: Tensor, groups: int) -> Sorted:
+        """A stable sort of `codes` (N,), which lie in [0, groups)."""
+
+    def pad_groups(self, table: Problem, rows: Sorted, members: Tensor, length: int, masked: bool) -> Padded:
+        """These groups as a batch, in which padding has weight 0. Unless `masked`, all have `length` rows."""
+
+    def plan_pairs(self, problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> Plan | None:
+        """`plan_evaluation` with a fit for each row. It also takes `counts`, and any labels and table.
+
+        It returns None for an unknown label, and for a score of data that is not finite.
+        """
+
+    def fused_windows(self, series: Problem, window: int, min_rows: int, out: Solution) -> bool | None:
+        """Fill `out` as `solvers.windows` does. Returns whether all is settled, or None if there is no kernel."""
+
+    def plan_pooling(self, chunk: Problem, max_cancelled: float) -> Plan | None:
+        """`solvers.pooling.add`, as a function of (X, y, weights, pool[, the pair weights])."""
+
+    def fused_triangles(self, stack: Problem) -> Solution | None:
+        """Merge and solve the triangles of `solvers.triangles.pack`, which are the rows of `stack.X`."""
+
+    def fused_validation(
+        self, problem: Problem, ridges: Tensor, edges: Sequence[int] | None, accuracy: float
+    ) -> tuple[Tensor, bool] | None:
+        """The mean held-out errors (b, A, K) of the folds between `edges`, or of leave-one-out.
+
+        They are NaN where `accuracy` is not certified, and the flag promises that they nowhere are.
+        """
+
+    def multiply_targets(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right` for float64 (b, m, n) and (b, n, K)."""
+
+    def held_out_errors(
+        self, scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float
+    ) -> Tensor:
+        """(b, A, K): for each of A ridges, the sum over the rows of `(gains * (y - (scores * filters) @ coef))²`.
+
+        scores: (b, n, r).  y: (b, n, K).  coef: (b, r, K).  filters: (b, A, r).  gains: (b, A, n).
+        A back end may change each filter by the share `slack`, if that saves work.
+        """
 
 
 def backend_for(problem: Problem) -> Backend:

@@ -4,11 +4,16 @@ from ...transforms import never_compiled
 from .launch.dense import moments, residual_products
 from .launch.derivatives import fused_gradients, fused_inverse, row_gradients
 from .launch.evaluation import fused_evaluate, plan_evaluation
+from .launch.folds import fused_validation
+from .launch.groups import pad_groups, sort_rows
 from .launch.normal_equations import fused_cholesky, fused_dual, plan_fit
 from .launch.orthogonal import fused_orthogonal, least_norm, triangle
+from .launch.pairs import plan_pairs
 from .launch.projection import project
-from .launch.shapes import counting_sort, fused_windows, held_out_errors, multiply_targets
 from .launch.statistics import fused_logistic, fused_summary, plan_loss, pocket_steps
+from .launch.streams import fused_triangles, plan_pooling
+from .launch.strips import held_out_errors, multiply_targets
+from .launch.windows import fused_windows
 
 __all__ = [
     "fused_cholesky",
@@ -17,15 +22,23 @@ __all__ = [
     "fused_gradients",
     "fused_inverse",
     "fused_orthogonal",
+    "fused_triangles",
+    "fused_validation",
+    "fused_windows",
+    "held_out_errors",
     "least_norm",
     "moments",
+    "multiply_targets",
+    "pad_groups",
     "plan_evaluation",
     "plan_fit",
+    "plan_pairs",
+    "plan_pooling",
     "project",
     "residual_products",
     "row_gradients",
+    "sort_rows",
     "triangle",
 ]
-__all__ += ["counting_sort", "fused_windows", "held_out_errors", "multiply_targets"]
 __all__ += ["fused_logistic", "fused_summary", "plan_loss", "pocket_steps"]
 globals().update({name: never_compiled(globals()[name]) for name in __all__})

@@ -18,6 +18,17 @@ from .passes import (
     triangle,
     weighted_mean,
 )
+from .shapes import (
+    fused_triangles,
+    fused_validation,
+    fused_windows,
+    held_out_errors,
+    multiply_targets,
+    pad_groups,
+    plan_pairs,
+    plan_pooling,
+    sort_rows,
+)
 
 __all__ = [
     "centred_rows",
@@ -27,13 +38,22 @@ __all__ = [
     "fused_gradients",
     "fused_inverse",
     "fused_orthogonal",
+    "fused_triangles",
+    "fused_validation",
+    "fused_windows",
+    "held_out_errors",
     "least_norm",
     "moments",
+    "multiply_targets",
+    "pad_groups",
     "plan_evaluation",
     "plan_fit",
+    "plan_pairs",
+    "plan_pooling",
     "project",
     "residual_products",
     "row_gradients",
+    "sort_rows",
     "triangle",
     "weighted_mean",
 ]
