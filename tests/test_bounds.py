@@ -8,6 +8,8 @@ from test_process import run_python
 GUARDED = """
     import ctypes, itertools, math, mmap
     from torchlinreg.kernels import routing
+    from torchlinreg.kernels.cpu import schedule
+    schedule.KEPT_WORK = 0
     plain_empty, mprotect = torch.empty, ctypes.CDLL(None).mprotect
 
     def empty(*shape, size=None, dtype=torch.float32, device="cpu"):
@@ -28,20 +30,21 @@ GUARDED = """
 """
 FITS = """
     shapes = [(1, 3, 1, 1), (9, 13, 3, 1), (9, 37, 5, 2), (17, 67, 14, 7), (1, 9001, 3, 1),
-              (2, 1001, 33, 1), (9, 5, 35, 2), (1, 21, 2, 301), (1, 420, 165, 1)]
+              (2, 1001, 33, 1), (9, 5, 35, 2), (1, 21, 2, 301), (1, 420, 165, 1), (2, 11, 301, 5), (1, 333, 131, 1)]
     dtypes = torch.float32, torch.float64
+    tlr.plans.MAX_PLANS, routing.MIN_PACKED_ROWS, routing.SHARING_COST = 0, 0, 10_000
     for at_end, routing.NARROW_COST, shape, dtype in itertools.product((0, 1), (0, 10**9), shapes, dtypes):
+        routing.TORCH_COST = 0 if routing.NARROW_COST == 0 else 10**9  # which picks the kernel for the gradients
         batch, rows, features, targets = shape
         X, y, weights = (empty(batch, rows, *n, dtype=dtype).uniform_() for n in ((features,), (targets,), ()))
-        X[0, :, -1] = X[0, :, 0] if batch > 1 else X[0, :, -1]
-        routing.MIN_ROW_NUMBERS = 0
+        X[0, :, -1] = X[0, :, 0] if batch > 1 or rows == 333 else X[0, :, -1]
         inputs = [t.requires_grad_() for t in (X, y, weights)]
         model = tlr.fit(X, y, weights=weights)
         assert all(t.isfinite().all() for t in torch.autograd.grad(model.residuals(X, y).sum(), inputs))
+        with torch.no_grad():
+            assert tlr.fit(X, y).r2(X, y, weights=weights).isfinite().all()
     print("done")
 """
-
-
 OTHER_SHAPES = """
     from torchlinreg.solvers import stream, validation
     from torchlinreg.kernels.cpu.launch import strips
@@ -65,9 +68,21 @@ OTHER_SHAPES = """
             assert tlr.ridge_cv(X, y, range(1, 10), folds=folds, weights=weights).cv_mse.isfinite().all()
     print("done")
 """
+STATISTICS = """
+    routing.THREAD_COST = 5000
+    torch.Tensor.new_zeros = lambda t, *shape, dtype=None: t.new_empty(*shape, dtype=dtype).zero_()
+    shapes = [(1, 5, 1, 1), (9, 13, 3, 2), (17, 67, 14, 7), (2, 203, 4, 1), (1, 9001, 9, 2), (1, 401, 33, 1)]
+    for at_end, (batch, rows, features, targets) in itertools.product((0, 1), shapes):
+        X, y, weights = (empty(batch, rows, *n).uniform_() for n in ((features,), (targets,), ()))
+        for own in {}, dict(cov="HC3"), dict(cov="HAC", lags=4), dict(cov="cluster", clusters=torch.arange(rows) // 2):
+            assert tlr.summarize(X, y, weights=weights, **own).stderr.isfinite().all()
+        assert tlr.fit_logistic(X, y.round_(), weights=weights, ridge=1.0, intercept=rows > 13).converged.all()
+        tlr.fit_perceptron(X, y, max_steps=3).error(X, y)
+    print("done")
+"""
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
-@pytest.mark.parametrize("calls", [FITS, OTHER_SHAPES], ids=["fit", "other shapes"])
+@pytest.mark.parametrize("calls", [FITS, OTHER_SHAPES, STATISTICS], ids=["fit", "other shapes", "statistics"])
 def test_no_kernel_leaves_its_arrays(calls):
     assert run_python(GUARDED + calls) == "done"

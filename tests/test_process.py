@@ -128,6 +128,7 @@ def test_the_four_lane_kernels_of_other_processors():
                     torch.testing.assert_close(tlr.fit(X, y, solver=solver).coef, coef.to(dtype), rtol=0, atol=1e-6)
         X, y = torch.randn(9, 7, 40).double(), torch.randn(9, 7, 2).double()
         torch.testing.assert_close(tlr.fit(X, y).coef, tlr.fit(X, y, solver="pinv").coef)
+        torch.testing.assert_close(tlr.fit(X[0], y[0]).predict(X[0]), y[0])
         print(LANES)
     """, NUMBA_CPU_NAME="generic") == "4"  # fmt: skip
 
@@ -163,19 +164,23 @@ def test_a_spawned_worker_returns_its_model():
 
 @linux_only
 def test_ctrl_c_ends_a_long_call_and_the_next_one_works():
-    """Left alone, this call would run for hours."""
+    """Left alone, these calls would run for hours, minutes and minutes."""
     assert run_python("""
         import os, signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
         series = torch.randn(3_000_000)
-        X, y = series.as_strided((1_000_000, 8000, 200), (1, 200, 1)), series.as_strided((1_000_000, 8000), (1, 3))
-        want = tlr.fit(X[:16], y[:16]).coef
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        try:
-            tlr.fit(X, y)
-        except KeyboardInterrupt:
-            print(torch.equal(tlr.fit(X[:16], y[:16]).coef, want))
-    """) == "True"  # fmt: skip
+        batch = series.as_strided((1_000_000, 8000, 200), (1, 200, 1)), series.as_strided((1_000_000, 8000), (1, 3))
+        lone = series[:200].expand(2 * 10**9, 200), series[0].expand(2 * 10**9)
+        few = batch[0][:16], batch[1][:16]
+        model = tlr.fit(*few)
+        model[0].mse(few[0][0], few[1][0]), tlr.fit(lone[0][:9000], lone[1][:9000], solver="cholesky")
+        for call, data in (tlr.fit, batch), (tlr.fit, lone), (model[0].mse, lone):
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                call(*data)
+            except KeyboardInterrupt:
+                print(torch.equal(tlr.fit(*few).coef, model.coef))
+    """).split() == ["True"] * 3  # fmt: skip
 
 
 @linux_only

@@ -158,3 +158,13 @@ def test_dependent_rows_of_a_wide_problem_are_filled_in(fit, monkeypatch, dtype,
     assert sum(careful) <= (kind == "nearly repeated")
     for i in 1, 2:
         assert_promised(model[i], X[i], y[i], weights=weights, **options)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 1e-9])
+@pytest.mark.parametrize("features", [14, 40])
+def test_a_column_that_lies_near_others_by_chance_counts_as_it_is(fit, solver, features, ridge):
+    """With three digits of spread, some of many columns are within rounding of a few others."""
+    X, y = (randn(30, 6, features) + 1e4).float(), randn(30, 6, dtype=F32)
+    model, want = fit(X, y, ridge=ridge, solver=solver), fit(X.double(), y, ridge=ridge)
+    assert torch.equal(model.rank, want.rank)
+    assert ((model.coef - want.coef).norm(dim=1) / want.coef.norm(dim=1)).max() < 1e-6

@@ -1,7 +1,5 @@
 """The fused kernels behind `summarize` and the classifiers: seeded random problems against independent references."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -188,26 +186,6 @@ def test_the_classifiers_memory_does_not_grow_with_the_rows():
         print(peak_after(X, y) - before)
     """, MALLOC_MMAP_THRESHOLD_="65536")  # fmt: skip
     assert float(grown) < 10  # megabytes; one double for each further row would be 11
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
-def test_no_kernel_leaves_its_arrays():
-    from test_bounds import GUARDED
-
-    guards = GUARDED[: GUARDED.index("    shapes =")]
-    assert run_python(guards + """
-    routing.THREAD_COST = 5000
-    torch.empty = lambda *shape, size=None, **rest: empty(*shape or [size], **rest)
-    torch.Tensor.new_zeros = lambda t, *shape, dtype=None: t.new_empty(*shape, dtype=dtype).zero_()
-    shapes = [(1, 5, 1, 1), (9, 13, 3, 2), (17, 67, 14, 7), (2, 203, 4, 1), (1, 9001, 9, 2), (1, 401, 33, 1)]
-    for at_end, (batch, rows, features, targets) in itertools.product((0, 1), shapes):
-        X, y, weights = (empty(batch, rows, *n).uniform_() for n in ((features,), (targets,), ()))
-        for own in {}, dict(cov="HC3"), dict(cov="HAC", lags=4), dict(cov="cluster", clusters=torch.arange(rows) // 2):
-            assert tlr.summarize(X, y, weights=weights, **own).stderr.isfinite().all()
-        assert tlr.fit_logistic(X, y.round_(), weights=weights, ridge=1.0, intercept=rows > 13).converged.all()
-        tlr.fit_perceptron(X, y, max_steps=3).error(X, y)
-    print("done")
-    """) == "done"  # fmt: skip
 
 
 @pytest.mark.parametrize("call", [tlr.summarize, tlr.fit_logistic, tlr.fit_perceptron])

@@ -14,7 +14,7 @@ from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
 from .inputs import ArrayLike, Names, check_row_indexes, column_names, pick_columns, to_tensor
 from .labels import LabelTable, as_integers, dense_table, encode, look_up
 from .membership import Pairing
-from .memory import check_room
+from .memory import check_model
 from .model import LinearModel
 from .problem import Problem, spans
 from .solution import Planes, Solution
@@ -239,13 +239,7 @@ def fit_groups(
         problem.ridge = to_problem(*by_group, ridge=ridge)[0].ridge
     if isinstance(problem.ridge, Tensor) and len(problem.ridge) not in (1, len(labels)):
         raise ValueError(f"ridge has {len(problem.ridge)} values, but groups has one label; pass a number")
-    check_room(
-        f"the model of {len(labels):,} groups",
-        len(labels) * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16),
-        problem.device,
-        X=problem.X,
-        y=problem.y,
-    )
+    check_model(f"the model of {len(labels):,} groups", problem, len(labels))
 
     def solve(batch: Problem, _: Tensor) -> Solution:
         return derivatives.solve(batch, "auto", nan_policy)

@@ -5,6 +5,7 @@ import os
 import torch
 from torch import Tensor
 
+from .problem import Problem
 from .transforms import is_traced
 
 # No machine is smaller than this, so smaller results need no look.
@@ -22,3 +23,10 @@ def check_room(what: str, size: int, device: torch.device, **arguments: Tensor |
             f"{what} would take {size / 1e9:,.0f} GB, and this machine has {memory / 1e9:,.0f} GB. The call reads "
             f"{shapes}; if their batch dimensions broadcast by accident, line them up, and else split the batch"
         )
+
+
+def check_model(what: str, problem: Problem, count: int, more_each: int = 0, **arguments: Tensor | None) -> None:
+    """For `count` fits of the problem's features and targets, with `more_each` bytes more for each target."""
+    item, features = problem.dtype.itemsize, problem.features
+    size = count * (features * item + problem.targets * ((features + 3) * item + 16 + more_each))
+    check_room(what, size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights, **arguments)

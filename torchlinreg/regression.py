@@ -9,7 +9,7 @@ from . import derivatives, plans
 from .arguments import check_choice, lacks_feature_axis, to_problem, to_tensors, warn_if_feature_axis_is_missing
 from .faults import name_problem
 from .inputs import ArrayLike, Names, column_names
-from .memory import check_room
+from .memory import check_model
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
 from .solvers import descent, ladder
@@ -94,8 +94,7 @@ def fit(
 
 def _checked(*arguments: Any) -> tuple[Problem, bool]:
     problem, many_targets = to_problem(*arguments)
-    size = problem.count * problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
-    check_room("the model", size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights)
+    check_model("the model", problem, problem.count)
     return problem, many_targets
 
 

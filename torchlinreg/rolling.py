@@ -12,7 +12,7 @@ from . import derivatives, kernels, plans, prediction, scoring
 from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
 from .inputs import ArrayLike, Names, column_names, pick_columns, to_tensor
 from .membership import Pairing
-from .memory import check_room
+from .memory import check_model
 from .model import LinearModel
 from .problem import Omit, Problem
 from .screening import check_values
@@ -188,18 +188,7 @@ def fit_rolling(
     min_rows = _to_count("min_rows", min_rows, 0)
     if window and min_rows > window:
         raise ValueError(f"min_rows is {min_rows}, but a window has only {window} rows; pass at most that")
-    size = (
-        problem.targets * ((problem.features + 3) * problem.dtype.itemsize + 16)
-        + problem.features * problem.dtype.itemsize
-    )
-    check_room(
-        "the model",
-        problem.count * problem.rows * size,
-        problem.device,
-        X=problem.X,
-        y=problem.y,
-        weights=problem.weights,
-    )
+    check_model("the model", problem, problem.count * problem.rows)
     check_values(problem, nan_policy)
 
     return RollingModel(

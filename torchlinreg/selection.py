@@ -14,7 +14,7 @@ from . import derivatives, kernels
 from .arguments import to_problem
 from .inputs import ArrayLike, Names, check_row_indexes, column_names, to_tensor
 from .labels import encode
-from .memory import check_room
+from .memory import check_model
 from .model import LinearModel
 from .problem import Problem
 from .solution import Solution
@@ -88,18 +88,7 @@ def ridge_cv(
     derivatives.refuse(replace(problem, ridge=candidates), "ridge_cv")
     if problem.rows < 2:
         raise ValueError(f"X has {problem.rows} rows, but cross-validation needs at least 2; pass more, or use fit")
-    size = (
-        problem.count * problem.targets * ((problem.features + 4) * problem.dtype.itemsize + 16 + 8 * len(candidates))
-    )
-    check_room(
-        "the model with its errors",
-        size,
-        problem.device,
-        X=problem.X,
-        y=problem.y,
-        weights=problem.weights,
-        ridges=candidates,
-    )
+    check_model("the model with its errors", problem, problem.count, 8 * (1 + len(candidates)), ridges=candidates)
     held_out = None if folds is None else _to_folds(folds, problem)
     with _progress(progress, problem.count * problem.rows * problem.targets) as report:
         solution, chosen, errors = validation.solve(problem, candidates, held_out, per_target, nan_policy, report)

@@ -79,7 +79,7 @@ def judge_design(
 
 
 def judge_rows(
-    inflation: Any, reach: Any, scales: Any, ridge: Any, rows: float, noise: float, cutoff: float
+    inflation: Any, reach: Any, scales: Any, ridge: Any, rows: float, noise: float, cutoff: Any
 ) -> tuple[Any, Any]:
     """The same for a wide problem's Gram matrix of rows.
 
@@ -90,7 +90,7 @@ def judge_rows(
     """
     contraction = (inflation - rows + math.sqrt(rows)) * noise
     resolution = scales * (cutoff / RANK_MARGIN) ** 2
-    uncut = (resolution < ridge) | ((ridge == 0.0) & (resolution * reach < 1.0))
+    uncut = (resolution < ridge) | (resolution * reach < 1.0)
     return contraction, (contraction < MAX_CONTRACTION) & uncut & (reach < RANGE)
 
 

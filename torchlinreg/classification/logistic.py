@@ -58,8 +58,7 @@ def fit_logistic(
         warn_if_feature_axis_is_missing(problem)
     check_fit(problem, "fit_logistic")
     apart, names = problem.target_by_target() if many_targets else problem, column_names(X)
-    fused = getattr(kernels.backend_for(apart), "fused_logistic", None)
-    first, negative = (fused and fused(apart)) or (None, None)
+    first, negative = kernels.backend_for(apart).fused_logistic(apart) or (None, None)
     if first is not None and negative is not None:
         return LogisticModel(
             first.targets_rejoined() if many_targets else first, many_targets, names, problem.y.dtype, negative

@@ -68,8 +68,7 @@ class LinearClassifier(LinearModel):
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
         def plan() -> "plans.Plan | None":
             problem, planes = self._data(X, y, weights, nan_policy)
-            plan_loss = getattr(kernels.backend_for(problem), "plan_loss", None)
-            return plan_loss and plan_loss(problem, planes, self._many_targets, entropy, signed)
+            return kernels.backend_for(problem).plan_loss(problem, planes, self._many_targets, entropy, signed)
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         X, y, weights = self._tensors(X, y, weights)

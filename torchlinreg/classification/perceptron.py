@@ -124,8 +124,8 @@ def _judge(margins: Tensor, weights: Tensor, turns: Tensor, step: int) -> tuple[
 def _train(problem: Problem, start: Planes, inverse: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
     """The best planes (b, 2 + M), and their errors (b,)."""
     lines, rate = _lines(problem, start, inverse), RATE / (inverse.shape[2] + 1)
-    if fused := getattr(kernels.backend_for(problem), "pocket_steps", None):
-        return fused(lines, max_steps, rate, MIN_MARGIN)
+    if fused := kernels.backend_for(problem).pocket_steps(lines, max_steps, rate, MIN_MARGIN):
+        return fused
     plane = pad(torch.ones_like(lines[:, :1, 0]), (0, inverse.shape[2] + 1))
     pocket, least = plane.clone(), torch.full_like(plane[:, 0], math.inf)
     index = torch.arange(len(lines), device=lines.device)

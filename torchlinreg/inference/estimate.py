@@ -103,11 +103,10 @@ def _sharing(problem: Problem, cov: str) -> int:
 
 
 def _fused(problem: Problem, covariance: Covariance) -> _Fused | None:
-    fused = getattr(kernels.backend_for(problem), "fused_summary", None)
     products = problem.count * problem.rows * problem.features * (problem.features - MAX_REPEATED_FEATURES)
-    if not fused or (products > MIN_SHARED_PRODUCTS and _sharing(problem, covariance.name) > 2):
+    if products > MIN_SHARED_PRODUCTS and _sharing(problem, covariance.name) > 2:
         return None
-    if not (found := fused(problem, *covariance)):
+    if not (found := kernels.backend_for(problem).fused_summary(problem, *covariance)):
         return None
     solution, (lines, numbers, filling, root), settled = found
     (params, stderr), shape = lines.unbind(), root.shape[:-1]

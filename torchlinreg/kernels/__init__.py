@@ -1,4 +1,4 @@
-"""The back ends. Each is a module with the functions of `Backend`; the solvers use no others."""
+"""The back ends. Each is a module with some functions of `Backend`; the solvers use no others."""
 
 import importlib.util
 import os
@@ -15,6 +15,7 @@ from ..problem import Problem
 from ..solution import Fitted, Planes, Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
 from ..transforms import never_compiled
+from . import portable
 
 # The environment variable that picks the back end for CUDA tensors, and its value where it is unset.
 CUDA_SWITCH, CUDA_DEFAULT = "TORCHLINREG_CUDA", "portable"
@@ -25,7 +26,8 @@ MIN_CAPABILITY = (8, 0)
 class Backend(Protocol):
     """Non-finite data and bad weights give NaN, in their own problem or target only.
 
-    But for the fused ones and `project`, a call gets as much as fits into the work space.
+    Those that may return None are optional kernels, whose callers have a route in plain torch. But for
+    those and `project`, a call gets as much as fits into the work space.
     """
 
     def fused_cholesky(self, problem: Problem) -> tuple[Solution, bool] | None:
@@ -123,6 +125,28 @@ class Backend(Protocol):
         A back end may change each filter by the share `slack`, if that saves work.
         """
 
+    def fused_summary(
+        self, problem: Problem, cov: str, codes: Tensor | None, span: int
+    ) -> tuple[Solution, tuple[Tensor, ...], bool] | None:
+        """The fit, its statistics, and a promise that no problem is left with a NaN intercept and no statistics.
+
+        `span` is the number of clusters or of lags. The statistics are `params` and their standard errors
+        (2, B, K, P); `scale` to `df_tests` of `inference.summary.Estimates` (7, B, K); and its `filling` and `root`.
+        """
+
+    def fused_logistic(self, problem: Problem) -> tuple[Solution, int | None] | None:
+        """Logistic fits of one target, and the negative label if all are settled. The others are a start, or NaN."""
+
+    def plan_loss(
+        self, problem: Problem, planes: Planes, many_targets: bool, entropy: bool, signed: bool
+    ) -> Plan | None:
+        """`plan_evaluation` for a classifier's error or cross-entropy. It is NaN for other labels than the model's."""
+
+    def pocket_steps(
+        self, lines: Tensor, max_steps: int, rate: float, min_margin: float
+    ) -> tuple[Tensor, Tensor] | None:
+        """The loop of `classification.perceptron`, for lines (b, size + 2, N) that end with weights and turns."""
+
 
 def backend_for(problem: Problem) -> Backend:
     if problem.X.is_cpu and problem.device.type == "cpu":
@@ -144,5 +168,16 @@ def _name_for_gpu(choice: str, device: torch.device) -> str:
 @never_compiled
 @cache
 def load(name: str) -> Backend:
-    """Import a back end on first use: Numba takes longer to load than all the rest."""
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    """Import a back end on first use: Numba takes longer to load than all the rest.
+
+    What it lacks is the portable back end's, or else returns None.
+    """
+    module = importlib.import_module(f"{__name__}.{name}")
+    for primitive in vars(Backend):
+        if not primitive.startswith("_"):
+            vars(module).setdefault(primitive, getattr(portable, primitive, _no_kernel))
+    return cast(Backend, module)
+
+
+def _no_kernel(*arguments: object) -> None:
+    return None

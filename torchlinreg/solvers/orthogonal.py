@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .. import threads
 from ..devices import is_gpu
-from ..kernels import Backend, portable, routing
+from ..kernels import Backend, load, portable, routing
 from ..problem import Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Elimination, Triangle, column_norms, triangulate
-from ..tolerances import DOUBLE_CUTOFF, RANK_MARGIN, fit_slack
+from ..tolerances import DOUBLE_CUTOFF, RANGE, RANK_MARGIN, fit_slack, judge_rows, summation_noise
 
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
@@ -80,8 +80,12 @@ def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backe
         torch.full_like(rows.weight, fit_slack(problem.cutoff)),
         rows.rows - int(problem.intercept),
     )
+    independent = _has_independent_rows(small) if features and (small.max_ranks < features).any() else None
+    if independent is not None:  # then a column that lies near some others does so by chance, and counts as it is
+        cutoffs = small.cutoffs.masked_fill(independent, DOUBLE_CUTOFF).minimum(small.cutoffs)
+        small = small._replace(floors=floors * ~independent[:, None], cutoffs=cutoffs)
     # The default may take the back end's short cut; `lstsq` and `pinv` stay on torch.linalg.
-    backend = backend if solver == "auto" else portable
+    backend = backend if solver == "auto" else load("portable")
     if features == 0:
         coef, rank = factor.new_empty(*finite.shape, 0), torch.zeros_like(rows.rows)
     elif factor.shape[1] < features:
@@ -92,7 +96,22 @@ def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backe
             most = small.max_ranks.masked_fill(ridges > 0, features)
             small = small._replace(factor=_with_penalty(factor, ridges, features), max_ranks=most)
         coef, rank = _solve_square(small, solver, backend)
+    if independent is not None and problem.has_ridge:
+        rank = rank.masked_fill(independent & (problem.ridges() > 0), features)
     return coef, rank[:, None].where(finite, UNSETTLED)
+
+
+def _has_independent_rows(small: Elimination) -> Tensor:
+    """(b,): whether the rows are fewer than the features, and pass the test of `tolerances.judge_rows`."""
+    features, most = small.floors.shape[1], small.max_ranks
+    largest = small.factor[..., :features].abs().amax((1, 2)).maximum(small.floors.amax(1)).clamp(min=1 / RANGE)
+    design, floors = small.factor[..., :features] / largest[:, None, None], small.floors / largest[:, None]
+    values = torch.linalg.eigvalsh(design @ design.mT).flip(1)
+    kept = torch.arange(values.shape[1], device=values.device) < most[:, None]
+    reach, trace = values.clamp(min=0).reciprocal().where(kept, 0.0).sum(1), values.sum(1)
+    scales = trace + floors.square().sum(1)
+    noise = summation_noise(features / 64)
+    return judge_rows(trace * reach, reach, scales, 0.0, 0.0, noise, small.cutoffs)[1] & (most < features)
 
 
 def _with_penalty(factor: Tensor, ridges: Tensor, features: int) -> Tensor:

@@ -15,6 +15,9 @@ from torch import Tensor
 from ..problem import CHUNK, Omit, Problem, spans
 from ..solution import Solution
 
+# What a group of targets costs in torch operations, in the units of `by_ridge`.
+GROUP_WORK = 5 * 10**6
+
 Solve = Callable[[Problem], tuple[Solution, bool]]
 
 
@@ -83,7 +86,12 @@ def by_ridge(problem: Problem, ridge: Tensor, together: Solve, alone: Solve) -> 
     """Each target has a ridge of its own. Often there are few values, as after a grid search."""
     values, labels = ridge.flatten(0, -2).unique(dim=1, return_inverse=True)
     numbers_each = problem.y[..., 0].numel()
-    if 4 * values.shape[1] > problem.targets or 4 * numbers_each > CHUNK:
+    # In the time that a group takes to set up, the CPU's kernels solve many small problems.
+    work = (
+        problem.count * problem.targets * problem.rows * problem.features * (16 + min(problem.rows, problem.features))
+    )
+    few = not problem.on_gpu and work + problem.count * problem.targets * 30_000 < values.shape[1] * GROUP_WORK
+    if 4 * values.shape[1] > problem.targets or 4 * numbers_each > CHUNK or few:
         return alone(problem.target_by_target())[0].targets_rejoined()
     members = [(labels == label).nonzero()[:, 0] for label in range(values.shape[1])]
     groups = (same[run] for same in members for run in spans(len(same), numbers_each))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..faults import raise_first_fault
-from ..kernels import portable, routing
+from ..kernels import routing
 from ..problem import CHUNK, Problem
 from ..screening import check_values
 from ..solution import Solution, solve_in_chunks
@@ -93,7 +93,8 @@ class Stream(NamedTuple):
         problem, backend = chunk.target_by_target() if self.apart else chunk, kernels.backend_for(chunk)
         if (pool := pooling.add(problem, self.pool, backend)) is not None:
             return self.with_pool(pool)
-        rows = triangles.of_rows(problem, portable if routing.is_wide(problem) else backend)  # few rows, a short factor
+        # The portable factor of few rows is as short as they are.
+        rows = triangles.of_rows(problem, kernels.load("portable") if routing.is_wide(problem) else backend)
         if not math.isfinite(rows.factor.sum() + rows.drift.sum() + rows.weight.sum()):
             spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()
             raise_first_fault(chunk, spoilt.reshape(chunk.count, -1), nan_policy, certain=bool(spoilt.any()))

@@ -16,29 +16,9 @@ from .launch.strips import held_out_errors, multiply_targets
 from .launch.windows import fused_windows
 
 __all__ = [
-    "fused_cholesky",
-    "fused_dual",
-    "fused_evaluate",
-    "fused_gradients",
-    "fused_inverse",
-    "fused_orthogonal",
-    "fused_triangles",
-    "fused_validation",
-    "fused_windows",
-    "held_out_errors",
-    "least_norm",
-    "moments",
-    "multiply_targets",
-    "pad_groups",
-    "plan_evaluation",
-    "plan_fit",
-    "plan_pairs",
-    "plan_pooling",
-    "project",
-    "residual_products",
-    "row_gradients",
-    "sort_rows",
-    "triangle",
-]
-__all__ += ["fused_logistic", "fused_summary", "plan_loss", "pocket_steps"]
+    "fused_cholesky", "fused_dual", "fused_evaluate", "fused_gradients", "fused_inverse", "fused_logistic",
+    "fused_orthogonal", "fused_summary", "fused_triangles", "fused_validation", "fused_windows", "held_out_errors",
+    "least_norm", "moments", "multiply_targets", "pad_groups", "plan_evaluation", "plan_fit", "plan_loss", "plan_pairs",
+    "plan_pooling", "pocket_steps", "project", "residual_products", "row_gradients", "sort_rows", "triangle",
+]  # fmt: skip
 globals().update({name: never_compiled(globals()[name]) for name in __all__})

@@ -10,8 +10,8 @@ import math
 from ... import tolerances
 from ...solution import UNSETTLED
 from .certificates import judge_design, judge_step
-from .job import CONTRACTION, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
-from .output import INTEGER, write
+from .job import CONTRACTION, INTEGER, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
+from .output import write
 from .products import add_products
 from .simd import BLOCK, LANES, Vectors, any_lane, doubles, fetch_add, integers, splat, sqrt, to_single, where
 from .stage import ask_at, stage

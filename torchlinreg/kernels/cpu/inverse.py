@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from .batch import sum_products
 from .cholesky import back_substitute, factor, load_ridges, substitute
-from .job import CONTRACTION, USABLE, JobRecord, integer_fields, record_type
-from .output import DOUBLE, INTEGER, read, write
+from .job import CONTRACTION, DOUBLE, INTEGER, USABLE, JobRecord, integer_fields, record_type
+from .output import read, write
 from .places import clear, locate
 from .simd import LANES, Vectors, splat, where
 from .stage import stage

@@ -64,6 +64,8 @@ def record_type(record: type[ctypes.Structure]) -> Any:
 Operand = Annotated[Any, record_type(OperandRecord)]
 Job = Annotated[Any, record_type(JobRecord)]
 
+# The kinds of numbers in a result. `job.single` is one of the first two.
+DOUBLE, SINGLE, INTEGER = range(3)
 UNSETTLED_COUNT, PROGRESS = range(2)
 # The vectors at `state`. ROWS counts the usable rows; USABLE is 1 where the factor is certified.
 ROWS, RIDGE, CONTRACTION, USABLE, RANK, STATE_SIZE = range(6)

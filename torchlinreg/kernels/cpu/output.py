@@ -1,9 +1,8 @@
 """Write lanes out to the result tensors, one problem after another."""
 
+from .job import DOUBLE, SINGLE
 from .simd import LANES, Vectors, doubles, integers, singles, splat
 from .stage import stage
-
-SINGLE, DOUBLE, INTEGER = 1, 0, 2  # so that `job.single` is one of the first two
 
 
 @stage

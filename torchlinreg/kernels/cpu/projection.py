@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 
 from ...solution import UNSETTLED
 from . import loads
-from .job import UNSETTLED_COUNT, JobRecord, integer_fields, record_type
-from .output import INTEGER, write
+from .job import INTEGER, UNSETTLED_COUNT, JobRecord, integer_fields, record_type
+from .output import write
 from .places import clear, locate
 from .simd import (
     BLOCK,

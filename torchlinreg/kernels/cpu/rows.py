@@ -12,8 +12,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from . import loads
-from .job import Job, JobRecord, integer_fields, record_type
-from .output import SINGLE, read, write
+from .job import SINGLE, Job, JobRecord, integer_fields, record_type
+from .output import read, write
 from .places import locate
 from .simd import I64, LANES, Integers, Vectors, integers, lowered, splat, to_single, where
 from .stage import call_at, stage

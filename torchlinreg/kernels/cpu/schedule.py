@@ -67,7 +67,7 @@ class Launch:
         if tasks != 1:
             affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
             self.team = max(1, min(team or threads.available(), tasks, affordable))
-            self.step = self.team * max(4, int(routing.SLICE_COST / cost_each))
+            self.step = self.team * max(2, int(routing.SLICE_COST / cost_each))
 
     def __call__(self, job: ctypes.Structure) -> None:
         if self.tasks == 1:

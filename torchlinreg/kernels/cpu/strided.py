@@ -7,8 +7,7 @@ import torch
 from llvmlite import ir
 
 from . import loads
-from .job import JobRecord, OperandRecord
-from .output import DOUBLE, INTEGER, SINGLE
+from .job import DOUBLE, INTEGER, SINGLE, JobRecord, OperandRecord
 from .simd import I64, LANES, shuffle
 
 STEP = 4  # rows read at a time in each lane

@@ -8,8 +8,8 @@ import math
 from ...tolerances import FULL_LEVERAGE, SINGULAR
 from .cholesky import decompose, factor, solve, substitute, write_results
 from .fillings import CLASSICAL, CLUSTER, HC1, INFLATION, UNLABELLED, Summary, add_scores, empty_table
-from .job import CONTRACTION, RANK, ROWS, UNSETTLED_COUNT, Job
-from .output import DOUBLE, write
+from .job import CONTRACTION, DOUBLE, RANK, ROWS, UNSETTLED_COUNT, Job
+from .output import write
 from .places import clear
 from .products import add_gram, add_products
 from .rounds import copy, join_lanes, round_number

@@ -7,24 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...problem import Problem, spans
-from ...solution import Fitted, Planes
 from ...summaries import Adjoint
-
-
-def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> None:
-    return None
-
-
-def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> None:
-    return None
-
-
-def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> None:
-    return None
-
-
-def plan_evaluation(problem: Problem, planes: Planes, kind: str, many_targets: bool) -> None:
-    return None
 
 
 def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:

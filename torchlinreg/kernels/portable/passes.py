@@ -10,22 +10,6 @@ from ...tolerances import summation_noise
 from .. import routing
 
 
-def fused_cholesky(problem: Problem) -> None:
-    return None
-
-
-def fused_dual(problem: Problem) -> None:
-    return None
-
-
-def fused_orthogonal(problem: Problem) -> None:
-    return None
-
-
-def plan_fit(problem: Problem, many_targets: bool) -> None:
-    return None
-
-
 def moments(problem: Problem) -> Moments:
     terms, columns = problem.features + 1, problem.features + problem.targets
     shift = torch.zeros(problem.count, 1, columns, dtype=torch.float64, device=problem.device)

@@ -1,33 +1,10 @@
 """The primitives behind groups, windows, streams and cross-validation."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ...membership import Padded, Pairing, Sorted
+from ...membership import Padded, Sorted
 from ...problem import Problem, spans
-from ...solution import Planes, Solution
-
-
-def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
-    return None
-
-
-def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> None:
-    return None
-
-
-def plan_pooling(chunk: Problem, max_cancelled: float) -> None:
-    return None
-
-
-def fused_triangles(stack: Problem) -> None:
-    return None
-
-
-def fused_validation(problem: Problem, ridges: Tensor, edges: Sequence[int] | None, accuracy: float) -> None:
-    return None
 
 
 def sort_rows(codes: Tensor, groups: int) -> Sorted:

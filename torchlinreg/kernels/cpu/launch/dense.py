@@ -155,14 +155,14 @@ def summing(problem: Problem, solving: bool) -> Dense:
     return dense
 
 
-def _pass(dense: Dense, refinement: int) -> list[Phase]:
+def one_pass(dense: Dense, refinement: int) -> list[Phase]:
     return [("sums.sum_rows", dense.record.segments * dense.record.bands, refinement), dense.adding(refinement)]
 
 
 def factoring_tall(problem: Problem) -> tuple[Dense, list[Phase]]:
     """The layout of a tall problem's solve, and its phases up to the factor."""
     dense = summing(problem, solving=True)
-    phases = [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("tall.centre_sums", 1, 0)]
+    phases = [("sums.find_shift", dense.record.bands, 0), *one_pass(dense, 0), ("tall.centre_sums", 1, 0)]
     return dense, phases + dense.factor_phases()
 
 
@@ -170,7 +170,7 @@ def prepare_tall(problem: Problem) -> Prepared:
     (dense, phases), panels = factoring_tall(problem), -(-problem.targets // PANEL)
     refine_if_free(dense.job, dense.cost * problem.count)
     for refinement in range(MAX_REFINEMENTS + 1):
-        phases += [*(_pass(dense, refinement) if refinement else []), ("tall.solve_targets", panels, refinement)]
+        phases += [*(one_pass(dense, refinement) if refinement else []), ("tall.solve_targets", panels, refinement)]
     return dense.prepared(phases)
 
 
@@ -203,17 +203,12 @@ def prepare_wide(problem: Problem) -> Prepared:
     return dense.prepared(phases)
 
 
-def packed_moments(problem: Problem) -> tuple[Tensor, float]:
-    """What `dense.moments.write_moments` writes, and the noise."""
-    out = new_doubles(
-        problem.count, (1 + problem.features + problem.targets) * (problem.features + 2) + problem.targets
-    )
-    return out, _prepare_moments(problem).run(problem, out_coef=out).noise if problem.count else 0.0
-
-
 def moments(problem: Problem) -> Moments:
-    (out, noise), columns = packed_moments(problem), problem.features + problem.targets
-    products, shift, rows, squares = out.split([(1 + columns) * (1 + problem.features), columns, 1, problem.targets], 1)
+    columns = problem.features + problem.targets
+    sizes = [(1 + columns) * (1 + problem.features), columns, 1, problem.targets]
+    out = new_doubles(problem.count, sum(sizes))
+    noise = _prepare_moments(problem).run(problem, out_coef=out).noise if problem.count else 0.0
+    products, shift, rows, squares = out.split(sizes, 1)
     return Moments(products.unflatten(1, (1 + columns, -1)), squares, shift, rows[:, 0].long(), noise)
 
 
@@ -226,15 +221,18 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
     return out
 
 
+def taking_moments(problem: Problem) -> tuple[Dense, list[Phase]]:
+    dense = summing(problem, solving=False)
+    return dense, [("sums.find_shift", dense.record.bands, 0), *one_pass(dense, 0), ("moments.write_moments", 1, 0)]
+
+
 @remembered
 def _prepare_moments(problem: Problem) -> Prepared:
-    dense = summing(problem, solving=False)
-    return dense.prepared(
-        [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("moments.write_moments", 1, 0)]
-    )
+    dense, phases = taking_moments(problem)
+    return dense.prepared(phases)
 
 
 @remembered
 def _prepare_residuals(problem: Problem) -> Prepared:
     dense = summing(problem, solving=False)
-    return dense.prepared([("moments.read_fit", 1, 0), *_pass(dense, 1), ("moments.write_products", 1, 1)])
+    return dense.prepared([("moments.read_fit", 1, 0), *one_pass(dense, 1), ("moments.write_products", 1, 1)])

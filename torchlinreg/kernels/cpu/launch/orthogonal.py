@@ -28,7 +28,7 @@ MIN_PANELS_IN_TURN = 16
 
 
 def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
-    if not problem.features or (routing.is_wide(problem) and problem.has_ridge):
+    if not problem.features or (problem.is_wide and problem.has_ridge):
         return None
     return _prepare_answer(problem).solve(problem)
 
@@ -46,7 +46,7 @@ def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
     small = Elimination(*(part.contiguous() for part in small))
     (count, rows, columns), features = small.factor.shape, small.floors.shape[1]
     coef, ranks = new_doubles(count, columns - features, features), torch.empty(count, dtype=torch.int64, device=CPU)
-    layout, cost = _layout(rows, features, columns - features, triangular=False)
+    layout, cost = small_layout(rows, features, columns - features, triangular=False)
     job = EliminationsRecord(layout, count, task_size(count, cost), *(t.data_ptr() for t in (*small, coef, ranks)))
     run("dense.elimination.least_norm", job, -(-count // job.task_size), cost * job.task_size, layout.size * LANES)
     return coef, ranks
@@ -54,20 +54,20 @@ def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
 
 @remembered
 def _prepare_triangle(problem: Problem) -> Prepared:
-    dense, phases = _reducing(problem, EliminationRecord(), 0)
+    dense, phases = reducing(problem, EliminationRecord(), 0)
     return dense.prepared([*phases, ("householder.write_triangle", 1, 0)])
 
 
 @remembered
 def _prepare_answer(problem: Problem) -> Prepared:
     wide = routing.is_wide(problem)
-    small, cost = _layout(problem.rows if wide else problem.features, problem.features, problem.targets, not wide)
-    dense, phases = _reducing(problem, small, cost, wide)
+    small, cost = small_layout(problem.rows if wide else problem.features, problem.features, problem.targets, not wide)
+    dense, phases = reducing(problem, small, cost, wide)
     dense.record.small, dense.record.slack = small, fit_slack(problem.cutoff)
     return dense.prepared([("answer.answer_rows", 1, 0)] if wide else [*phases, ("answer.answer_triangle", 1, 0)])
 
 
-def _reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool = False) -> tuple[Dense, list[Phase]]:
+def reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool = False) -> tuple[Dense, list[Phase]]:
     """The layout for QR, or with `whole` for all the rows in one tile. `cost` is that of solving `small`."""
     rows, features, width = problem.rows, problem.features, vectors(problem.features + problem.targets)
     dense = Dense(problem, 1000 + cost + rows * (20 * width + (0 if whole else features * (width + 6))))
@@ -92,7 +92,7 @@ def _reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool
     return dense, phases
 
 
-def _layout(rows: int, features: int, targets: int, triangular: bool) -> tuple[EliminationRecord, int]:
+def small_layout(rows: int, features: int, targets: int, triangular: bool) -> tuple[EliminationRecord, int]:
     """The work space of `dense.elimination` for a factor of this size, and the cost of solving it."""
     slots, columns = min(rows, features), features + targets
     small = EliminationRecord(rows, features, targets, slots, triangular, vectors(columns), round_up(vectors(rows), 2))

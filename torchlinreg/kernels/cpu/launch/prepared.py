@@ -28,37 +28,37 @@ class Prepared:
 
     def run(self, problem: Problem, **outputs: Tensor) -> JobRecord:
         """`outputs` are named as the fields of the job, which start with "out_", or of the record."""
-        record, job = self._copy()
+        record, job = self.copy()
         point_at(job, problem)
         for name, tensor in outputs.items():
             setattr(job if name.startswith("out_") else record, name, tensor.data_ptr())
-        self._launch(record)
+        self.start(record)
         return job
 
     def solve(self, problem: Problem) -> tuple[Solution, bool]:
-        record, job = self._copy()
+        record, job = self.copy()
         point_at(job, problem)
         return self._fit(record, job)
 
     def __call__(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Solution, bool]:
         """`solve` as a plan: for the whole batch, and with the ridge that it was prepared with."""
-        record, job = self._copy()
+        record, job = self.copy()
         job.x.address, job.y.address = X.data_ptr(), y.data_ptr()
         if weights is not None:
             job.weights.address = weights.data_ptr()
         return self._fit(record, job)
 
-    def _copy(self) -> tuple[Any, JobRecord]:
+    def copy(self) -> tuple[Any, JobRecord]:
         record: Any = type(self.record).from_buffer_copy(self.record)
         return record, record.job if self.nested else record
 
     def _fit(self, record: Any, job: JobRecord) -> tuple[Solution, bool]:
         solution = Solution.of_shapes(self.shapes, self.dtype, CPU)
         direct_output(job, solution)
-        self._launch(record)
+        self.start(record)
         return solution, not job.unsettled
 
-    def _launch(self, record: Any) -> None:
+    def start(self, record: Any) -> None:
         if self.shared:
             state = new_doubles(self.shared)
             record.shared = state.data_ptr()

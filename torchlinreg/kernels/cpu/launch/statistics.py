@@ -1,4 +1,4 @@
-"""The launches of the optional primitives for summaries and classifiers. Other back ends may lack them."""
+"""Launch the kernels for summaries and classifiers."""
 
 import math
 from dataclasses import replace
@@ -28,11 +28,6 @@ MAX_LONE_FEATURES = 120
 def fused_summary(
     problem: Problem, cov: str, codes: Tensor | None, span: int
 ) -> tuple[Solution, tuple[Tensor, ...], bool] | None:
-    """The fit, its statistics, and a promise that no problem is left with a NaN intercept and unwritten statistics.
-
-    `span` is the number of clusters or of lags. The statistics are `params` and their standard errors
-    (2, B, K, P); `scale` to `df_tests` of `Estimates` (7, B, K); and its `filling` and `root`.
-    """
     problem = problem if codes is None else replace(problem, ridge=codes)
     if not (plan := _plan_summary(problem, cov, span)):
         return None
@@ -68,7 +63,6 @@ def _plan_summary(problem: Problem, cov: str, span: int) -> RoundsPlan | None:
 
 
 def fused_logistic(problem: Problem) -> tuple[Solution, int | None] | None:
-    """Logistic fits of one target, as in the kernel `logistic`, and the negative label if all are settled."""
     if (problem.is_wide and not problem.has_ridge) or not (plan := _plan_logistic(problem)):
         return None
     solution = Solution.empty(problem)
@@ -93,7 +87,6 @@ def _plan_logistic(problem: Problem) -> RoundsPlan | None:
 
 
 def plan_loss(problem: Problem, planes: Planes, many_targets: bool, entropy: bool, signed: bool) -> plans.Plan | None:
-    """`plan_evaluation` for a classifier's error or cross-entropy. It is NaN for other labels than the model's."""
     if plan := plan_evaluation(problem, planes, "mse", many_targets):
         from .. import losses
 
@@ -103,7 +96,6 @@ def plan_loss(problem: Problem, planes: Planes, many_targets: bool, entropy: boo
 
 
 def pocket_steps(lines: Tensor, max_steps: int, rate: float, min_margin: float) -> tuple[Tensor, Tensor]:
-    """The loop of `classification.perceptron`, for lines (b, size + 2, N) that end with the weights and the turns."""
     from .. import pocket as kernel
 
     count, size = len(lines), lines.shape[1] - 2

@@ -10,8 +10,8 @@ from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
 from ..schedule import new_doubles
-from .dense import _pass, summing
-from .orthogonal import _layout, _reducing
+from .dense import taking_moments
+from .orthogonal import reducing, small_layout
 from .prepared import Prepared, remembered
 from .sizes import vectors
 
@@ -21,13 +21,13 @@ def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
     moments = count * ((1 + width) * (chunk.features + 2) + chunk.targets)
 
     def pool(X: Tensor, y: Tensor, weights: Tensor | None, old: Tensor, pairs: Tensor | None = None) -> Tensor | None:
-        (record, job), work, new = prepared._copy(), new_doubles(moments + 2 * count * width), torch.empty_like(old)
+        (record, job), work, new = prepared.copy(), new_doubles(moments + 2 * count * width), torch.empty_like(old)
         job.x.address, job.y.address, job.accuracy = X.data_ptr(), y.data_ptr(), max_cancelled
         if weights is not None:
             job.weights.address, job.out_counts = weights.data_ptr(), 0 if pairs is None else pairs.data_ptr()
         job.out_coef = address = work.data_ptr()
         job.out_intercept, job.out_centre, job.out_level = address + 8 * moments, old.data_ptr(), new.data_ptr()
-        prepared._launch(record)
+        prepared.start(record)
         return None if job.unsettled else new
 
     return pool
@@ -35,8 +35,7 @@ def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
 
 @remembered
 def _prepare_pooling(chunk: Problem) -> Prepared:
-    dense = summing(chunk, solving=False)
-    phases = [("sums.find_shift", dense.record.bands, 0), *_pass(dense, 0), ("moments.write_moments", 1, 0)]
+    dense, phases = taking_moments(chunk)
     return dense.prepared([*phases, ("pooling.pool", 1, 0)])
 
 
@@ -47,9 +46,9 @@ def fused_triangles(stack: Problem) -> Solution | None:
 @remembered
 def _prepare_stored(stack: Problem) -> Prepared:
     features = stack.features
-    small, cost = _layout(features, features, stack.targets, triangular=True)
+    small, cost = small_layout(features, features, stack.targets, triangular=True)
     cost += stack.rows * features * features * (vectors(features + stack.targets) + 6)
-    dense, _ = _reducing(replace(stack, rows=features + 1), small, cost)  # the rows of one triangle and of its mean
+    dense, _ = reducing(replace(stack, rows=features + 1), small, cost)  # the rows of one triangle and of its mean
     dense.job.rows, dense.record.small, dense.record.slack = stack.rows, small, fit_slack(stack.cutoff)
     dense.allot(dict(other=dense.record.sums_size), {})
     return dense.prepared([("stored.join_stored", 1, 0), ("answer.answer_triangle", 1, 0)])

@@ -12,7 +12,7 @@ from ..job import layout
 from ..schedule import address_of_stage, new_doubles, run_groups
 from ..simd import LANES
 from .describe import describe, direct_output
-from .orthogonal import _layout
+from .orthogonal import small_layout
 
 # A thread's work space holds a dozen factors or more in each lane: with this many numbers each, 50 MB.
 MAX_FACTOR_NUMBERS = 2**16
@@ -77,7 +77,7 @@ def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets
     launch("fit_windows", blocks.total, cost, answers.spare)
     if not pending.any():
         return True
-    answers.small, low_rank_cost = _layout(features, features, targets, triangular=True)
+    answers.small, low_rank_cost = small_layout(features, features, targets, triangular=True)
     answers.low_rank, answers.slack = address_of_stage("deficient.solve_deficient"), fit_slack(series.cutoff)
     vectors = answers.spare + answers.small.size + 2 + features * (1 + width + targets) // LANES
     launch("fit_windows", blocks.total, cost + blocks.length * LANES * low_rank_cost, vectors)
