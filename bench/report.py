@@ -84,6 +84,14 @@ def resources_table(_):
     return table(["What", "Measured", "Limit"], lines)
 
 
+def sweep_table(_):
+    lines = [
+        [r["case"], f"**{r['mean']}×**", f"{r['worst']} to {r['best']}", f"{r['slower']} of {r['count']}"]
+        for r in results.read("sweep")
+    ]
+    return table(["Call", "Speed", "Range", "Slower in"], lines)
+
+
 def plot():
     cases = {
         name.removesuffix(", float32"): rows
@@ -103,7 +111,7 @@ def plot():
 
 def main():
     """Fill in each `<!-- floors: suite -->` ... `<!-- end -->`, and likewise the other kinds."""
-    makers = dict(floors=floors_table, times=times_table, machine=machine, resources=resources_table)
+    makers = dict(floors=floors_table, times=times_table, machine=machine, resources=resources_table, sweep=sweep_table)
     page = DOCS / "benchmarks.md"
     pattern = re.compile(r"(<!-- (\w+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(pattern.sub(lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page.read_text()))

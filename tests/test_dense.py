@@ -11,7 +11,7 @@ from test_properties import seeded
 import torchlinreg as tlr
 from torchlinreg import kernels, threads
 from torchlinreg.kernels import routing
-from torchlinreg.kernels.cpu.launch import dense, normal_equations, orthogonal
+from torchlinreg.kernels.cpu.launch import dense, normal_equations, orthogonal, tall, wide
 
 
 @pytest.fixture(params=[1, 3])
@@ -23,7 +23,9 @@ def finely_cut(request, monkeypatch):
     monkeypatch.setattr(normal_equations, "fills_lanes", lambda *_: False)
     for module, sizes in (
         (routing, dict(SHARING_COST=1, THREAD_COST=1)),
-        (dense, dict(SEGMENT_TILES=1, BAND_LINES=8, MAX_RUN=16)),
+        (dense, dict(BAND_LINES=8, MAX_RUN=16)),
+        (tall, dict(SEGMENT_TILES=1)),
+        (wide, dict(SEGMENT_COLUMNS=128)),
         (orthogonal, dict(TILE_ROWS=16, FAN=2, MIN_PANELS_IN_TURN=4)),
     ):
         for name, size in sizes.items():

@@ -180,3 +180,11 @@ def test_the_data_is_not_kept(solver):
     model, alive = tlr.fit(X, randn(9), solver=solver), weakref.ref(X)
     del X
     assert alive() is None and model.n_rows == 9
+
+
+def test_coefficients_of_another_shape_are_refused():
+    X, y, groups = randn(30, 4), randn(30), torch.arange(30) % 3
+    for model, rest in (tlr.fit(X, y), ()), (tlr.fit_groups(X, y, groups), (groups,)), (tlr.fit_rolling(X, y), ()):
+        model.coef = model.coef[..., :2].contiguous()
+        with pytest.raises(ValueError, match="not that of the fit"):
+            model.predict(X, *rest)

@@ -153,6 +153,11 @@ class LinearModel:
 
     def _planes(self) -> Planes:
         coef = self.coef.mT if self._many_targets else self.coef.unsqueeze(-2)
+        if coef.shape != (*self._level.shape[:-1], self._centre.shape[-1]):  # a kernel would read past its end
+            raise ValueError(
+                f"model.coef has been given the shape {tuple(self.coef.shape)}, which is not that of the fit; "
+                "to take some of a batch, index the model, as in model[0]"
+            )
         return Planes(coef, self._centre, self._level)
 
     def _tensors(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -174,6 +174,11 @@ def cases(dtype):
         OURS | LSTSQ | NUMPY,
         floor("one 100×5 fit", "torch lstsq", 1 / 3),
     )
+    for shape in (50_000, 100), (2000, 300):
+        build, floors = partial(random_problems, shape, dtype, deficient=True), ("torch lstsq gelsd", 1)
+        yield case(f"{named(shape)}, rank-deficient", build, AUTO | GELSD, floor("one rank-deficient problem", *floors))
+    build, floors = partial(random_problems, (10_000, 1024), dtype, 10), ("normal equations", 0.5)
+    yield case("10,000×1,024, 10 targets", build, AUTO | NORMAL, floor("1,024 features", *floors))
     build, contenders = (
         partial(random_problems, (500, 10), dtype, 100_000),
         AUTO | TORCH_PINV | {"numpy pinv": NUMPY["numpy pinv"]},

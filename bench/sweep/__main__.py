@@ -3,19 +3,32 @@
 import argparse
 import importlib
 import random
-from itertools import groupby
 from statistics import geometric_mean
 
 import torch
 
-FAMILIES = ["fit", "training", "summary", "classifiers", "estimators", "descent"]
-FAMILIES += ["groups", "rolling", "streams", "ridge_cv"]
+from .. import results
+from .timing import THREADS, use_threads
+
+FAMILIES = [
+    "fit",
+    "training",
+    "groups",
+    "rolling",
+    "streams",
+    "ridge_cv",
+    "summary",
+    "classifiers",
+    "estimators",
+    "descent",
+]
 
 parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
 parser.add_argument("seed", type=int)
 parser.add_argument("families", nargs="*", default=FAMILIES, help=f"any of {', '.join(FAMILIES)}")
 parser.add_argument("--cases", type=int, default=60, help="for each family")
 parser.add_argument("--megabytes", type=int, default=100, help="of float32 data in the largest case")
+parser.add_argument("--record", action="store_true", help="write the summary to bench/results/sweep.csv")
 settings = parser.parse_args()
 
 rows = []
@@ -26,7 +39,13 @@ for family in settings.families:
         torch.manual_seed(rng.getrandbits(32))
         rows += measure(rng, settings.megabytes * 250_000)
 print(*sorted(rows, key=lambda row: -row.ratio), sep="\n")
-for call, same in groupby(sorted(rows), key=lambda row: row.call):
-    ratios = [row.ratio for row in same]
-    slower = sum(ratio < 1 for ratio in ratios)
-    print(f"{call}: {geometric_mean(ratios):.2f}× in the geometric mean; slower in {slower} of {len(ratios)} cases")
+summary = []
+for call in dict.fromkeys(row.call for row in rows):
+    ratios = [row.ratio for row in rows if row.call == call]
+    mean, slower = geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
+    print(f"{call}: {mean:.2f}× in the geometric mean; slower in {slower} of {len(ratios)} cases")
+    summary.append(dict(case=call, seed=settings.seed, count=len(ratios), slower=slower, mean=f"{mean:.3g}"))
+    summary[-1] |= dict(worst=f"{min(ratios):.3g}", best=f"{max(ratios):.3g}")
+if settings.record:
+    use_threads(THREADS)
+    results.update("sweep", summary)

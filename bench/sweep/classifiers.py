@@ -125,4 +125,4 @@ def measure(rng, numbers):
     if case.batch * case.rows * (case.features + 4) < numbers // 4:
         fit = partial(tlr.fit_perceptron, X, y, max_steps=POCKET_STEPS, **options)
         peers = {xp.__name__: partial(pocket, xp, case, X, y, weights) for xp in (torch, np)}
-        yield from race("perceptron", case, fit, peers, lambda *answers: True)
+        yield from race("fit_perceptron", case, fit, peers, lambda *answers: True)

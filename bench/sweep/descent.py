@@ -63,4 +63,4 @@ def measure(rng, numbers):
     fit = partial(tlr.fit, X, y, ridge=float(case.option == "ridge"), solver="gd", **options)
     solvers = {"torch conjugate": conjugate} | ({"torch LBFGS": lbfgs} if case.batch * case.targets == 1 else {})
     peers = {name: partial(centred, partial(solve, case), case, X, y, weights) for name, solve in solvers.items()}
-    yield from race("gd", case, fit, peers, has_same_coef)
+    yield from race("gradient descent", case, fit, peers, has_same_coef)

@@ -37,7 +37,7 @@ def measure(rng, numbers):
     data = case.held(X), case.held(y), None if weights is None else weights.numpy()
     mine, theirs = (getattr(module, name)(**options) for module in (ours, linear_model))
     with warnings.catch_warnings(action="ignore"):
-        call = name[:11] + "5" * bool(options)
+        call = name + "(cv=5)" * bool(options)
         yield from race(call, case, partial(mine.fit, *data), {"scikit-learn": partial(theirs.fit, *data)}, is_close)
         peers = {"scikit-learn": partial(theirs.predict, data[0])}
-        yield from race("est. predict", case, partial(mine.predict, data[0]), peers, is_close)
+        yield from race("estimator.predict", case, partial(mine.predict, data[0]), peers, is_close)

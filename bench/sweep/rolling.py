@@ -64,4 +64,4 @@ def measure(rng, numbers):
     model = fit()
     ours = dict(predict=partial(model.predict, X, 1), mse=partial(model.mse, X, y, 1, **options))
     for name, peer in methods(case, model, X, y, weights).items():
-        yield from race(f"roll {name}", label, ours[name], {"torch by hand": peer}, is_close)
+        yield from race(f"rolling {name}", label, ours[name], {"torch by hand": peer}, is_close)

@@ -32,9 +32,9 @@ def measure(rng, numbers):
         for name, solve in solvers(case).items()
         if name.startswith("torch") and name not in ("torch gelsy", "torch gelsd")
     }
-    yield from race("fit, grad", case, partial(step, lambda: fit().coef), peers, has_same_gradient)
+    yield from race("fit and backward", case, partial(step, lambda: fit().coef), peers, has_same_gradient)
     with torch.no_grad():
         model, y = fit(), y + 1
     peer = partial(step, by_hand(case, model, X, y, weights)["mse"])
     ours = partial(step, partial(model.mse, X, y, weights=weights))
-    yield from race("mse, grad", case, ours, {"torch by hand": peer}, has_same_gradient)
+    yield from race("mse and backward", case, ours, {"torch by hand": peer}, has_same_gradient)

@@ -38,10 +38,6 @@ def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str 
     return Solution.through(problem, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
 
 
-def reduce(problem: Problem, backend: Backend) -> Triangle:
-    return backend.triangle(problem)
-
-
 def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, Tensor]:
     """The triangle R of the Gram matrix R^T R, pinv(R)^T (b, m, D) under the rank rule, and the rank (b,).
 

@@ -1,7 +1,6 @@
 """The CPU back end: Numba kernels on vectors of float64 lanes."""
 
 from ...transforms import never_compiled
-from .launch.dense import moments, residual_products
 from .launch.derivatives import fused_gradients, fused_inverse, row_gradients
 from .launch.evaluation import fused_evaluate, plan_evaluation
 from .launch.folds import fused_validation
@@ -13,6 +12,7 @@ from .launch.projection import project
 from .launch.statistics import fused_logistic, fused_summary, plan_loss, pocket_steps
 from .launch.streams import fused_triangles, plan_pooling
 from .launch.strips import held_out_errors, multiply_targets
+from .launch.tall import moments, residual_products
 from .launch.windows import fused_windows
 
 __all__ = [

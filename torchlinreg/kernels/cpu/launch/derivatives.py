@@ -18,10 +18,11 @@ from ..job import round_up
 from ..schedule import new_doubles, run, run_groups, task_size
 from ..simd import LANES
 from ..strided import STEP
-from .dense import factoring_tall, factoring_wide
 from .describe import describe, is_narrow, sources, specialise
 from .prepared import Prepared, remembered
 from .sizes import dense_cost, fills_lanes, fit_cost, layout_for, vectors
+from .tall import factoring_tall
+from .wide import factoring_wide
 
 # A tile of the dense gradients holds all the targets.
 MAX_GRADIENT_TARGETS = 2048

@@ -19,6 +19,7 @@ from ..schedule import Launch, address_of_stage, new_doubles, task_size
 from ..simd import LANES
 from .describe import batch_steps, joined_axes
 from .prepared import form_of
+from .sizes import place, vectors
 
 # Of products taken straight from memory: so many results (8 KB) make a tile, and where lines share
 # their rows, so many bytes of those stay in the cache.
@@ -128,9 +129,8 @@ class EvaluationPlan:
 
             rows = TILE_RESULTS
             if shared:
-                rows = max(
-                    min(rows // 4, SHARED_BYTES // (job.features * item)), LANES * LANES if job.x_row == item else LANES
-                )
+                fewest = LANES * LANES if job.x_row == item else LANES  # a column's run must be some cache lines long
+                rows = max(min(rows // 4, SHARED_BYTES // (job.features * item)), fewest)
             lines = max(TILE_RESULTS // round_up(min(rows, job.rows), LANES), routing.MAX_DOT_TARGETS * shared)
             spacing = job.x_row // item
             packed = max(2, job.features) <= spacing <= routing.MAX_PACKED_FEATURES and job.x_column == item
@@ -143,10 +143,10 @@ class EvaluationPlan:
 
     def _allot(self) -> int:
         """Lay out the work space, and return its size in doubles."""
-        job, size = self.job, 2
+        job = self.job
         job.step = job.tile_rows // LANES | 1
         tile, sums = job.tile_lines * job.step, SUMS * round_up(job.tile_lines, LANES) * self.scoring
-        for name, vectors in dict(
+        sizes = dict(
             level=2 * job.tile_lines // LANES + 1,
             rise=tile,
             y=tile if job.copy_y else 0,
@@ -156,10 +156,8 @@ class EvaluationPlan:
             x=job.depth * job.step,
             coef=(job.tile_lines * job.depth or job.features) // LANES + 1,
             centre=job.features // LANES + 1,
-        ).items():
-            setattr(job, f"at_{name}", size)
-            size += vectors
-        return size * LANES
+        )
+        return place(job, vectors(len(OPERANDS)), {f"at_{name}": size for name, size in sizes.items()}) * LANES
 
 
 def _step(tensor: Tensor, axis: int) -> int:

@@ -9,10 +9,11 @@ from ... import routing
 from ..job import LayoutRecord
 from ..schedule import groups_launch
 from ..simd import LANES
-from .dense import prepare_tall, prepare_wide
 from .describe import describe, is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
 from .sizes import fills_lanes, fit_cost, layout_for
+from .tall import prepare_tall
+from .wide import prepare_wide
 
 
 def fused_cholesky(problem: Problem) -> tuple[Solution, bool]:

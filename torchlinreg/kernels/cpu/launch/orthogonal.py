@@ -16,9 +16,9 @@ from ..job import round_up
 from ..matmul import WIDTH
 from ..schedule import new_doubles, run, task_size
 from ..simd import LANES
-from .dense import Dense, Phase, place
+from .dense import Dense, Phase
 from .prepared import Prepared, remembered
-from .sizes import vectors
+from .sizes import place, vectors
 
 TILE_ROWS = 128
 # So many tiles are folded into one triangle, and so many of those into the next. More would round too much.
@@ -79,7 +79,7 @@ def reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool 
         phases = [("householder.begin_triangle", 1, 0), ("householder.reduce_in_turn", -(-rows // TILE_ROWS), 0)]
     elif not whole:
         longest = min(FAN * record.level_rows, max(TILE_ROWS, rows * routing.SLICE_COST // dense.cost))
-        dense.split(rows, LANES, longest, max(TILE_ROWS, 2 * features), record.sums_size * LANES)
+        dense.split(rows, longest, max(TILE_ROWS, 2 * features), record.sums_size * LANES)
         phases = [
             ("householder.reduce_segment", record.segments, 0),
             ("householder.merge_segments", record.segments > 1, 0),

@@ -1,5 +1,6 @@
-"""The tile that suits a problem, and what the work on it costs."""
+"""The sizes of tiles and work spaces, and what the work on them costs."""
 
+import ctypes
 import math
 
 from .... import threads
@@ -63,3 +64,11 @@ def fills_lanes(problem: Problem, cost: int, overhead: int = 0) -> bool:
     team = max(1, min(threads.available(), problem.count * cost // (LANES * routing.THREAD_COST)))
     rounds = math.ceil(problem.count / LANES / team)
     return bool(0.8 * rounds * cost <= problem.count * dense_cost(problem) / team + overhead)
+
+
+def place(record: ctypes.Structure, start: int, sizes: dict[str, int]) -> int:
+    """Set the named fields to where parts of these sizes start, one after another. Returns their end."""
+    for name, size in sizes.items():
+        setattr(record, name, start)
+        start += size
+    return start

@@ -10,10 +10,10 @@ from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
 from ..schedule import new_doubles
-from .dense import taking_moments
 from .orthogonal import reducing, small_layout
 from .prepared import Prepared, remembered
 from .sizes import vectors
+from .tall import taking_moments
 
 
 def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:

@@ -1,0 +1,113 @@
+"""Prepare the dense kernels that sum a problem's rows: for its fit, its moments, or those of its residuals."""
+
+import torch
+from torch import Tensor
+
+from ....problem import Problem
+from ....summaries import Moments
+from ....tolerances import MAX_REFINEMENTS, summation_noise
+from ... import routing
+from ..dense.record import DEPTH, PANEL
+from ..job import round_up
+from ..matmul import WIDTH
+from ..schedule import new_doubles
+from ..simd import LANES
+from ..strided import STEP
+from .dense import Dense, Phase
+from .describe import is_narrow, refine_if_free, specialise
+from .prepared import Prepared, remembered
+from .sizes import dense_cost, layout_for, place
+
+# A step sums at most this many tiles one after another, where memory allows, to bound the rounding.
+SEGMENT_TILES = 64
+# The rows of a tile. With many columns a longer one makes up for loading and storing the sums.
+SHORT_TILE, LONG_TILE, MANY_COLUMNS = 64, 128, 128
+
+
+def summing(problem: Problem, solving: bool) -> Dense:
+    """The layout of the pass over the rows, and if `solving` of the solve."""
+    rows, features, targets = problem.rows, problem.features, problem.targets
+    # Compiling a stage for the shape takes longer the more columns it has.
+    least = routing.NARROW_COST * (1 if is_narrow(problem) else 10)
+    narrow = is_narrow(problem, routing.MAX_NARROW_SUMS) and dense_cost(problem, False) * problem.count > least
+    narrow &= rows >= 2 * STEP * LANES
+    at = layout_for(problem, -(-rows // LANES)) if narrow else None
+    dense = Dense(problem, dense_cost(problem, solving, narrow), at)
+    record, job = dense.record, dense.job
+    if narrow:
+        specialise(job, problem, down_rows=True)
+    x_width, y_width = record.x_width, record.y_width
+    record.order, record.y_at, record.gram_step = features, x_width * LANES, x_width | 1
+    record.tile_rows = min(LONG_TILE if features >= MANY_COLUMNS else SHORT_TILE, round_up(max(rows, 1), LANES))
+    job.shift_rows = min(record.tile_rows, LANES if job.single else max(2 * LANES, 2 * features))
+    lines = round_up(features, LANES) * record.gram_step
+    parts = dict(x_totals=2 * x_width + 1, y_lines=targets * record.gram_step, y_totals=2 * y_width)
+    record.sums_size = place(record, lines, parts)
+    tile = job.at.tile_rows * LANES if narrow else record.tile_rows
+    dense.split(rows, SEGMENT_TILES * tile, max(2 * tile, 8 * features), record.sums_size * LANES)
+    if narrow:
+        record.run = round_up(targets, LANES)
+    else:
+        dense.band()
+    chain = job.at.tile_rows if narrow else record.tile_rows
+    job.noise = summation_noise(record.segment_length / tile + record.segments.bit_length() + (chain / 64) ** 2)
+    record.step, width = (x_width + max(1, record.run // LANES)) | 1, x_width + y_width
+    work = dict(weights=record.tile_rows // LANES, roots=record.tile_rows // LANES, tile=record.tile_rows * record.step)
+    work |= dict(scratch=max(2 * features, DEPTH * (targets > 1)) * WIDTH + record.step + 3, other=2 * x_width + 1)
+    state = dict.fromkeys(("shift", "origin", "drift", "raw", "centred"), width) | dict(stats=y_width, right=x_width)
+    dense.allot(work, state | (dense.factor_sizes() if solving else {}) | dict(sums=record.segments * record.sums_size))
+    record.diagonal = record.centred
+    return dense
+
+
+def one_pass(dense: Dense, refinement: int) -> list[Phase]:
+    return [("sums.sum_rows", dense.record.segments * dense.record.bands, refinement), dense.adding(refinement)]
+
+
+def factoring_tall(problem: Problem) -> tuple[Dense, list[Phase]]:
+    """The layout of a tall problem's solve, and its phases up to the factor."""
+    dense = summing(problem, solving=True)
+    phases = [("sums.find_shift", dense.record.bands, 0), *one_pass(dense, 0), ("tall.centre_sums", 1, 0)]
+    return dense, phases + dense.factor_phases()
+
+
+def prepare_tall(problem: Problem) -> Prepared:
+    (dense, phases), panels = factoring_tall(problem), -(-problem.targets // PANEL)
+    refine_if_free(dense.job, dense.cost * problem.count)
+    for refinement in range(MAX_REFINEMENTS + 1):
+        phases += [*(one_pass(dense, refinement) if refinement else []), ("tall.solve_targets", panels, refinement)]
+    return dense.prepared(phases)
+
+
+def moments(problem: Problem) -> Moments:
+    columns = problem.features + problem.targets
+    sizes = [(1 + columns) * (1 + problem.features), columns, 1, problem.targets]
+    out = new_doubles(problem.count, sum(sizes))
+    noise = _prepare_moments(problem).run(problem, out_coef=out).noise if problem.count else 0.0
+    products, shift, rows, squares = out.split(sizes, 1)
+    return Moments(products.unflatten(1, (1 + columns, -1)), squares, shift, rows[:, 0].long(), noise)
+
+
+def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
+    out = coef.clone(memory_format=torch.contiguous_format)
+    if out.numel():
+        shift = shift.double().expand(problem.count, -1).contiguous()
+        _prepare_residuals(problem).run(problem, out_coef=out, out_centre=shift)
+    return out
+
+
+def taking_moments(problem: Problem) -> tuple[Dense, list[Phase]]:
+    dense = summing(problem, solving=False)
+    return dense, [("sums.find_shift", dense.record.bands, 0), *one_pass(dense, 0), ("moments.write_moments", 1, 0)]
+
+
+@remembered
+def _prepare_moments(problem: Problem) -> Prepared:
+    dense, phases = taking_moments(problem)
+    return dense.prepared(phases)
+
+
+@remembered
+def _prepare_residuals(problem: Problem) -> Prepared:
+    dense = summing(problem, solving=False)
+    return dense.prepared([("moments.read_fit", 1, 0), *one_pass(dense, 1), ("moments.write_products", 1, 1)])
