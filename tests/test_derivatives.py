@@ -331,11 +331,25 @@ def test_models_of_one_design_keep_their_own_centres():
         assert model.predict(data)[2].isnan().all()
 
 
-def test_the_other_calls_under_compile_and_vmap():
-    def call(X, y):
-        return tlr.fit(X, y, solver="gd").coef
+OTHER_CALLS = {
+    "descent": lambda X, y: tlr.fit(X, y, solver="gd").coef,
+    "groups": lambda X, y: tlr.fit_groups(X[0], y[0], torch.arange(9) % 2).predict(X[1], torch.arange(9) % 2),
+    "rolling": lambda X, y: tlr.fit_rolling(X, y, 5).predict(X),
+    "stream": lambda X, y: tlr.Accumulator().update(X, y).fit().coef,
+    "ridge_cv": lambda X, y: tlr.ridge_cv(X, y, [0.1, 1.0]).cv_mse,
+    "summarize": lambda X, y: tlr.summarize(X, y).stderr,
+    "logistic": lambda X, y: tlr.fit_logistic(X, y > y.median(1, True)[0], ridge=1.0).predict_proba(X),
+    "perceptron": lambda X, y: tlr.fit_perceptron(X, y > 0).error(X, y > 0),
+}
 
+
+@pytest.mark.parametrize("name", OTHER_CALLS)
+def test_the_other_calls_under_compile(name):
     X, y = randn(2, 9, 2), randn(2, 9)
-    assert_close(torch.compile(call, backend="eager")(X, y), call(X, y))
+    assert_close(torch.compile(OTHER_CALLS[name], backend="eager")(X, y), OTHER_CALLS[name](X, y))
+
+
+def test_descent_refuses_vmap():
+    X, y, call = randn(2, 9, 2), randn(2, 9), OTHER_CALLS["descent"]
     with pytest.raises(ValueError, match="cannot run under a transform"):
         func.vmap(call)(X, y)

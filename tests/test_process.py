@@ -129,6 +129,9 @@ def test_the_four_lane_kernels_of_other_processors():
         X, y = torch.randn(9, 7, 40).double(), torch.randn(9, 7, 2).double()
         torch.testing.assert_close(tlr.fit(X, y).coef, tlr.fit(X, y, solver="pinv").coef)
         torch.testing.assert_close(tlr.fit(X[0], y[0]).predict(X[0]), y[0])
+        from test_evaluation import check
+        for shape in (1, 20_001, 3, 1), (1, 20_001, 6, 1), (3, 21, 13, 7):
+            check(*shape, gaps=True)
         print(LANES)
     """, NUMBA_CPU_NAME="generic") == "4"  # fmt: skip
 

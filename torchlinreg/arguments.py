@@ -111,13 +111,14 @@ def lacks_feature_axis(problem: Problem) -> bool:
     return problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.has_ridge
 
 
-def warn_if_feature_axis_is_missing(problem: Problem) -> None:
+def warn_if_feature_axis_is_missing(problem: Problem, frames: int = 2) -> None:
+    """`frames` counts those of the public call: 2 with `never_compiled`, and else 1."""
     if lacks_feature_axis(problem):
         warnings.warn(
             f"X and y have the same shape {tuple(problem.X.shape)}, which means "
             f"{problem.features} features and targets, but only {problem.rows} rows. "
             "For one single-feature fit along each last axis, pass X[..., None].",
-            stacklevel=3,
+            stacklevel=2 + frames,
         )
 
 

@@ -19,7 +19,7 @@ from .model import LinearModel
 from .problem import Problem, spans
 from .solution import Planes, Solution
 from .solvers.ragged import map_groups
-from .transforms import is_traced, to_numpy
+from .transforms import is_traced, never_compiled, to_numpy
 
 
 class GroupModel(LinearModel):
@@ -196,6 +196,7 @@ class GroupModel(LinearModel):
         return _in_order(scores, places).reshape(self.intercept.shape)
 
 
+@never_compiled
 def fit_groups(
     X: ArrayLike,
     y: ArrayLike,

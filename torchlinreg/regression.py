@@ -14,6 +14,7 @@ from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
 from .solvers import descent, ladder
 from .solvers.descent import GradientDescent
+from .transforms import never_compiled
 
 SOLVERS = (*ladder.SOLVERS, "gd")
 
@@ -84,7 +85,7 @@ def fit(
 
     problem, many_targets = _checked(*arguments)
     if many_targets:
-        warn_if_feature_axis_is_missing(problem)
+        warn_if_feature_axis_is_missing(problem, frames=1)
     if isinstance(solver, str) and solver != "gd":
         return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, names)
     derivatives.refuse(problem, "gradient descent")
@@ -104,6 +105,7 @@ def _plan(solver: str, *arguments: Any) -> plans.Plan | None:
     return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver, many_targets)
 
 
+@never_compiled
 def _fit_by_descent(
     problem: Problem, settings: GradientDescent, nan_policy: str, many_targets: bool, names: Names | None
 ) -> DescentModel:

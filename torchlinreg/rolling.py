@@ -18,6 +18,7 @@ from .problem import Omit, Problem
 from .screening import check_values
 from .solution import Planes, Solution
 from .solvers import windows
+from .transforms import never_compiled
 
 
 class RollingModel(LinearModel):
@@ -144,6 +145,7 @@ def _evaluate(series: Problem, planes: Planes, lag: int) -> Tensor:
     return torch.nn.functional.pad(values, (0, 0, lag, 0), value=math.nan) if lag else values
 
 
+@never_compiled
 def fit_rolling(
     X: ArrayLike,
     y: ArrayLike,

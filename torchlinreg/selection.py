@@ -20,6 +20,7 @@ from .problem import Problem
 from .solution import Solution
 from .solvers import validation
 from .solvers.held_out import Rows
+from .transforms import never_compiled
 
 
 class RidgeCVModel(LinearModel):
@@ -43,6 +44,7 @@ class RidgeCVModel(LinearModel):
         return self._cv_mse.movedim(len(self.batch_shape), 0)
 
 
+@never_compiled
 def ridge_cv(
     X: ArrayLike,
     y: ArrayLike,

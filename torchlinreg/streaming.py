@@ -16,6 +16,7 @@ from .problem import Omit, Problem
 from .solvers import ladder, pooling, triangles
 from .solvers.stream import Stream, solve_parts
 from .summaries import Triangle
+from .transforms import never_compiled
 
 STATE_FORMAT_VERSION = 1
 
@@ -78,6 +79,7 @@ class Accumulator:
         self.intercept, self.nan_policy = bool(intercept), nan_policy
         self._contents: _Contents | None = None
 
+    @never_compiled
     def update(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike = None) -> Self:
         """Add rows: `X` (B, N, D), `y` (B, N) or (B, N, K) and `weights` (B, N). Only N may vary.
 
@@ -168,6 +170,7 @@ class Accumulator:
         self._contents = merged._on(self._contents.device if self._contents else device)._contents
         return self
 
+    @never_compiled
     def fit(self, ridge: ArrayLike = 0.0) -> LinearModel:
         """The model of all the rows so far. `ridge` is a number, (B,) or (B, K). More rows may follow."""
         held = self._contents

@@ -31,7 +31,7 @@ def is_transformed() -> bool:
 
 
 def never_compiled(function: Function) -> Function:
-    """Keep Dynamo out of code that passes addresses: it frees a tensor after the last use that it sees.
+    """Keep Dynamo out of code that looks at its data, or passes addresses: it frees a tensor after its last use.
 
     `torch.compiler.disable` as a decorator would import Dynamo, which takes a second.
     """

@@ -119,9 +119,7 @@ def measure(rng, numbers):
     for name, peer in methods(case, model, X, y, weights).items():
         ours = partial(getattr(model, name), X, **{} if name.startswith("predict") else dict(y=y, **options))
         check = (lambda a, b: (a != b).float().mean() < 1e-3) if name == "predict" else is_close
-        yield from race(
-            name.replace("predict_", "").replace("predict", "labels"), case, ours, {"torch by hand": peer}, check
-        )
+        yield from race(f"classifier {name}", case, ours, {"torch by hand": peer}, check)
     if case.batch * case.rows * (case.features + 4) < numbers // 4:
         fit = partial(tlr.fit_perceptron, X, y, max_steps=POCKET_STEPS, **options)
         peers = {xp.__name__: partial(pocket, xp, case, X, y, weights) for xp in (torch, np)}

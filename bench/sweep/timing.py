@@ -25,7 +25,7 @@ class Row(NamedTuple):
         return self.theirs / self.ours
 
     def __str__(self):
-        return f"{self.ratio:7.2f}× {self.call:19}{1e3 * self.ours:9.3f} ms  {self.case}  [{self.peer}]"
+        return f"{self.ratio:7.2f}× {self.call:25}{1e3 * self.ours:9.3f} ms  {self.case}  [{self.peer}]"
 
 
 def use_threads(count):

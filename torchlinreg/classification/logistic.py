@@ -7,6 +7,7 @@ from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..faults import name_problem
 from ..inputs import ArrayLike, column_names
 from ..model import ConvergenceError
+from ..transforms import never_compiled
 from . import newton
 from .labels import check_fit, regress
 from .model import LogisticModel
@@ -23,6 +24,7 @@ _REASONS = {
 }
 
 
+@never_compiled
 def fit_logistic(
     X: ArrayLike,
     y: ArrayLike,

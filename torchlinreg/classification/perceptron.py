@@ -13,6 +13,7 @@ from ..inputs import ArrayLike, column_names
 from ..problem import Problem, spans
 from ..solvers.orthogonal import inverse_root
 from ..solvers.whitening import whiten
+from ..transforms import never_compiled
 from .labels import check_fit, regress
 from .model import LinearClassifier
 from .runs import Planes, Run, chunks, row_runs
@@ -30,6 +31,7 @@ MAX_HELD = 3
 GOLDEN = (math.sqrt(5) - 1) / 2
 
 
+@never_compiled
 def fit_perceptron(
     X: ArrayLike,
     y: ArrayLike,

@@ -16,6 +16,7 @@ from ..model import LinearModel
 from ..problem import Omit, Problem
 from ..solution import Solution
 from ..solvers import ladder, regrouping
+from ..transforms import never_compiled
 from . import whitened
 from .options import Covariance, to_covariance
 from .summary import Estimates, Summary
@@ -33,6 +34,7 @@ class _Fused(NamedTuple):
     settled: bool  # else the other fields say nothing about the problems whose intercept is NaN
 
 
+@never_compiled
 def summarize(
     X: ArrayLike,
     y: ArrayLike,

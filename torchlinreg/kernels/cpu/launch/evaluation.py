@@ -134,6 +134,7 @@ class EvaluationPlan:
             lines = max(TILE_RESULTS // round_up(min(rows, job.rows), LANES), routing.MAX_DOT_TARGETS * shared)
             spacing = job.x_row // item
             packed = max(2, job.features) <= spacing <= routing.MAX_PACKED_FEATURES and job.x_column == item
+            packed &= job.features <= LANES  # the slopes are one vector
             packing = (job.features, spacing) if packed and job.rows * job.lines >= routing.MIN_PACKED_ROWS else (0, 0)
             job.find_rise, cost = dots_for(dtype, model, *packing).address, 6 + job.features * item // LANES
         job.tile_rows = round_up(min(rows, job.rows), LANES)
