@@ -65,7 +65,7 @@ def test_random_shapes(repeat, batch, rows, features, targets, layout, dtype, sh
 @pytest.mark.parametrize("shape, stages", [
     ((1, 90_001, 3, 1), {"finish_scores"}),
     ((2, 9001, 130, 7), {"finish_scores", "multiply_tile"}),
-    ((1, 91, 5, 700), {"multiply_tile"}),
+    ((1, 47, 5, 700), {"multiply_tile"}),
     ((3001, 5, 9, 1), set()),
 ])  # fmt: skip
 @pytest.mark.parametrize("layout", [None, "column by column"])

@@ -132,6 +132,9 @@ def test_the_four_lane_kernels_of_other_processors():
         from test_evaluation import check
         for shape in (1, 20_001, 3, 1), (1, 20_001, 6, 1), (3, 21, 13, 7):
             check(*shape, gaps=True)
+        halves = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16)[:, None]
+        identity = tlr.fit([[-1], [1]], [-1, 1], intercept=False)
+        torch.testing.assert_close(identity.predict(halves), halves[:, 0].double(), rtol=1e-15, atol=0, equal_nan=True)
         print(LANES)
     """, NUMBA_CPU_NAME="generic") == "4"  # fmt: skip
 

@@ -11,7 +11,7 @@ from other_shapes import DATA, assert_same_fit, on_each_back_end  # noqa: F401
 from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 
 import torchlinreg as tlr
-from torchlinreg.solvers import pooling, stream, triangles
+from torchlinreg.solvers import stream, triangles
 
 
 @pytest.fixture(params=["waiting", "reduced"])
@@ -83,7 +83,7 @@ def test_a_long_stream_stays_small_and_exact(monkeypatch):
 
 
 def test_a_pool_that_cholesky_cannot_factor(on, monkeypatch):
-    monkeypatch.setattr(pooling, "NOISE", 0.0)
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda gram, upper: (gram, torch.ones(len(gram))))
     X, y = torch.randint(-9, 9, (9000, 6)).float(), randn(9000, dtype=F32)
     X[:, 3:] = X[:, :3]
     calls, eigh = [], torch.linalg.eigh

@@ -119,6 +119,7 @@ class GroupModel(LinearModel):
     def _dense_table(self) -> tuple[int, Tensor] | None:
         return dense_table(self._flat_labels())
 
+    @never_compiled
     def _pair(
         self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, groups: ArrayLike, nan_policy: str
     ) -> Tensor:

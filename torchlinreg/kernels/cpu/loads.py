@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .simd import I32, I64, LANES, VECTOR, broadcast, call_llvm, shuffle
+from .simd import CONVERTS_HALF, I32, I64, LANES, VECTOR, broadcast, call_llvm, shuffle
 
-_FLOATS = {torch.float16: ir.HalfType(), torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
+_FLOATS = {torch.float32: ir.FloatType(), torch.float64: ir.DoubleType()}
 _SINGLES = ir.VectorType(ir.FloatType(), 2 * LANES)
 
 
@@ -111,6 +111,20 @@ def widen(builder: Any, dtype: torch.dtype, value: Any) -> Any:
         words = ir.VectorType(I32, LANES)
         upper = builder.shl(builder.zext(value, words), ir.Constant(words, [16] * LANES))
         return builder.fpext(builder.bitcast(upper, ir.VectorType(ir.FloatType(), LANES)), VECTOR)
+    if dtype is torch.float16:
+        if CONVERTS_HALF:
+            return builder.fpext(builder.bitcast(value, ir.VectorType(ir.HalfType(), LANES)), VECTOR)
+        return _half_from_bits(builder, value)
     if dtype.is_floating_point:
         return value if dtype is torch.float64 else builder.fpext(value, VECTOR)
     return (builder.sitofp if dtype.is_signed else builder.uitofp)(value, VECTOR)
+
+
+def _half_from_bits(b: Any, value: Any) -> Any:
+    """Move the sign, exponent and fraction to their places, and make up for the exponent's bias."""
+    words = ir.VectorType(I64, LANES)
+    bits = b.zext(value, words)
+    size, sign = (b.and_(bits, words([mask] * LANES)) for mask in (0x7FFF, 0x8000))
+    special = b.select(b.icmp_unsigned(">=", size, words([0x7C00] * LANES)), words([0x7FF << 52] * LANES), words(None))
+    moved = b.or_(b.or_(b.shl(size, words([42] * LANES)), b.shl(sign, words([48] * LANES))), special)
+    return b.fmul(b.bitcast(moved, VECTOR), VECTOR([2.0**1008] * LANES))

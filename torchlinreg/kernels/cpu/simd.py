@@ -5,6 +5,7 @@ takes no other liberty, so NaN and infinity behave as usual.
 """
 
 import operator
+import platform
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -18,6 +19,8 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 # BLOCK² accumulators and BLOCK + 1 operands must fit into the registers: 32 vectors with AVX-512,
 # 16 with AVX2 or NEON.
 LANES, BLOCK = (8, 5) if "+avx512f" in _FEATURES else (4, 3)
+# Without an instruction for it, LLVM would convert float16 by a library call that Numba cannot link.
+CONVERTS_HALF = "+f16c" in _FEATURES or platform.machine().lower() in ("aarch64", "arm64")
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
