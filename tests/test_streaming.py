@@ -83,7 +83,11 @@ def test_a_long_stream_stays_small_and_exact(monkeypatch):
 
 
 def test_a_pool_that_cholesky_cannot_factor(on, monkeypatch):
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda gram, upper: (gram, torch.ones(len(gram))))
+    def failing(gram, factor=torch.linalg.cholesky_ex, **options):
+        is_pool = (gram.diagonal(0, 1, 2) == 1 + pooling.NOISE).all()
+        return factor(-gram if is_pool else gram, **options)
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
     X, y = torch.randint(-9, 9, (9000, 6)).float(), randn(9000, dtype=F32)
     X[:, 3:] = X[:, :3]
     calls, eigh = [], torch.linalg.eigh
