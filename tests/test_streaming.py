@@ -11,7 +11,7 @@ from other_shapes import DATA, assert_same_fit, on_each_back_end  # noqa: F401
 from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 
 import torchlinreg as tlr
-from torchlinreg.solvers import stream, triangles
+from torchlinreg.solvers import pooling, stream, triangles
 
 
 @pytest.fixture(params=["waiting", "reduced"])

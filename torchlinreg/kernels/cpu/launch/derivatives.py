@@ -15,17 +15,14 @@ from ... import portable, routing
 from ..copying import copy_for
 from ..dense.record import PANEL
 from ..job import round_up
-from ..schedule import new_doubles, run, run_groups, task_size
+from ..schedule import MAX_WORK, new_doubles, run, run_groups, task_size
 from ..simd import LANES
 from ..strided import STEP
 from .describe import describe, is_narrow, sources, specialise
 from .prepared import Prepared, remembered
 from .sizes import dense_cost, fills_lanes, fit_cost, layout_for, vectors
-from .tall import factoring_tall
+from .tall import LONG_TILE, factoring_tall
 from .wide import factoring_wide
-
-# A tile of the dense gradients holds all the targets.
-MAX_GRADIENT_TARGETS = 2048
 
 
 def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
@@ -47,7 +44,8 @@ def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> 
 @remembered
 def _prepare_gradients(problem: Problem) -> Prepared | None:
     """None where the rule in torch is faster: its lanes and generated stages, for all its overhead."""
-    if not (problem.features and problem.count and problem.rows and 0 < problem.targets <= MAX_GRADIENT_TARGETS):
+    held = problem.targets * 3 * (min(problem.rows, max(problem.features, LONG_TILE)) + problem.features)  # all at once
+    if not (problem.features and problem.count and problem.rows and problem.targets) or held > MAX_WORK:
         return None
     extra = problem.rows * (vectors(problem.features) + 4) * (12 + 4 * problem.targets)
     if not problem.is_wide and problem.count * (dense_cost(problem) + extra) > routing.TORCH_COST:

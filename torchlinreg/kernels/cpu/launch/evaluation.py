@@ -119,7 +119,8 @@ class EvaluationPlan:
         """Pick the way to multiply, and the tile. Returns the cost of one row of one line."""
         job, item = self.job, dtype.itemsize
         shared = not job.x_line and job.lines > 1
-        product = shared and not job.centre_line and job.lines > routing.MAX_DOT_TARGETS and job.rows > LANES // 2
+        product = shared and not job.centre_line and job.lines > routing.MAX_DOT_TARGETS
+        product &= job.rows > LANES // 2 or job.features < job.rows * LANES  # few rows leave its lanes idle
         if product or item not in (job.x_row, job.x_column):
             lines, rows, depth = PRODUCT_TILE
             lines, job.depth = lines if shared and not job.centre_line else 1, min(depth, job.features)
