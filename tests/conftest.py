@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import numpy as np
@@ -35,7 +36,8 @@ def unplanned(monkeypatch):
 
     Each launch also gets a new work space, full of NaN.
     """
-    monkeypatch.setattr("torchlinreg.kernels.cpu.schedule.KEPT_WORK", 0)
+    if importlib.util.find_spec("numba"):  # the tests of CUDA need none
+        monkeypatch.setattr("torchlinreg.kernels.cpu.schedule.KEPT_WORK", 0)
     monkeypatch.setattr(plans, "MAX_PLANS", 0)
     monkeypatch.setattr(plans, "_plans", {})
 

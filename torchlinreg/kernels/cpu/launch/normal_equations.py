@@ -17,20 +17,21 @@ from .wide import prepare_wide
 
 
 def fused_cholesky(problem: Problem) -> tuple[Solution, bool]:
-    return _remembered_cholesky(problem).solve(problem)
+    return _prepare_cholesky(problem).solve(problem)
 
 
 def fused_dual(problem: Problem) -> tuple[Solution, bool]:
-    return _remembered_dual(problem).solve(problem)
+    return _prepare_dual(problem).solve(problem)
 
 
 def plan_fit(problem: Problem, many_targets: bool) -> Prepared:
-    prepared = (_prepare_dual if routing.is_dual(problem) else _prepare_cholesky)(problem)
+    prepared = (_prepare_dual if routing.is_dual(problem) else _prepare_cholesky)(problem).with_ridge(problem)
     if not many_targets:
         prepared.shapes = (*problem.batch, problem.features), problem.batch, *prepared.shapes[2:]
     return prepared
 
 
+@remembered
 def _prepare_cholesky(problem: Problem) -> Prepared:
     if problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES:
         return prepare_tall(problem)
@@ -52,6 +53,7 @@ def _prepare_cholesky(problem: Problem) -> Prepared:
     return Prepared(problem, job, job, groups_launch("batch.fit_batch", job, cost, at.size))
 
 
+@remembered
 def _prepare_dual(problem: Problem) -> Prepared:
     rows, features, targets = problem.rows, problem.features, problem.targets
     cost = (rows * (rows + 24 + 4 * targets) + 100) * (features + rows)
@@ -64,6 +66,3 @@ def _prepare_dual(problem: Problem) -> Prepared:
     record = WideRecord(job)
     record.allot(features, targets)
     return Prepared(problem, job, record, groups_launch("wide.fit_wide", record.job, cost, record.job.at.size))
-
-
-_remembered_cholesky, _remembered_dual = remembered(_prepare_cholesky), remembered(_prepare_dual)

@@ -1,5 +1,6 @@
 """A job with its launch, kept for the next problem of the same form."""
 
+import copy
 import ctypes
 from collections.abc import Callable
 from functools import wraps
@@ -24,6 +25,7 @@ class Prepared:
     ) -> None:
         self.record, self.launch, self.shared, self.nested = record, launch, shared, record is not job
         self.dtype, self.shapes = problem.dtype, Solution.shapes(problem)
+        self.original: Prepared | None = None
         self.job, job.kept_index = job, None  # it keeps the table of the batch's axes alive
 
     def run(self, problem: Problem, **outputs: Tensor) -> JobRecord:
@@ -40,8 +42,15 @@ class Prepared:
         point_at(job, problem)
         return self._fit(record, job)
 
+    def with_ridge(self, problem: Problem) -> "Prepared":
+        """A copy for the whole of this batch and its ridge. It keeps the original, which owns the tables."""
+        twin = copy.copy(self)
+        twin.original, (twin.record, job) = self, self.copy()
+        point_at(job, problem)
+        return twin
+
     def __call__(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Solution, bool]:
-        """`solve` as a plan: for the whole batch, and with the ridge that it was prepared with."""
+        """`solve` as a plan: for the whole batch, and with the ridge that `with_ridge` gave it."""
         record, job = self.copy()
         job.x.address, job.y.address = X.data_ptr(), y.data_ptr()
         if weights is not None:
