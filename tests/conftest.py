@@ -1,4 +1,3 @@
-import importlib.util
 import os
 
 import numpy as np
@@ -36,8 +35,7 @@ def unplanned(monkeypatch):
 
     Each launch also gets a new work space, full of NaN.
     """
-    if importlib.util.find_spec("numba"):  # the tests of CUDA need none
-        monkeypatch.setattr("torchlinreg.kernels.cpu.schedule.KEPT_WORK", 0)
+    monkeypatch.setattr("torchlinreg.kernels.cpu.schedule.KEPT_WORK", 0)
     monkeypatch.setattr(plans, "MAX_PLANS", 0)
     monkeypatch.setattr(plans, "_plans", {})
 
