@@ -188,3 +188,11 @@ def test_coefficients_of_another_shape_are_refused():
         model.coef = model.coef[..., :2].contiguous()
         with pytest.raises(ValueError, match="not that of the fit"):
             model.predict(X, *rest)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, F32])
+def test_a_model_whose_leaves_were_cast(dtype):
+    X, y = randn(30, 2), randn(30)
+    for model in tlr.fit(X, y), tlr.fit_rolling(X, y, 10):
+        cast = pytree.tree_map(lambda t: t.to(dtype), model)
+        assert_close(cast.mse(X, y), model.mse(X, y), 1e-2)

@@ -25,7 +25,12 @@ TILE_NUMBERS = 2048
 def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> "PairsPlan | None":
     coef, centre, level = planes
     adjacent = all(t.stride(-1) == 1 or t.shape[-1] == 1 for t in (*planes, pairing.counts))
-    if not (adjacent and coef.dtype == centre.dtype == level.dtype and problem.count * problem.rows * coef.numel()):
+    # A function mapped over a model's leaves may have changed their dtypes.
+    plain = (
+        coef.dtype == centre.dtype == level.dtype in (torch.float32, torch.float64)
+        and pairing.counts.dtype is torch.int64
+    )
+    if not (adjacent and plain and problem.count * problem.rows * coef.numel()):
         return None
     return PairsPlan(problem, planes, pairing, kind)
 
