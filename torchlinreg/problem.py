@@ -58,6 +58,11 @@ class Problem:
         return self.rows - self.intercept < self.features
 
     @property
+    def is_weighted(self) -> bool:
+        """Whether any row may have another weight than 1."""
+        return self.weights is not None or bool(self.omit)
+
+    @property
     def on_gpu(self) -> bool:
         """Whether a GPU computes."""
         return self.device.type in devices.GPU_TYPES
@@ -155,13 +160,18 @@ class Problem:
         position = torch.as_tensor(0 if self.index is None else self.index[0])
         return tensor.expand(*self.batch, -1, -1)[tuple(map(int, unravel(position, self.batch)))][None]
 
-    def load(self) -> tuple[Tensor, Tensor]:
+    def load(self, by_columns: bool = False) -> tuple[Tensor, Tensor]:
         """A new array [X y] (count, N, D + K) with absent rows zeroed, and weights (count, N, 1).
 
-        A weight that is negative or not finite becomes NaN, which spoils its problem.
+        A weight that is negative or not finite becomes NaN, which spoils its problem. `by_columns`
+        makes each column contiguous.
         """
         here = self.uploaded() if self.needs_upload else self
-        data = torch.cat([here.take(t).expand(self.count, -1, -1) for t in (here.X, here.y)], -1)
+        X, y = (here._gather(t).to(self.device) for t in (here.X, here.y))
+        shape = (self.features + self.targets, self.rows)[:: 1 if by_columns else -1]
+        data = X.new_empty(self.count, *shape, dtype=torch.float64)
+        data = data.mT if by_columns else data
+        data[..., : self.features], data[..., self.features :] = X, y
         if here.weights is None:
             weights = data.new_ones(()).expand(self.count, self.rows, 1)
         else:
@@ -170,7 +180,7 @@ class Problem:
         if self.omit:
             looked_at = data if self.omit is Omit.IN_X_OR_Y else data[..., : self.features]
             weights = weights * ~looked_at.isnan().any(-1, keepdim=True)
-        if self.omit or self.weights is not None:
+        if self.is_weighted:
             data.masked_fill_(weights == 0, 0.0)
         return data, weights
 

@@ -10,6 +10,9 @@ from .cases import build, draw
 from .fit import RIGHT, by_hand, centred, solvers
 from .timing import race
 
+# The backward passes of torch's `lstsq` and `pinv` may make N x N matrices, which soon take all the memory.
+MAX_SQUARES = 10**8
+
 
 def has_same_gradient(ours, theirs):
     return (ours - theirs).norm() <= 10 * RIGHT[ours.dtype] * ours.norm()
@@ -27,10 +30,13 @@ def measure(rng, numbers):
     def step(loss):
         return torch.autograd.grad(loss().square().sum(), X)[0]
 
+    unfit = ["torch gelsy", "torch gelsd"]
+    if case.batch * case.rows**2 > MAX_SQUARES:
+        unfit += ["torch gels", "torch pinv"]
     peers = {
         name: partial(step, lambda solve=solve: centred(solve, case, X, y, weights)[0])
         for name, solve in solvers(case).items()
-        if name.startswith("torch") and name not in ("torch gelsy", "torch gelsd")
+        if name.startswith("torch") and name not in unfit
     }
     yield from race("fit and backward", case, partial(step, lambda: fit().coef), peers, has_same_gradient)
     with torch.no_grad():

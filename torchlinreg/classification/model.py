@@ -42,15 +42,15 @@ class LinearClassifier(LinearModel):
     def predict(self, X: ArrayLike) -> Tensor:
         """The labels, as (B, N) or (B, N, K), in the dtype that `y` had."""
         scores, classes = self.decision_function(X).detach(), self.classes
-        # On the CPU it costs nothing to wait and see whether any score is NaN.
-        missing = scores.isnan() if is_traced() or not scores.is_cpu or math.isnan(scores.sum()) else None
+        visible = scores.is_cpu and not is_traced()  # then it costs nothing to wait and look at a number
+        missing = None if visible and not math.isnan(scores.sum()) else scores.isnan()
         if missing is not None and not classes.is_floating_point() and missing.any():
             raise ValueError(
                 f"X or the model holds NaN, for which labels of {classes.dtype} have no value; "
                 "use decision_function, or fit on floating-point labels to get NaN predictions"
             )
-        labels = (scores > 0 if is_traced() else scores.gt_(0)).to(classes.dtype)
-        if classes.is_signed():
+        labels = (scores.gt_(0.0) if visible else scores > 0).type(classes.dtype)
+        if self._has_minus_one() if visible else classes.is_signed():
             negative = classes[..., :1, None] if self._many_targets else classes[..., :1]
             labels = labels.mul_(1 - negative).add_(negative)
         return labels.masked_fill(missing, math.nan) if missing is not None and classes.is_floating_point() else labels
@@ -65,6 +65,10 @@ class LinearClassifier(LinearModel):
 
     mse = r2 = residuals
 
+    def _has_minus_one(self) -> bool:
+        classes = self.classes
+        return classes.tolist()[0] < 0 if classes.ndim == 1 else classes.is_signed() and bool((classes < 0).any())
+
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
         def plan() -> "plans.Plan | None":
             problem, planes = self._data(X, y, weights, nan_policy)
@@ -72,7 +76,7 @@ class LinearClassifier(LinearModel):
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         X, y, weights = self._tensors(X, y, weights)
-        signed = self.classes.is_cpu and self.classes.is_signed() and bool((self.classes < 0).any())
+        signed = self.classes.is_cpu and self._has_minus_one()
         tensors = X, y, weights, self.coef, self._centre, self._level
         planned = plans.run(tensors, ("loss", entropy, signed, nan_policy), plan)
         if planned and planned[1]:  # all are finite

@@ -97,7 +97,7 @@ def _wide(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None
     if problem.intercept:
         drift = share @ data.sub_(origin[:, None])
         data -= drift
-    if problem.weights is not None or problem.omit:
+    if problem.is_weighted:
         data *= root
     Z, y = data.tensor_split([features], 2)
     g = gradient[..., 1:] - gradient[..., :1] * drift[..., :features]

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
+from .. import kernels
 from ..problem import Problem
 from ..tolerances import FULL_LEVERAGE
 
@@ -38,7 +40,7 @@ class Sandwich:
     def add(self, rows: Rows) -> None:
         u, (_, targets, size, _) = rows.regressors, self.total.shape
         if targets * len(self.total) <= size * len(u):
-            self.total += _gram(rows.scores())
+            self.total += _gram(rows.scores(), rows.problem)
         else:  # with many targets for each design, all their fillings are one product
             pairs, squares = (u[:, None] * u[:, :, None]).flatten(1, 2).mT, rows.residuals.square()
             self.total += (squares @ (pairs[0] if len(u) == 1 else pairs)).unflatten(-1, (size, size))
@@ -63,10 +65,10 @@ class Leveraged(Sandwich):
         self.power = power
 
     def add(self, rows: Rows) -> None:
-        slack = 1 - rows.regressors.square().sum(1, keepdim=True)
+        slack = 1 - vector_norm(rows.regressors, dim=1, keepdim=True).square_()
         unseen = slack < FULL_LEVERAGE
         if unseen.any():
-            self.blind += _gram(rows.regressors * unseen)[:, None]
+            self.blind += _gram(rows.regressors * unseen, rows.problem)[:, None]
             slack.masked_fill_(unseen, torch.inf)
         super().add(rows._replace(residuals=rows.residuals / slack.pow_(self.power)))
 
@@ -90,9 +92,9 @@ class Clustered(Sandwich):
         if self.sums[:, -1, -1].any():
             raise ValueError("clusters has a missing label in a row that is used; label the row, or give it weight 0")
         count = self.sums[..., -1].count_nonzero(1)[:, None].to(df_resid)
-        filling = _gram(self.sums[..., :-1].mT.unflatten(1, self.total.shape[1:3]))
+        sums = self.sums[..., :-1].mT.unflatten(1, self.total.shape[1:3])
         correction = count / (count - 1) * (n_rows - 1) / df_resid
-        return filling * correction[..., None, None], (count - 1).clamp(min=0).expand_as(df_resid)
+        return sums @ sums.mT * correction[..., None, None], (count - 1).clamp(min=0).expand_as(df_resid)
 
 
 class Autocorrelated(Sandwich):
@@ -104,21 +106,22 @@ class Autocorrelated(Sandwich):
 
     def add(self, rows: Rows) -> None:
         series = torch.cat([self.tail, rows.scores()], -1)
-        if rows.problem.weights is not None or rows.problem.omit:
+        if rows.problem.is_weighted:
             # In front of the others, the zeros of the absent rows change nothing.
             order = pad(rows.present, (self.tail.shape[-1], 0), value=True).byte().argsort(dim=-1, stable=True)
             series = series.take_along_dim(order[:, None], -1)
-        self.total += self._bartlett(series)
+        self.total += self._bartlett(series, rows.problem)
         if self.tail.shape[-1]:
-            self.total -= self._bartlett(self.tail)
+            self.total -= self._bartlett(self.tail, rows.problem)
         self.tail = series[..., max(0, series.shape[-1] - self.lags) :]
 
-    def _bartlett(self, series: Tensor) -> Tensor:
+    def _bartlett(self, series: Tensor, problem: Problem) -> Tensor:
         """Two rows j apart share lags + 1 - j windows of lags + 1 rows, which is Bartlett's weight."""
         window = self.lags + 1
         running = pad(series, (window, self.lags)).cumsum_(-1)
-        return _gram(running[..., window:] - running[..., :-window]) / window
+        return _gram(running[..., window:] - running[..., :-window], problem) / window
 
 
-def _gram(lines: Tensor) -> Tensor:
-    return lines @ lines.mT
+def _gram(lines: Tensor, problem: Problem) -> Tensor:
+    flat = lines.flatten(0, -3)
+    return kernels.backend_for(problem).multiply_targets(flat, flat.mT).unflatten(0, lines.shape[:-2])

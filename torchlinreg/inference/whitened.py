@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import kernels
 from ..kernels import routing
 from ..problem import Omit, Problem, spans
 from ..solution import Solution
@@ -117,9 +118,9 @@ def _whitened_rows(part: Problem, run: slice, design: Whitening, planes: Tensor,
         lines = pad(design.inverse.mT, (0, 0, int(part.intercept), 0))
         constant = -(lines @ drift)
         constant[:, : part.intercept] = design.weight.rsqrt()
-        u = (lines @ X).add_(constant)
+        u = kernels.backend_for(part).multiply_targets(lines, X).add_(constant)
     present = weights != 0
-    if part.weights is not None or part.omit:
+    if part.is_weighted:
         root = weights.sqrt()
         u, residuals = u * root, residuals.mul_(root).masked_fill_(~present, 0.0)
     return Rows(part, run, u, residuals, present)
@@ -132,9 +133,10 @@ def _wald(effects: Tensor, filling: Tensor, design: Whitening) -> Tensor:
     filling = filling[..., first:, first:]
     trace = filling.diagonal(0, -2, -1).sum(-1, keepdim=True)
     # Directions past the rank hold neither effects nor scores. Any variance will do for them.
-    unused = torch.eye(features, dtype=trace.dtype, device=trace.device) - design.factor @ design.inverse
-    unused = (unused @ unused.mT).where(design.null.flatten(-2).any(-1)[..., None, None], 0.0)
-    lower, failed = torch.linalg.cholesky_ex(filling + unused.unsqueeze(-3) * trace[..., None])
+    if (low_rank := design.null.flatten(-2).any(-1)).any():
+        unused = torch.eye(features, dtype=trace.dtype, device=trace.device) - design.factor @ design.inverse
+        filling = filling + (unused @ unused.mT).where(low_rank[..., None, None], 0.0).unsqueeze(-3) * trace[..., None]
+    lower, failed = torch.linalg.cholesky_ex(filling)
     regular = (failed == 0) & (lower.diagonal(0, -2, -1).square() > SINGULAR * trace).all(-1)
     statistic = torch.linalg.solve_triangular(lower, effects[..., None], upper=False).square().sum((-2, -1))
     return statistic.where(regular, math.nan)

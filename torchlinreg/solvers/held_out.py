@@ -49,7 +49,7 @@ class Table:
         self.ridges, self.careful, self.backend, self.noise = ridges, careful, kernels.backend_for(problem), 0.0
         X, self.y = (_own(problem, t) for t in (problem.X, problem.y))
         weights = None
-        if problem.omit or problem.weights is not None:
+        if problem.is_weighted:
             watched = problem if problem.omit is Omit.IN_X_OR_Y else problem.with_targets(problem.y[..., :0])
             weights = torch.cat([part.load()[1] for part in watched.row_chunks()], 1)
         self.design = replace(

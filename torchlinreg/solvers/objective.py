@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
+from torch.nn.functional import mse_loss
 
 from ..kernels import portable
 from ..problem import Problem
@@ -26,13 +27,13 @@ class Objective:
     def __init__(self, problem: Problem, closed: Solution, tol: float | None) -> None:
         self.problem, self.tol = problem, tol or DEFAULT_TOLERANCE[problem.dtype]
         closed = Solution(*(part.to(problem.device) for part in closed))
-        rows, _ = portable.centred_rows(problem)
-        self.rows = rows._replace(factor=rows.origin[:, None])  # only the copy below is kept
+        mean = torch.cat([closed.centre[:, :1], closed.level[:, None, :, 0]], 2)
+        self.rows = portable.centred_rows(problem, mean)[0]
         features, root = problem.features, problem.ridges().sqrt()[:, None]
         # Problems and targets with no answer take no part, and stay NaN.
         self.absent = closed.intercept.isnan()
         # (b, D + K, N): rows run along the last axis, where torch's kernels are fastest.
-        data = rows.factor.mT.contiguous().nan_to_num_(0.0, 0.0, 0.0)
+        data = self.rows.factor.mT
         self.mean = (self.rows.origin + self.rows.drift).nan_to_num(0.0, 0.0, 0.0)
         x_norms, y_norms = _norms(data).tensor_split([features], 1)
         x_norms = x_norms.hypot(root)
@@ -56,8 +57,7 @@ class Objective:
 
     def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
         """The objective and its squared-error part, each (b, K)."""
-        residuals = torch.baddbmm(self.y, point.slopes, self.X, alpha=-1)
-        errors = vecdot(residuals, residuals)
+        errors = mse_loss(point.slopes.bmm(self.X), self.y, reduction="none").sum(-1)
         if point.offset is not None:  # the rows are centred, so its error is orthogonal to theirs
             errors = errors + point.offset.square()
         if not self.problem.has_ridge:
@@ -102,6 +102,8 @@ class Objective:
 
 
 def _norms(lines: Tensor) -> Tensor:
-    """Along the last axis: in one pass, unless their squares leave the range."""
+    """Along the last axis, after zeroing what is not finite. It takes one pass, unless the squares leave the range."""
     norms = vector_norm(lines, dim=-1)
-    return norms if ((norms < RANGE**0.5) & (norms > RANGE**-0.5)).all() else column_norms(lines.mT)
+    if ((norms < RANGE**0.5) & (norms > RANGE**-0.5)).all():
+        return norms
+    return column_norms(lines.nan_to_num_(0.0, 0.0, 0.0).mT)

@@ -7,9 +7,11 @@ the upper part of the centred products instead.
 import math
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ..kernels import Backend
 from ..plans import Plan
@@ -30,40 +32,47 @@ def add(chunk: Problem, pool: Tensor | None, backend: Backend) -> Tensor | None:
     """The pool with this chunk, if its moments are finite and accurate enough."""
     if not _suits(chunk):
         return None
-    pairs, size = None, (chunk.features + 2) * (chunk.features + chunk.targets) + 3
-    if chunk.weights is not None and chunk.weights.dtype is not torch.bool:
-        pairs = None if chunk.omit else _pair_weights(chunk, chunk.weights)
-        if pairs is None:
-            return None
+    size = (chunk.features + 2) * (chunk.features + chunk.targets) + 3
     pool = torch.zeros(chunk.count, size, dtype=torch.float64, device=chunk.device) if pool is None else pool
     chunk = replace(chunk, dtype=torch.float64)  # with float64 results the shift is chosen with more care
-    if fused := backend.plan_pooling(chunk, MAX_CANCELLED):
-        return fused(chunk.X, chunk.y, chunk.weights, pool, pairs)
-    return _add(chunk, pool, pairs, backend)
+
+    def in_torch(X: Tensor, y: Tensor, weights: Tensor | None, pool: Tensor, pairs: Tensor | None = None) -> Any:
+        return _add(chunk, pool, pairs, backend)
+
+    step = _with_pairs(chunk, backend.plan_pooling(chunk, MAX_CANCELLED) or in_torch)
+    return step(chunk.X, chunk.y, None if chunk.weights is None else chunk.weights[..., 0], pool)
 
 
 def plan(chunk: Problem, backend: Backend) -> Plan | None:
-    """`add` as a function of (X, y, weights, pool), where that needs no more than the back end."""
-    if not _suits(chunk) or (chunk.weights is not None and chunk.weights.dtype is not torch.bool):
-        return None
-    return backend.plan_pooling(replace(chunk, dtype=torch.float64), MAX_CANCELLED)
+    """`add` as a function of (X, y, weights, pool), if the back end has a kernel."""
+    step = backend.plan_pooling(replace(chunk, dtype=torch.float64), MAX_CANCELLED) if _suits(chunk) else None
+    return step and _with_pairs(chunk, step)
 
 
 def _suits(chunk: Problem) -> bool:
     features, count = chunk.features, chunk.count
     fits = count == 1 or 0 < count * features * (features + chunk.targets) <= CHUNK
+    fits &= not (chunk.omit and _has_real_weights(chunk))  # their pair weight would depend on the data
     return chunk.dtype is torch.float32 and 0 < 2 * features <= chunk.rows and fits
 
 
-def _pair_weights(chunk: Problem, weights: Tensor) -> Tensor | None:
-    runs = (chunk.take(weights[..., run, :]).flatten(1) for run in spans(chunk.rows, chunk.count))
-    weight, squares = reduce(torch.add, (torch.stack([t.sum(1), torch.linalg.vecdot(t, t)]) for t in runs))
-    pairs = weight - squares / weight
-    return (
-        pairs.expand(chunk.count).contiguous()
-        if ((pairs > MIN_PAIR_SHARE * weight) & (squares > 1 / RANGE)).all()
-        else None
-    )
+def _has_real_weights(chunk: Problem) -> bool:
+    return chunk.weights is not None and chunk.weights.dtype is not torch.bool
+
+
+def _with_pairs(chunk: Problem, step: Plan) -> Plan:
+    """`step`, which gets the pair weights (b,) as well unless they follow from the number of rows."""
+    batch, runs = chunk.batch, list(spans(chunk.rows, chunk.count))
+
+    def weighted(X: Tensor, y: Tensor, weights: Tensor, pool: Tensor) -> Any:
+        parts = (t.double() for t in (weights.split(runs[0].stop, -1) if len(runs) > 1 else [weights]))
+        weight, squares = (reduce(torch.add, sums) for sums in zip(*((t.sum(-1), vecdot(t, t)) for t in parts), strict=True))
+        pairs = weight.addcdiv(squares, weight, value=-1)
+        if not ((pairs > MIN_PAIR_SHARE * weight) & (squares > 1 / RANGE)).all():
+            return None
+        return step(X, y, weights, pool, pairs.expand(batch).reshape(-1).contiguous())
+
+    return weighted if _has_real_weights(chunk) else step
 
 
 def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -> Tensor | None:

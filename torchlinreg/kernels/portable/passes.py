@@ -58,17 +58,25 @@ def _short_triangle(problem: Problem) -> Triangle:
     return rows._replace(factor=triangulate(rows.factor, problem.features))
 
 
-def centred_rows(problem: Problem) -> tuple[Triangle, Tensor]:
-    """A `Triangle` whose factor is all the weighted, centred rows, and the weights (b, N)."""
-    data, weights = problem.load()
-    share = _shares(weights)
-    origin = drift = torch.zeros_like(data[:, :1])
-    if problem.intercept:
-        origin = weighted_mean(data, weights)
+def centred_rows(problem: Problem, mean: Tensor | None = None) -> tuple[Triangle, Tensor]:
+    """A `Triangle` whose factor is all the weighted, centred rows, and the weights (b, N).
+
+    With the rounded `mean` (b, 1, D + K) at hand, the factor is the only large array, and lies column by column.
+    """
+    data, weights = problem.load(by_columns=mean is not None)
+    weighted, rows = problem.is_weighted, problem.rows
+    share = _shares(weights) if weighted else data.new_full((1, rows, 1), 1 / max(rows, 1)).expand_as(weights)
+    if not problem.intercept:
+        origin = drift = torch.zeros_like(data[:, :1])
+    else:
+        origin = weighted_mean(data, weights) if mean is None else mean
         drift = share.mT @ data.sub_(origin)
         data -= drift
-    data *= weights.sqrt()
     weights, share = weights[..., 0], share[..., 0]
+    if not weighted:
+        total = data.new_full((problem.count,), rows)
+        return Triangle(data, origin[:, 0], drift[:, 0], total, total - 1, total.long()), weights
+    data *= weights.sqrt()[..., None]
     # W - sum(w²) / W, from terms that do not cancel. A cumulative sum is not repeatable on a GPU.
     largest, heaviest = share.max(1, keepdim=True)
     pairs = (weights.scatter(1, heaviest, 0.0) * (1 - share + largest)).sum(1)
