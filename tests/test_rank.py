@@ -146,7 +146,7 @@ def test_no_problem_touches_another(fit, solver, rows, features):
 def test_dependent_rows_of_a_wide_problem_are_filled_in(fit, monkeypatch, dtype, options, kind):
     monkeypatch.setattr(routing, "MIN_DEFLATED", 0)
     careful, solve = [], orthogonal.solve
-    monkeypatch.setattr(orthogonal, "solve", lambda problem, **k: careful.append(problem.count) or solve(problem, **k))
+    monkeypatch.setattr(orthogonal, "solve", lambda problem, *a: careful.append(problem.count) or solve(problem, *a))
     X, y = torch.randint(-9, 10, (3, 8, 33)).double() + 3, torch.randint(-9, 10, (3, 8)).to(dtype)
     X[1:, 1], X[2, 5] = X[1:, 0], NAN
     if kind == "few factors":

@@ -123,6 +123,60 @@ def test_one_bad_target_among_very_many(fit, monkeypatch, threshold):
     assert fit(X, y, weights=torch.zeros(20)).coef.isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("rows, features, targets", [(60, 8, 3001), (90, 60, 9001), (20, 50, 1501)])
+def test_a_deficient_design_is_factored_once_for_all_targets(launched, monkeypatch, dtype, rows, features, targets):
+    X, y, calls, qr = randn(rows, features, dtype=dtype), randn(rows, targets, dtype=dtype), [], torch.linalg.qr
+    X[:, 1], X[2] = 2 * X[:, 0], X[3] * (torch.arange(features) > 1)
+    X[3] = X[2]
+    monkeypatch.setattr(torch.linalg, "qr", lambda *given: calls.append(1) or qr(*given))
+    model = tlr.fit(X, y)
+    assert "project" in launched and "answer_triangle" not in launched and len(calls) == 1
+    assert (model.rank == min(features - 1, rows - 2)).all()
+    some = [0, targets // 2, -1]
+    few = tlr.fit(X, y[:, some])
+    assert_close(model.coef[:, some], few.coef, 1e-6 if dtype == F32 else 1e-12)
+    assert_close(model.predict(X)[:, some], few.predict(X), 1e-6 if dtype == F32 else 1e-12)
+
+
+def test_a_spoilt_target_does_not_cost_the_others_their_first_rung(launched):
+    X, y, coef, _ = constructed((), 141, 60, 9001)
+    coef = coef.double()
+    y[5, 7] = coef[:, 7] = NAN
+    assert_close(tlr.fit(X, y, nan_policy="propagate").coef, coef, 1e-12)
+    with pytest.raises(ValueError, match="row 5"):
+        tlr.fit(X, y)
+
+
+@pytest.mark.parametrize("route", ["apart", "groups", "spectrum"])
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("design", ["plain", "far", "deficient"])
+def test_a_ridge_for_each_target(monkeypatch, route, intercept, design):
+    X, y, weights = randn(40, 5, dtype=F32) + 100 * (design == "far"), randn(40, 24, dtype=F32), torch.rand(40)
+    X[:, 4] = X[:, 3 if design == "deficient" else 4]
+    X[0, 0], weights[0], y[:, 2], y[9, 0], ridge = NAN, 0, 7, NAN, torch.tensor([0, 1e-9, 1e-8, 2, 0, 1e9]).repeat(4)
+    monkeypatch.setattr(routing, "route_of_ridges", lambda _, __, first: route if first else "apart")
+    options = dict(weights=weights, intercept=intercept, nan_policy="propagate")
+    model = tlr.fit(X, y, ridge=ridge, **options)
+    for k in range(24):
+        alone = tlr.fit(X, y[:, k], ridge=ridge[k].item(), **options)
+        assert_close(model.coef[:, k], alone.coef, 1e-6)
+        assert_close(model.predict(X[1:])[:, k], alone.predict(X[1:]), 1e-6)
+        assert (model.rank[k], model.n_rows[k]) == (alone.rank, alone.n_rows)
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_many_ridges_share_one_decomposition(launched, request, small):
+    X, y, ridge = randn(500, 60, dtype=F32), randn(500, 600, dtype=F32), torch.rand(600)
+    if small:
+        request.getfixturevalue("small_work_space")
+    model = tlr.fit(X, y, ridge=ridge)
+    assert not launched & KERNELS
+    centred = X.double() - X.double().mean(0)
+    gram = centred.T @ centred + ridge[:, None, None] * torch.eye(60)
+    assert_close(model.coef.T, torch.linalg.solve(gram, y.double().T @ centred), 1e-6)
+
+
 LAYOUTS = {
     "column by column": lambda t: t.mT.contiguous().mT,
     "batch last": lambda t: t.permute(1, 2, 0).contiguous().permute(2, 0, 1),

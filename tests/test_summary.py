@@ -266,3 +266,16 @@ for extra, call in [
         call()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("cov", ["HC3", "HAC"])
+def test_a_design_too_large_for_the_kernel(launched, cov):
+    X, y = randn(500, 330), randn(500)
+    assert_matches(tlr.summarize(X, y, **options(cov, 500)), peer(X, y, **options(cov, 500)))
+    assert "multiply_strip" in launched and "run_rounds" not in launched
+
+
+@pytest.mark.parametrize("cov", ["HC0", "HC1", "HC2", "HC3", "HAC"])
+def test_fewer_degrees_of_freedom_than_features_still_give_an_f_statistic(device, cov):
+    X, y = randn(12, 7), randn(12)
+    assert_matches(tlr.summarize(X.to(device), y.to(device), **options(cov, 12)), peer(X, y, **options(cov, 12)))

@@ -113,6 +113,13 @@ class Problem:
     def with_targets(self, y: Tensor) -> "Problem":
         return replace(self, y=y, targets=y.shape[-1])
 
+    def some_targets(self, which: slice | Tensor) -> "Problem":
+        """With their own ridges. Positions, unlike a slice, copy them."""
+        part = self.with_targets(self.y[..., which] if isinstance(which, slice) else self.y.index_select(-1, which))
+        if isinstance(self.ridge, Tensor) and self.ridge.shape[-1] > 1:
+            part.ridge = self.ridge[..., which]
+        return part
+
     def target_by_target(self) -> "Problem":
         """Each target as a problem of its own, on a new last batch dimension."""
         return replace(

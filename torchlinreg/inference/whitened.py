@@ -45,7 +45,8 @@ def estimate(problem: Problem, solution: Solution, covariance: Covariance) -> Es
         scale, wald = residual_std, explained / variance
     else:
         scale = unit.where((df_resid > 0) & (df_tests > 0), math.nan)
-        wald = _wald(effects, filling, design).where((df_tests >= rank) & (df_resid > 0), math.nan)
+        needed = rank if covariance.name == "cluster" else 1  # G clusters span G - 1 directions
+        wald = _wald(effects, filling, design).where((df_tests >= needed) & (df_resid > 0), math.nan)
         wald = wald.where(blind.diagonal(0, -2, -1).sum(-1) == 0, math.nan)
     params = torch.cat([solution.intercept[..., None]] * problem.intercept + [solution.coef], -1)
     by_design = (*(part.unsqueeze(-3) for part in _by_parameter(problem, design)), blind)

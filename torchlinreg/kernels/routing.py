@@ -23,6 +23,8 @@ MAX_UNROLLED_SUMS = 105
 
 # On the CPU, a projector beats the normal equations with few features, once the targets outweigh its set-up.
 MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
+# With more features it needs this many targets for each.
+PROJECTED_RATIO = 200
 
 # The lanes' kernel that maps rows to gradients is not blocked; past these, a matrix product is faster.
 MAX_ROW_TARGETS, MAX_ROW_FEATURES = 16, 256
@@ -67,15 +69,36 @@ def targets_at_once(problem: Problem) -> int:
     return min(max(256, 4 * problem.features), 1024)
 
 
-def is_projected(problem: Problem, solver: str) -> bool:
-    """Whether to solve the design alone, by QR, and then apply it to all its targets."""
-    small_design = problem.rows * problem.features <= CHUNK
-    many_targets = problem.targets >= max(256, 8 * min(problem.features, problem.rows))
+def is_projected(problem: Problem, solver: str, careful: bool = False) -> bool:
+    """Whether to solve the design alone, by QR, and then apply it to all its targets.
+
+    `careful`: the other way would be QR too, as the first rung has failed.
+    """
+    rows, features, targets = problem.rows, problem.features, problem.targets
+    many_targets = targets >= max(256, (1 if careful else 8) * min(features, rows))
     if solver == "auto" and problem.device.type == "cpu":
-        many_targets &= (
-            problem.features <= MAX_PROJECTED_FEATURES and problem.targets * (problem.rows + 40) > MIN_PROJECTED
-        )
-    return solver != "cholesky" and small_design and many_targets and problem.count * 32 <= problem.targets
+        if careful:
+            many_targets &= problem.count * targets * (rows + 40) * (features + 10) > 2 * MIN_PROJECTED
+        else:
+            many_targets &= features <= max(MAX_PROJECTED_FEATURES, targets // PROJECTED_RATIO)
+            many_targets &= targets * (rows + 40) > MIN_PROJECTED
+    return solver != "cholesky" and rows * features <= CHUNK and many_targets and problem.count * 32 <= targets
+
+
+def route_of_ridges(problem: Problem, distinct: int, may_decompose: bool) -> str:
+    """For a ridge to each target: take the targets "apart", in "groups" of one ridge, or all by one "spectrum"."""
+    rows, features, targets, side = problem.rows, problem.features, problem.targets, min(problem.rows, problem.features)
+    may_group = 4 * distinct <= targets and 4 * problem.y[..., 0].numel() <= CHUNK
+    if problem.on_gpu:
+        return "groups" if may_group else "apart"
+    gram, products = rows * features * side // 12, targets * rows * (5 + features // 7)
+    costs = dict(apart=problem.count * targets * (rows * features + side**3 // 12 + gram * problem.is_wide + 1000))
+    if may_group:
+        costs["groups"] = distinct * (TORCH_COST // 5 + problem.count * gram) + 2 * problem.count * products
+    # Without refinement, a decomposition of the Gram matrix seldom reaches float64's accuracy.
+    if may_decompose and problem.dtype.itemsize == 4 and problem.count == 1 and features and not problem.is_wide:
+        costs["spectrum"] = 2 * TORCH_COST + products + 2 * gram + 15 * rows * features + (features + 60) ** 3 // 2
+    return min(costs, key=costs.__getitem__)
 
 
 def shares_design(problem: Problem) -> bool:

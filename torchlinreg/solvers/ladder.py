@@ -3,6 +3,7 @@
 1. `cholesky`, or `dual` for a wide problem: normal equations that certify themselves;
 2. `deflation`, for a large wide problem only: the same, once its dependent rows are filled in;
 3. `orthogonal`: QR, the rank rule, then the solution of the triangle or the answer of least norm.
+   With very many targets, `projection` does that for the design alone.
 
 The solver picks the first rung. Before that, `regrouping` arranges the batch so that whatever can
 share a factorisation does.
@@ -21,8 +22,8 @@ from ..faults import raise_first_fault
 from ..kernels import routing
 from ..plans import Plan
 from ..problem import Omit, Problem, spans
-from ..solution import UNSETTLED, Solution, solve_in_chunks, solve_uploaded
-from . import cholesky, deflation, dual, orthogonal, projection, regrouping
+from ..solution import UNSETTLED, Solution, solve_uploaded
+from . import cholesky, deflation, dual, orthogonal, projection, regrouping, ridges
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
 # With so few numbers in y, trying the first rung costs less than looking for its gaps beforehand.
@@ -57,7 +58,7 @@ def resume(problem: Problem, solution: Solution, solver: str, nan_policy: str) -
     if problem.omit and problem.targets > 1:
         return solve(problem, solver, nan_policy)
     if problem.count == 1 and solver == "auto" and not routing.is_deflated(problem):
-        return _checked(problem, *orthogonal.solve(problem, solver, kernels.backend_for(problem)), solver, nan_policy)
+        return _checked(problem, *_last_rung(problem, solver), solver, nan_policy)
     shapes = Solution.shapes(problem)
     solution = solution._replace(coef=solution.coef.view(shapes[0]), intercept=solution.intercept.view(shapes[1]))
     return _checked(problem, *_climb_on(problem, solution, solver), solver, nan_policy)
@@ -98,19 +99,30 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
     if isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1:
         if problem.on_gpu and solver == "cholesky":  # only the host could group equal ridges
             return lambda: alone(problem.target_by_target())[0].targets_rejoined()
-        return partial(regrouping.by_ridge, problem, problem.ridge, together, alone)
+        return partial(ridges.solve, problem, together, alone, may_decompose=solver == "auto")
     if shared:
         return partial(regrouping.as_targets, problem, shared, together)
     if routing.is_projected(problem, solver):
-        project = partial(projection.solve, solver=solver, backend=kernels.backend_for(problem))
-        return partial(solve_in_chunks, problem, problem.rows * (problem.features + 2), project)
+        return partial(projection.solve, problem, solver)
     step = routing.targets_at_once(problem)
     if problem.targets <= step:
         return None
     if problem.on_gpu and solver == "cholesky":  # few launches matter more there than a small work space
         step = max(step, problem.work_space // max(step, problem.features))
     runs = [slice(start, start + step) for start in range(0, problem.targets, step)]
-    return partial(regrouping.by_targets, problem, runs, alone)
+    return partial(_by_runs, problem, runs, solver)
+
+
+def _by_runs(problem: Problem, runs: list[slice], solver: str) -> Solution:
+    """If the first rung fails on the first run of targets, it is the design that is at fault."""
+    first = None
+    if solver == "auto" and routing.is_projected(problem, solver, careful=True):
+        part = problem.some_targets(runs[0])
+        first, settled = _climb(part, "cholesky")
+        if not settled and (first.rank == UNSETTLED).all():
+            return projection.solve(problem, solver)
+        first = first if settled else _climb_on(part, first, solver)[0]
+    return regrouping.by_targets(problem, runs, partial(_climb, solver=solver), first)
 
 
 def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
@@ -131,10 +143,15 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
     """Replace what the first rung left unsettled."""
     if solver == "cholesky":
         return solution, False
-    backend = kernels.backend_for(problem)
     if solver == "auto" and routing.is_deflated(problem):
-        solution, _ = _retry(problem, solution, partial(deflation.solve, backend=backend))
-    return _retry(problem, solution, partial(orthogonal.solve, solver=solver, backend=backend))
+        solution, _ = _retry(problem, solution, partial(deflation.solve, backend=kernels.backend_for(problem)))
+    return _retry(problem, solution, partial(_last_rung, solver=solver))
+
+
+def _last_rung(problem: Problem, solver: str) -> tuple[Solution, bool]:
+    if routing.is_projected(problem, solver, careful=True):
+        return projection.solve(problem, solver), False
+    return orthogonal.solve(problem, solver, kernels.backend_for(problem))
 
 
 def _retry(problem: Problem, solution: Solution, rung: regrouping.Solve) -> tuple[Solution, bool]:

@@ -66,7 +66,9 @@ def _with_pairs(chunk: Problem, step: Plan) -> Plan:
 
     def weighted(X: Tensor, y: Tensor, weights: Tensor, pool: Tensor) -> Any:
         parts = (t.double() for t in (weights.split(runs[0].stop, -1) if len(runs) > 1 else [weights]))
-        weight, squares = (reduce(torch.add, sums) for sums in zip(*((t.sum(-1), vecdot(t, t)) for t in parts), strict=True))
+        weight, squares = (
+            reduce(torch.add, sums) for sums in zip(*((t.sum(-1), vecdot(t, t)) for t in parts), strict=True)
+        )
         pairs = weight.addcdiv(squares, weight, value=-1)
         if not ((pairs > MIN_PAIR_SHARE * weight) & (squares > 1 / RANGE)).all():
             return None

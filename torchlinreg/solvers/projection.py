@@ -1,23 +1,31 @@
 """Very many targets: solve the design once, for a basis of all targets, and apply that to them."""
 
+from functools import partial
+
 import torch
 
+from .. import kernels
 from ..kernels import Backend, portable
 from ..problem import Problem
-from ..solution import UNSETTLED, Solution
+from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Projector
 from .orthogonal import pseudo_inverse
 
 
-def solve(problem: Problem, solver: str, backend: Backend) -> Solution:
+def solve(problem: Problem, solver: str) -> Solution:
     """The solution, UNSETTLED only where the data is not finite."""
+    project = partial(_solve, solver=solver, backend=kernels.backend_for(problem))
+    return solve_in_chunks(problem, problem.rows * (problem.features + 2), project)
+
+
+def _solve(problem: Problem, solver: str, backend: Backend) -> Solution:
     rows, weights = portable.centred_rows(problem.with_targets(problem.y[..., :0]))
     poison = rows.factor.sum((1, 2)) * 0
     Q, R = torch.linalg.qr(rows.factor.nan_to_num(0.0, 0.0, 0.0))
     rows = rows._replace(factor=R, weight=rows.weight + poison)
     coef, rank = pseudo_inverse(rows, problem, solver, backend)
 
-    slopes = coef.mT @ (Q * weights.sqrt()[..., None]).mT
+    slopes = backend.multiply_targets(coef.mT, (Q * weights.sqrt()[..., None]).mT)
     centre = rows.origin.to(problem.dtype)[:, None]
     mean = (weights / rows.weight[:, None])[:, None] * problem.intercept
     # The slopes must ignore a constant. Where rounding or low rank has left one in Q, remove it.

@@ -15,9 +15,6 @@ from torch import Tensor
 from ..problem import CHUNK, Omit, Problem, spans
 from ..solution import Solution
 
-# What a group of targets costs in torch operations, in the units of `by_ridge`.
-GROUP_WORK = 5 * 10**6
-
 Solve = Callable[[Problem], tuple[Solution, bool]]
 
 
@@ -68,34 +65,17 @@ def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution
     return solution
 
 
-def by_targets(problem: Problem, groups: Iterable[slice | Tensor], solve: Solve) -> Solution:
-    """Solve for one group of targets at a time. The targets of a group have the same ridge."""
+def by_targets(
+    problem: Problem, groups: Iterable[slice | Tensor], solve: Solve, first: Solution | None = None
+) -> Solution:
+    """Solve for one group of targets at a time, but for the `first` if that is given."""
     solution = Solution.empty(problem)
     for number, group in enumerate(groups):
-        part = problem.with_targets(problem.y[..., group])
-        if isinstance(part.ridge, Tensor) and part.ridge.shape[-1] > 1:
-            part.ridge = part.ridge[..., group][..., :1]
-        fitted = solve(part)[0]
+        fitted = solve(problem.some_targets(group))[0] if number or first is None else first
         if number == 0:
-            solution.centre.copy_(fitted.centre)
+            solution.centre.copy_(fitted.centre[..., :1, :])
         solution.put_targets(group, fitted)
     return solution
-
-
-def by_ridge(problem: Problem, ridge: Tensor, together: Solve, alone: Solve) -> Solution:
-    """Each target has a ridge of its own. Often there are few values, as after a grid search."""
-    values, labels = ridge.flatten(0, -2).unique(dim=1, return_inverse=True)
-    numbers_each = problem.y[..., 0].numel()
-    # In the time that a group takes to set up, the CPU's kernels solve many small problems.
-    work = (
-        problem.count * problem.targets * problem.rows * problem.features * (16 + min(problem.rows, problem.features))
-    )
-    few = not problem.on_gpu and work + problem.count * problem.targets * 30_000 < values.shape[1] * GROUP_WORK
-    if 4 * values.shape[1] > problem.targets or 4 * numbers_each > CHUNK or few:
-        return alone(problem.target_by_target())[0].targets_rejoined()
-    members = [(labels == label).nonzero()[:, 0] for label in range(values.shape[1])]
-    groups = (same[run] for same in members for run in spans(len(same), numbers_each))
-    return by_targets(problem, groups, together)
 
 
 def by_gaps(problem: Problem, together: Solve, alone: Solve) -> Solution:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from .. import kernels
 from ..problem import CHUNK, Omit, Problem
-from ..solution import UNSETTLED, Solution
+from ..solution import Solution
 from . import ladder, regrouping, wide_folds
 from .held_out import Rows, Table
+from .ridges import complete
 from .spectrum import HELD_OUT_ACCURACY
 from .tall_folds import Folding
 
@@ -51,7 +52,8 @@ def solve(
     chosen = chosen.squeeze(-2).expand(*problem.batch, problem.targets)
     # Faults are named by their place among all the targets, so those that may have one take all along.
     if fit and finite and problem.targets >= MIN_SHARED_TARGETS:
-        solution = _complete(fit(best.flatten().expand(problem.targets)).reshaped(*problem.batch), problem, chosen)
+        solution = fit(best.flatten().expand(problem.targets)).reshaped(*problem.batch)
+        solution = complete(solution, problem, lambda rest: ladder.solve(rest, "auto", "propagate"))
     else:
         solution = ladder.solve(problem, "auto", nan_policy)
     if not finite and (blank := ~errors.isfinite().any(-2)).any():
@@ -59,17 +61,6 @@ def solve(
         solution.coef[blank] = solution.intercept[blank] = solution.level[blank] = math.nan
         solution.rank[blank], chosen = 0, chosen.masked_fill(blank, math.nan)
     return solution, chosen, errors
-
-
-def _complete(solution: Solution, problem: Problem, ridges: Tensor) -> Solution:
-    """Fit the targets of finite data that the decomposition has left UNSETTLED."""
-    pending = (solution.rank == UNSETTLED).flatten()
-    if 2 * pending.sum() > problem.targets:
-        return ladder.solve(problem, "auto", "propagate")
-    if pending.any():
-        rest = replace(problem.with_targets(problem.y[..., pending]), ridge=ridges[..., None, pending])
-        solution.put_targets(pending, ladder.solve(rest, "auto", "propagate"))
-    return solution
 
 
 def _arrange(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:

@@ -158,7 +158,7 @@ def write_statistics(record: Summary, work: Vectors, first: int, lanes: int, clu
         # As in `Estimates`, from `scale` to `df_tests`.
         out[0], out[1], out[2] = work[rounds.sums + k], sqrt(variance), explained / total
         out[3] = 1.0 - variance / total * (rows - float(job.intercept))
-        out[4] = where(df_tests < float(at.features * robust), math.nan, out[4] / float(at.features))
+        out[4] = where(df_tests < float(at.features * (record.kind == CLUSTER)), math.nan, out[4] / float(at.features))
         out[5], out[6] = df_resid, df_tests
         for field in range(7):
             start = (field * job.count + first) * at.targets + k
