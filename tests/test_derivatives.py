@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torchlinreg as tlr
 from torchlinreg import prediction
+from torchlinreg.derivatives import rule
+from torchlinreg.kernels import routing
 
 ALL_SOLVERS = pytest.mark.parametrize("solver", ["auto", "lstsq", "pinv", "cholesky"])
 # The shapes of X, y, weights and ridge.
@@ -353,3 +355,25 @@ def test_descent_refuses_vmap():
     X, y, call = randn(2, 9, 2), randn(2, 9), OTHER_CALLS["descent"]
     with pytest.raises(ValueError, match="cannot run under a transform"):
         func.vmap(call)(X, y)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("ridge", [0.0, 0.5])
+@pytest.mark.parametrize("deficient", [False, True])
+def test_many_targets_are_summed_first_for_the_design_alone(fit, monkeypatch, intercept, ridge, deficient):
+    X, y, weights, direction = randn(3, 30, 4) + 10, randn(3, 30, 40) + 5, torch.rand(3, 30), randn(3, 30, 40)
+    X[0, :, 3] = X[0, :, 2 if deficient else 3]
+    X[0, 7], y[0, 7], weights[0, 7], y[1, 3, 5], X[2, 0, 0] = NAN, NAN, 0, NAN, NAN
+    calls, summed, rows = [], rule._design_gradient, randn(3, 30, 4)
+    monkeypatch.setattr(rule, "_design_gradient", lambda *given: calls.append(1) or summed(*given))
+    monkeypatch.setattr(routing, "TORCH_COST", 0)
+
+    def gradient(*leaves):
+        X_, y_ = (t.clone().requires_grad_(any(t is leaf for leaf in leaves)) for t in (X, y))
+        model = fit(X_, y_, weights=weights, ridge=ridge, intercept=intercept, nan_policy="propagate")
+        return torch.autograd.grad(model.predict(rows), X_, direction)[0]
+
+    want = gradient(X, y)
+    assert not calls and want[:2].any(-1).sum() == 59
+    assert_close(gradient(X), want)
+    assert calls

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import Backend
-from ..problem import Omit, Problem
+from ..kernels import Backend, routing
+from ..problem import Omit, Problem, spans
 from ..solution import Fitted
 from ..summaries import Adjoint
 from ..tolerances import DOUBLE_CUTOFF
@@ -78,8 +78,24 @@ def _tall(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None
         out[3].copy_(-(u[..., 1:] * fit[..., 1:]).sum((1, 2), keepdim=True))
     if n is not None and q is not None and out[0] is not None:
         fit, u = torch.cat([fit, -n], 1), torch.cat([u, q], 1)
-    if any(wanted is not None for wanted in out[:3]):
+    needs = [t is not None for t in out]
+    if out[0] is not None and routing.sums_targets_first(problem, needs):
+        _design_gradient(problem, Adjoint(origin, fit, u), backend, out[0])
+    elif any(needs[:3]):
         backend.row_gradients(problem, Adjoint(origin, fit, u), out[:3])
+
+
+def _design_gradient(problem: Problem, adjoint: Adjoint, backend: Backend, dX: Tensor) -> None:
+    """The sum over the targets of r u - v coef is y u - a (t^T u + u^T t): one product with y in place of four."""
+    (origin, fit, u), targets = adjoint, problem.targets
+    crossed = backend.multiply_targets(fit.mT, u)
+    of_residuals = crossed if fit.shape[1] == targets else backend.multiply_targets(fit[:, :targets].mT, u[:, :targets])
+    of_terms = (of_residuals + crossed.mT)[..., 1:].neg()
+    matrix = torch.cat([of_terms[:, 1:], u[:, :targets, 1:]], 1)
+    for rows in spans(problem.rows, problem.count * (problem.features + targets), problem.work_space):
+        data, weights = problem.row_range(rows).load()
+        found = backend.multiply_targets(data.sub_(origin[:, None]).nan_to_num_(0.0, 0.0, 0.0), matrix)
+        dX[:, rows] = found.add_(of_terms[:, :1]).mul_(weights).nan_to_num_(0.0, 0.0, 0.0)
 
 
 def _wide(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None:

@@ -1,5 +1,7 @@
 """Every size at which one way of computing takes over from another. Measured with `make bench`."""
 
+from collections.abc import Sequence
+
 from ..problem import CHUNK, Omit, Problem
 
 # Up to this many features a wide problem is treated like any other: D² is small anyway.
@@ -99,6 +101,13 @@ def route_of_ridges(problem: Problem, distinct: int, may_decompose: bool) -> str
     if may_decompose and problem.dtype.itemsize == 4 and problem.count == 1 and features and not problem.is_wide:
         costs["spectrum"] = 2 * TORCH_COST + products + 2 * gram + 15 * rows * features + (features + 60) ** 3 // 2
     return min(costs, key=costs.__getitem__)
+
+
+def sums_targets_first(problem: Problem, needs: Sequence[bool]) -> bool:
+    """Whether to sum over the targets first for the gradient of X. Those of y and the weights cannot."""
+    many_targets = problem.targets > 2 * problem.features + MAX_ROW_TARGETS and problem.rows > 2 * problem.features
+    cost = problem.count * problem.rows * problem.targets * (problem.features + 16) // 2
+    return many_targets and cost > 10 * TORCH_COST and needs[0] and not (needs[1] or needs[2])
 
 
 def shares_design(problem: Problem) -> bool:

@@ -27,7 +27,7 @@ from .wide import factoring_wide
 
 def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
     prepared = _prepare_gradients(problem)
-    if prepared is None or (needs[2] and problem.is_wide):
+    if prepared is None or (needs[2] and problem.is_wide) or routing.sums_targets_first(problem, needs):
         return None
     shapes = (problem.rows, problem.features), (problem.rows, problem.targets), (problem.rows, 1), (1, 1)
     out = [
