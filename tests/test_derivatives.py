@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchlinreg as tlr
 from torchlinreg import prediction
-from torchlinreg.derivatives import rule
+from torchlinreg.derivatives import batches, rule
 from torchlinreg.kernels import routing
 
 ALL_SOLVERS = pytest.mark.parametrize("solver", ["auto", "lstsq", "pinv", "cholesky"])
@@ -377,3 +377,16 @@ def test_many_targets_are_summed_first_for_the_design_alone(fit, monkeypatch, in
     assert not calls and want[:2].any(-1).sum() == 59
     assert_close(gradient(X), want)
     assert calls
+
+
+def test_targets_without_gaps_stay_together_under_omit(fit, monkeypatch):
+    X, y, targets, fill = randn(2, 12, 3), randn(2, 12, 4).requires_grad_(), [], batches.gradients
+    X[:, 0, 1] = NAN
+    monkeypatch.setattr(batches, "gradients", lambda problem, *a: targets.append(problem.targets) or fill(problem, *a))
+    found, want = (
+        torch.autograd.grad(fit(X_.requires_grad_()[:, first:], y[:, first:], nan_policy="omit").coef.sum(), (X_, y))
+        for X_, first in ((X.clone(), 0), (X.clone(), 1))
+    )
+    assert targets == [4, 4]
+    for got, wanted in zip(found, want, strict=True):
+        assert_close(got, wanted)

@@ -214,3 +214,15 @@ def test_a_saved_model_still_opens():
     model = torch.load(DATA / "ridge_cv_model_format_1.pt")
     assert model.ridge == 0 and model.cv_mse.shape == (2,)
     assert_close(model.predict([[9.0]]), [19.0])
+
+
+def test_the_careful_folds_of_a_wide_design_stay_as_short_as_its_rows(monkeypatch):
+    X, y, sides, svd = randn(20, 600), randn(20), [], torch.linalg.svd
+    X[1] = X[0]
+    monkeypatch.setattr(torch.linalg, "svd", lambda A, **k: sides.append(min(A.shape[-2:])) or svd(A, **k))
+    model = tlr.ridge_cv(X, y, [0.0, 3.0], folds=4)
+    assert len(sides) == 4 and max(sides) <= 20
+    held_out = torch.arange(20) // 5 == torch.arange(4)[:, None]
+    for ridge, error in zip([0.0, 3.0], model.cv_mse, strict=True):
+        folds = tlr.fit(X[None], y[None], weights=~held_out, ridge=ridge)
+        assert_close(error, folds.mse(X, y, weights=held_out).mean())

@@ -116,7 +116,7 @@ class Problem:
     def some_targets(self, which: slice | Tensor) -> "Problem":
         """With their own ridges. Positions, unlike a slice, copy them."""
         part = self.with_targets(self.y[..., which] if isinstance(which, slice) else self.y.index_select(-1, which))
-        if isinstance(self.ridge, Tensor) and self.ridge.shape[-1] > 1:
+        if isinstance(self.ridge, Tensor) and self.has_own_ridges:
             part.ridge = self.ridge[..., which]
         return part
 
@@ -204,6 +204,11 @@ class Problem:
     def has_ridge(self) -> bool:
         """Whether any problem may have a ridge."""
         return isinstance(self.ridge, Tensor) or self.ridge > 0
+
+    @property
+    def has_own_ridges(self) -> bool:
+        """Whether each target has a ridge of its own."""
+        return isinstance(self.ridge, Tensor) and self.ridge.shape[-1] > 1
 
     def _map_rows(self, view: Callable[[Tensor], Tensor]) -> "Problem":
         X = view(self.X)

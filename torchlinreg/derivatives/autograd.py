@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..problem import Problem
 from ..solution import Solution
+from ..solvers import ladder
 from ..transforms import is_forward_mode, is_traced
 from . import operators
 from .operators import Settings
@@ -55,11 +56,14 @@ class _Fit(torch.autograd.Function):
 
 
 class _EagerFit(torch.autograd.Function):
-    """`_Fit` without what the transforms need, which costs several times as much as a small fit."""
+    """`_Fit` without what the transforms need, which costs several times as much as a small fit.
+
+    Its targets keep a common centre wherever they turn out to have one.
+    """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = operators.solve(inputs[5], inputs[4])
+        output = tuple(part.contiguous() for part in ladder.solve(inputs[5], inputs[4].solver, inputs[4].nan_policy))
         _Fit.setup_context(ctx, inputs, output)
         return output
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..problem import Problem
+from ..problem import Omit, Problem
 from ..solution import Fitted
 from .rule import fill_gradients
 
@@ -16,8 +16,11 @@ from .rule import fill_gradients
 def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
     """Those of X, y, weights and ridge that are needed, shaped like them."""
     inputs = _inputs(problem)
-    if fitted.centre.shape[-2] > 1:
-        apart = Fitted(*(part.unsqueeze(-2) for part in fitted))
+    is_apart = fitted.centre.shape[-2] > 1 or problem.has_own_ridges
+    if problem.omit and problem.targets > 1 and not is_apart:  # a target with gaps would have a centre of its own
+        problem = replace(problem, omit=Omit.IN_X)
+    if is_apart:
+        apart = Fitted(*(part.unsqueeze(-2) for part in fitted._replace(centre=fitted.centre.expand_as(fitted.coef))))
         dX, dy, dw, dridge = gradients(problem.target_by_target(), apart, needs, solver)
         found = [dX, None if dy is None else dy.squeeze(-1).mT, dw, dridge]
     elif shared := _shared_axes(problem, fitted):

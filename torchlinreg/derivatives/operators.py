@@ -55,8 +55,7 @@ def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
 
 def has_targets_apart(problem: Problem) -> bool:
     """Whether the targets may differ in their rows or their ridge, and so each gets a centre."""
-    own_ridges = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
-    return problem.targets > 1 and (problem.omit is not Omit.NOWHERE or own_ridges)
+    return problem.targets > 1 and (problem.omit is not Omit.NOWHERE or problem.has_own_ridges)
 
 
 def _fit_shapes(*arguments: Any) -> tuple[Tensor, ...]:
@@ -69,11 +68,6 @@ def _fit(*arguments: Any) -> tuple[Tensor, ...]:
     problem = put_together(arguments[:4], settings)
     if isinstance(problem.ridge, Tensor) and not is_gpu(problem.ridge.device):  # there the ladder checks it
         check_ridge(problem.ridge)
-    return solve(problem, settings)
-
-
-def solve(problem: Problem, settings: Settings) -> tuple[Tensor, ...]:
-    """What the operator `fit` returns."""
     solution = ladder.solve(problem, settings.solver, settings.nan_policy)
     centre = solution.centre.expand_as(solution.coef) if has_targets_apart(problem) else solution.centre
     return tuple(part.contiguous() for part in solution._replace(centre=centre))

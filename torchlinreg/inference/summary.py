@@ -152,9 +152,10 @@ class Summary:
         if not isinstance(value, numbers.Real):
             raise TypeError(f"value must be a number, got {value!r}")
         contrast = self._to_contrast(contrast)
-        lines, of = torch.atleast_2d(contrast), self._estimates
-        effect = of.params @ lines.mT
-        stderr = self._stderr_of(lines @ of.root, lines @ of.null, lines.abs() @ of.reach)
+        lines = torch.atleast_2d(contrast)
+        effect = self._estimates.params @ lines.mT
+        root, null, reach = self._designs()
+        stderr = self._stderr_of(lines @ root, lines @ null, lines.abs() @ reach)
         tvalue = (effect - value) / stderr
         results = *map(self._lines, (effect, stderr, tvalue)), self._pvalues(tvalue)
         axis = len(self.model.batch_shape)
@@ -210,7 +211,12 @@ class Summary:
 
     @cached_property
     def _stderr(self) -> Tensor:
-        return self._stderr_of(self._estimates.root, self._estimates.null, self._estimates.reach)
+        return self._stderr_of(*self._designs())
+
+    def _designs(self) -> list[Tensor]:
+        """`root`, `null` and `reach`, with size 1 along the batch dimensions that only repeat them."""
+        parts = self._estimates.root, self._estimates.null, self._estimates.reach
+        return [part[tuple(slice(None if step else 1) for step in part.stride()[:-2])] for part in parts]
 
     def _stderr_of(self, root: Tensor, null: Tensor, reach: Tensor) -> Tensor:
         """(B, K, M), from M contrasts times the fields of these names."""

@@ -83,8 +83,7 @@ class _Step(NamedTuple):
 
 def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Descent:
     """Descend on as many problems at a time as fit into the work space."""
-    apart = problem.targets > 1 and problem.omit is Omit.IN_X_OR_Y
-    apart |= isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
+    apart = problem.has_own_ridges or (problem.targets > 1 and problem.omit is Omit.IN_X_OR_Y)
     with torch.inference_mode(False), torch.no_grad():
         closed = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
         if apart:

@@ -108,7 +108,7 @@ class Table:
             part.weights = kept if part.weights is None else part.weights * kept
         centred, weights = portable.centred_rows(part)
         if self.careful:
-            design, gram = triangles.of_rows(part, self.backend), None
+            design, gram = triangles.shortest(part), None
         else:
             design = centred._replace(factor=centred.factor[:, :0].clone())
             gram = self.multiply(centred.factor.mT, centred.factor)

@@ -96,7 +96,7 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
     together, alone = partial(_arrange, solver=solver), partial(_climb, solver=solver)
     if problem.omit is Omit.IN_X_OR_Y:
         return partial(regrouping.by_gaps, problem, together, alone)
-    if isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1:
+    if problem.has_own_ridges:
         if problem.on_gpu and solver == "cholesky":  # only the host could group equal ridges
             return lambda: alone(problem.target_by_target())[0].targets_rejoined()
         return partial(ridges.solve, problem, together, alone, may_decompose=solver == "auto")

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .. import kernels
 from ..faults import raise_first_fault
-from ..kernels import routing
 from ..problem import CHUNK, Problem
 from ..screening import check_values
 from ..solution import Solution, solve_in_chunks
@@ -93,8 +92,7 @@ class Stream(NamedTuple):
         problem, backend = chunk.target_by_target() if self.apart else chunk, kernels.backend_for(chunk)
         if (pool := pooling.add(problem, self.pool, backend)) is not None:
             return self.with_pool(pool)
-        # The portable factor of few rows is as short as they are.
-        rows = triangles.of_rows(problem, kernels.load("portable") if routing.is_wide(problem) else backend)
+        rows = triangles.shortest(problem)
         if not math.isfinite(rows.factor.sum() + rows.drift.sum() + rows.weight.sum()):
             spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()
             raise_first_fault(chunk, spoilt.reshape(chunk.count, -1), nan_policy, certain=bool(spoilt.any()))
@@ -104,7 +102,7 @@ class Stream(NamedTuple):
 def solve_parts(problem: Problem, parts: list[Triangle], batch: tuple[int, ...], apart: bool) -> Solution:
     """Solve a stream's triangles. `problem` gives all but the data, and its ridge may widen their `batch`."""
     features, targets, backend = problem.features, problem.targets, kernels.backend_for(problem)
-    split = not apart and isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
+    split = not apart and problem.has_own_ridges
     if apart or split:
         problem, batch = problem.target_by_target(), (*batch, targets)
     solution = None

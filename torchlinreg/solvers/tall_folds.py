@@ -29,10 +29,8 @@ class Folding:
         design, self.table, self.one_out = table.design, table, not folds
         self.pieces = pieces = [table.pieces(fold) for fold in folds or [slice(0, design.rows)]]
         self.summarise: Callable[[int], Summary] = lambda fold: table.summarise(pieces[fold])
-        if (
-            len(pieces) * design.count * design.features * (design.features + table.y.shape[2])
-            <= MAX_KEPT_CHUNKS * CHUNK
-        ):
+        side = min(design.features, design.rows) if table.careful else design.features
+        if len(pieces) * design.count * design.features * (side + table.y.shape[2]) <= MAX_KEPT_CHUNKS * CHUNK:
             self.summarise = cache(self.summarise)
 
     @cached_property

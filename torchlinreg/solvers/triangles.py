@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..kernels import Backend
+from ..kernels import Backend, routing
 from ..problem import Omit, Problem
 from ..summaries import Triangle, merge
 
@@ -47,6 +47,11 @@ def of_rows(problem: Problem, backend: Backend) -> Triangle:
         if problem.count > 1
         else backend.triangle(problem)
     )
+
+
+def shortest(problem: Problem) -> Triangle:
+    """`of_rows`, but the factor of a few long rows is as short as they are."""
+    return of_rows(problem, kernels.load("portable") if routing.is_wide(problem) else kernels.backend_for(problem))
 
 
 def pack(parts: Sequence[Triangle]) -> Tensor:

@@ -29,9 +29,8 @@ def solve(problem: Problem, window: int, min_rows: int) -> Solution:
     and series that share a design its targets.
     """
     shared = problem.count > 1 and len(regrouping.shared_axes(problem)) == sum(size > 1 for size in problem.batch)
-    own_ridges = isinstance(problem.ridge, Tensor) and problem.ridge.shape[-1] > 1
     gaps = problem.omit and (shared or problem.targets > 1) and bool(problem.y.isnan().any())
-    if problem.targets > 1 and (own_ridges or gaps):
+    if problem.targets > 1 and (problem.has_own_ridges or gaps):
         axis, apart = len(problem.batch), _solve(problem.target_by_target(), window, min_rows)
         return Solution(*(part.transpose(axis, axis + 1) for part in apart)).targets_rejoined()
     if problem.omit and not gaps and (shared or problem.targets > 1):
