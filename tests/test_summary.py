@@ -126,6 +126,17 @@ def test_what_the_data_cannot_identify(cov, dtype, device):
     assert s.t_test({"x2": 1, "x4": -0.999}).stderr.isnan()
 
 
+@pytest.mark.parametrize("cov", COVS)
+def test_a_wide_design_of_low_rank(cov, device):
+    x, y = randn(40, 3), randn(40)
+    X = torch.cat([x[:, :1], x[:, 1:].repeat(1, 60)], 1)
+    s, want = tlr.summarize(X.to(device), y.to(device), **options(cov, 40)), peer(x, y, **options(cov, 40))
+    assert s.stderr.isnan().tolist() == [False] * 2 + [True] * 120
+    assert_close(s.stderr[:2], want.bse[:2], 1e-9)
+    assert_close(s.fvalue, want.fvalue, 1e-9)
+    assert_close(s.t_test([0, 0] + [1, 0] * 60).stderr, want.bse[2], 1e-9)
+
+
 @pytest.mark.parametrize("dtype", [F32, torch.float64])
 def test_a_rounded_combination_far_from_zero_spares_the_other_columns(dtype):
     x, y = randn(200, 80, 3, dtype=dtype) + 1000, randn(200, 80, dtype=dtype)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..problem import Problem
 from ..summaries import column_norms
-from . import orthogonal
+from . import orthogonal, triangles
 from .cholesky import NormalEquations
 
 
@@ -53,9 +53,9 @@ def _by_cholesky(problem: Problem) -> Whitening | None:
 
 def _by_qr(problem: Problem) -> Whitening:
     features, backend = problem.features, kernels.backend_for(problem)
-    rows = backend.triangle(problem)
+    rows = triangles.shortest(problem)
     origin, drift = rows.origin[:, None, :features], rows.drift[:, None, :features]
-    R = pad(rows.factor[..., :features], (0, 0, 0, features - rows.factor.shape[1]))
+    R = rows.factor[..., :features]
     if not features:
         return Whitening(origin, drift, rows.weight[:, None, None], origin, R, R, R)
     # In these units the inverse of least norm is as accurate for one column as for another.
@@ -63,9 +63,10 @@ def _by_qr(problem: Problem) -> Whitening:
     scales = scales.where(scales > 0, 1.0)
     scaled = rows._replace(factor=R / scales, origin=(origin / scales)[:, 0])
     inverse, rank = orthogonal.pseudo_inverse(scaled, problem, "auto", backend)
-    low, null = (rank < features).any(1)[:, None, None], torch.zeros_like(R)
+    low, null = (rank < features).any(1)[:, None, None], R.new_zeros(())
     if low.any():  # solving for R's own columns is accurate where the product G R would not be
         twice = scaled._replace(factor=scaled.factor.repeat(1, 1, 2))
         kept = orthogonal.solve_triangle(twice, problem, "auto", backend)[0].mT
         null = (torch.eye(features, dtype=R.dtype, device=R.device) - kept).where(low, 0.0)
-    return Whitening(origin, drift, rows.weight[:, None, None], scales, R, (inverse / scales).mT, null)
+    R, inverse = (pad(lines, (0, 0, 0, features - R.shape[1])) for lines in (R, inverse / scales))
+    return Whitening(origin, drift, rows.weight[:, None, None], scales, R, inverse.mT, null)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from ...devices import is_gpu
 from ...summaries import Elimination, column_norms, triangulate
@@ -70,14 +71,16 @@ def _find_basis(design: Tensor, cutoffs: Tensor, max_ranks: Tensor) -> Basis:
     is_open = torch.ones(count, features, dtype=torch.bool, device=design.device)
     preference = 1 - TIE * torch.arange(features, dtype=torch.float64, device=design.device)
     for slot in range(slots + 1):
-        squares, size = residuals.square().sum(-1), 1 + table.abs().sum(-1)
+        squares, size = vector_norm(residuals, dim=-1).square(), 1 + vector_norm(table[..., :slot], 1, dim=-1)
         full = max_ranks.clamp(max=slots)[:, None] <= slot
         dependent = is_open & ((squares <= (cutoffs * size).square()) | full)
-        noise = (2 * squares.sqrt() + DOUBLE_CUTOFF * size).square()
-        clean = table.where(dependent[..., None] & (table.square() > noise[..., None] * variances), clean)
         is_open &= ~dependent
         active = is_open.any(1, keepdim=True)
-        if not active.any():
+        some_closed, some_open = torch.stack([dependent.any(), active.any()]).tolist()
+        if some_closed:
+            noise = (2 * squares.sqrt() + DOUBLE_CUTOFF * size).square()
+            clean = table.where(dependent[..., None] & (table.square() > noise[..., None] * variances), clean)
+        if not some_open:
             break
         best = (squares * preference).where(is_open, -1.0).argmax(1, keepdim=True)
         columns[:, slot : slot + 1] = best.where(active, features)
