@@ -390,3 +390,21 @@ def test_targets_without_gaps_stay_together_under_omit(fit, monkeypatch):
     assert targets == [4, 4]
     for got, wanted in zip(found, want, strict=True):
         assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("shapes", ["tall", "wide", "shared design"])
+@pytest.mark.parametrize("member", ["predict", "mse", "r2"])
+def test_autograds_own_vectorisation(shapes, member):
+    def call(X, y, weights, ridge):
+        model = tlr.fit(X, y, weights=weights, ridge=ridge)
+        return model.predict(X) if member == "predict" else getattr(model, member)(X, y)
+
+    data, functional = leaves(*SHAPES[shapes]), torch.autograd.functional
+    want = functional.jacobian(call, data)
+    for strategy in "reverse-mode", "forward-mode":
+        torch.testing.assert_close(functional.jacobian(call, data, vectorize=True, strategy=strategy), want)
+
+    def loss(weights):
+        return call(*data[:2], weights, data[3]).square().sum()
+
+    torch.testing.assert_close(functional.hessian(loss, data[2], vectorize=True), functional.hessian(loss, data[2]))

@@ -69,6 +69,54 @@ def test_float32_chunks_need_no_qr(launched, monkeypatch, size, targets):
     assert {"pool", "join_stored"} <= launched
 
 
+@pytest.fixture
+def row_by_row(monkeypatch, launched):
+    """No piece waits, and each must be taken by the kernel for large batches."""
+    monkeypatch.setattr(stream, "FEW_NUMBERS", 0)
+    monkeypatch.setattr(stream, "FEW_ROWS", 0)
+    monkeypatch.setattr(triangles, "shortest", None)
+    yield
+    assert "add_rows" in launched and "pool" not in launched
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("dtype, kappa, offset", [(F32, 1e4, 0), (F32, 1, 1e4), (F64, 1e10, 0), (F64, 1, 1e11)])
+def test_a_large_batch_keeps_the_promises(row_by_row, dtype, kappa, offset, intercept):
+    X, y = map(torch.stack, zip(*(conditioned(600, 4, kappa, dtype) for _ in range(35)), strict=True))
+    X, weights = X + offset * intercept, torch.rand(35, 600, dtype=dtype)
+    weights[:, :40], weights[0, 100] = 0, 1e9 if kappa == 1 else 2
+    model = streamed(X, y, [1, 2, 40, 7, *[50] * 11], weights, intercept=intercept)
+    for i in 0, 17, 34:
+        assert_promised(model[i], X[i], y[i], weights=weights[i], intercept=intercept)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("nan_policy", ["omit", "propagate"])
+def test_a_large_batch_with_gaps_and_low_rank(row_by_row, dtype, nan_policy):
+    X, y = torch.randint(-50, 50, (20, 1, 1000, 4)).to(dtype), randn(20, 3, 1000, 2, dtype=dtype)
+    X[:5, ..., 3], X[5, ..., 0] = X[:5, ..., 0] - 3 * X[:5, ..., 1], 7
+    X[7, 0, 10, 2] = y[8, 1, 120, 1] = y[9, 2] = NAN
+    want = tlr.fit(X, y, nan_policy=nan_policy)
+    assert_same_fit(streamed(X, y, 9, nan_policy=nan_policy), want, 1e-5 if dtype == F32 else 1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e-140, 1e140, 1e170])
+def test_a_large_batch_whose_squares_leave_the_range(pieces, scale):
+    X, y, units = randn(40, 300, 3), randn(40, 300), torch.tensor([1.0, scale, 1.0], dtype=F64)
+    assert_close(streamed(X * units, y, 20).coef * units, tlr.fit(X, y).coef, 1e-12)
+
+
+def test_a_large_batch_refuses_a_bad_piece_and_stays_as_it_was(pieces):
+    X, y, row = randn(2000, 8, 2), randn(2000, 8), torch.arange(8) == 5
+    accumulator = tlr.Accumulator().update(X, y)
+    for match, piece in [("y holds NaN", (X, y.masked_fill(row, NAN))), ("weights holds -1", (X, y, 1 - 2.0 * row))]:
+        with pytest.raises(ValueError, match=match):
+            accumulator.update(*piece)
+    twin = copy.copy(accumulator).update(X + 1, y)
+    assert_same_fit(pickle.loads(pickle.dumps(accumulator)).fit(), tlr.fit(X, y))
+    assert_same_fit(twin.fit(), tlr.fit(torch.cat([X, X + 1], 1), y.repeat(1, 2)))
+
+
 def test_a_long_stream_stays_small_and_exact(monkeypatch):
     monkeypatch.setattr(stream, "MAX_FAN", 4)
     monkeypatch.setattr(stream, "FEW_NUMBERS", 10)

@@ -14,9 +14,10 @@ from torch import Tensor
 from . import kernels
 from .arguments import broadcast_batches, with_batch_dims
 from .memory import check_room
+from .pages import on_huge_pages
 from .problem import CHUNK, Omit, Problem, spans
 from .solution import Planes
-from .transforms import is_forward_mode, is_traced, needs_derivative
+from .transforms import is_batched, is_forward_mode, is_traced, needs_derivative
 
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -90,7 +91,7 @@ def compute(problem: Problem, planes: Planes) -> Tensor:
     width = 3 * targets + problem.features * centres // sharing
     if problem.index is None and problem.count * problem.rows * width <= CHUNK:
         return _from_centre(*(t.double() for t in (problem.X, problem.y, *planes))).to(problem.dtype)
-    out = torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device)
+    out = on_huge_pages(torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device))
     for place, part in problem.chunks(problem.rows * width):
         own = [part.take(t) for t in planes]
         for rows in spans(part.rows, width):
@@ -128,7 +129,7 @@ class _Evaluate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         finite, *inputs = ctx.saved_tensors
-        if is_higher_order():
+        if is_followed(gradient):
             return None, *torch.func.vjp(_differentiable, *(t.double() for t in inputs))[1](gradient.double())
         return None, *pull_back(ctx.problem, inputs, gradient, finite, ctx.needs_input_grad[1:])
 
@@ -143,9 +144,9 @@ def finite_mask(values: Tensor) -> Tensor | None:
     return None if values.is_cpu and math.isfinite(values.sum()) else values.isfinite()
 
 
-def is_higher_order() -> bool:
-    """In a backward pass: whether it is followed in turn."""
-    return torch.is_grad_enabled() or is_traced() or is_forward_mode()
+def is_followed(gradient: Tensor) -> bool:
+    """Whether a backward pass is itself differentiated, traced or mapped."""
+    return torch.is_grad_enabled() or is_traced() or is_forward_mode() or is_batched(gradient)
 
 
 def pull_back(
@@ -157,13 +158,24 @@ def pull_back(
         gradient, coef, centre = gradient.where(finite, 0.0), *(t.nan_to_num(0.0, 0.0, 0.0) for t in (coef, centre))
     if needs[0]:
         slopes = -coef if y.shape[-1] else coef
-        dX = gradient * slopes if slopes.shape[-2] == 1 else gradient.double() @ slopes.double()
+        dX = _design_gradient(replace(problem, X=X), gradient, slopes)
     if needs[2] or needs[4]:
         weights = None if finite is None else finite.any(-1, keepdim=True)
         sums = _term_products(replace(problem, X=X, y=gradient, weights=weights, targets=gradient.shape[-1]), centre)
         sums = sums.neg_() if y.shape[-1] else sums
         d_coef, d_level = sums[..., 1:], sums[..., :1].expand(*sums.shape[:-1], 2)
     return dX, gradient if needs[1] else None, d_coef, None, d_level
+
+
+def _design_gradient(problem: Problem, gradient: Tensor, slopes: Tensor) -> Tensor:
+    if slopes.shape[-2] == 1:
+        return torch.mul(
+            gradient, slopes, out=on_huge_pages(gradient.new_empty(*gradient.shape[:-1], problem.features))
+        )
+    left, right = (
+        t.double().expand(*problem.batch, -1, -1).reshape(problem.count, *t.shape[-2:]) for t in (gradient, slopes)
+    )
+    return kernels.backend_for(problem).multiply_targets(left, right).view(*gradient.shape[:-1], problem.features)
 
 
 def _term_products(problem: Problem, centre: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import devices
+from .pages import on_huge_pages
 
 # How many float64 numbers (16 MB) one piece of work may load. A few such arrays are alive at once.
 CHUNK = 2**21
@@ -176,7 +177,7 @@ class Problem:
         here = self.uploaded() if self.needs_upload else self
         X, y = (here._gather(t).to(self.device) for t in (here.X, here.y))
         shape = (self.features + self.targets, self.rows)[:: 1 if by_columns else -1]
-        data = X.new_empty(self.count, *shape, dtype=torch.float64)
+        data = on_huge_pages(X.new_empty(self.count, *shape, dtype=torch.float64))
         data = data.mT if by_columns else data
         data[..., : self.features], data[..., self.features :] = X, y
         if here.weights is None:

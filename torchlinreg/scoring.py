@@ -56,7 +56,7 @@ class _MeanSquare(torch.autograd.Function):
             exact = replace(problem, X=X, y=y, weights=weights, dtype=torch.float64)
             return _in_torch(exact, Planes(*planes), r2=False, recorded=True)
 
-        if prediction.is_higher_order():
+        if prediction.is_followed(gradient):
             return None, None, None, *torch.func.vjp(in_torch, *(t.double() for t in inputs))[1](gradient.double())
         residuals = prediction.compute(replace(problem, X=inputs[0], y=inputs[1]), Planes(*inputs[2:]))
         finite = prediction.finite_mask(residuals) if scored is None else scored.unsqueeze(-2) & residuals.isfinite()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .pages import on_huge_pages
 from .problem import Problem
 
 # The rank of a target that has no answer yet. After the last rung it marks non-finite data.
@@ -36,7 +37,7 @@ class Solution(NamedTuple):
 
     @staticmethod
     def empty(problem: Problem, centres: int = 1) -> "Solution":
-        return Solution.of_shapes(Solution.shapes(problem, centres), problem.dtype, problem.X.device)
+        return Solution.of_shapes(Solution.shapes(problem, centres), problem.dtype, problem.X.device).on_huge_pages()
 
     @staticmethod
     def shapes(problem: Problem, centres: int = 1) -> tuple[tuple[int, ...], ...]:
@@ -52,6 +53,9 @@ class Solution(NamedTuple):
             torch.empty(size=shapes[3], dtype=dtype, device=device),
             torch.empty(size=shapes[3], dtype=torch.int64, device=device),
         )
+
+    def on_huge_pages(self) -> "Solution":
+        return Solution._make(map(on_huge_pages, self))
 
     @staticmethod
     def through(

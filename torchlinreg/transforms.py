@@ -30,6 +30,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_batched(gradient: Tensor) -> bool:
+    """Under `is_grads_batched` or `vectorize` of `torch.autograd`, whose vmap shows in the tensor alone."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
 def never_compiled(function: Function) -> Function:
     """Keep Dynamo out of code that looks at its data, or passes addresses: it frees a tensor after its last use.
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs import ArrayLike, column_names
+from ..pages import on_huge_pages
 from ..problem import Problem, spans
 from ..solvers.orthogonal import inverse_root
 from ..solvers.whitening import whiten
@@ -99,7 +100,7 @@ def _moved(start: Planes, inverse: Tensor, plane: Tensor) -> Planes:
 
 def _lines(problem: Problem, start: Planes, inverse: Tensor) -> Tensor:
     """(b, 4 + M, N): each row's margin under the parts of a plane, its weight and its turn."""
-    lines = start.coef.new_empty(problem.count, inverse.shape[2] + 4, problem.rows)
+    lines = on_huge_pages(start.coef.new_empty(problem.count, inverse.shape[2] + 4, problem.rows))
     mixture = torch.cat([start.coef[:, None], torch.zeros_like(start.coef[:, None]), inverse.mT], 1)
     constants = pad(
         torch.stack([start.level, torch.full_like(start.level, problem.intercept)], 1), (0, inverse.shape[2])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..pages import on_huge_pages
 from ..problem import Omit, Problem
 from ..solution import Fitted
 from .rule import fill_gradients
@@ -99,7 +100,9 @@ def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: 
         for t, need in zip(inputs, needs, strict=True)
     ]
     totals = [
-        t.new_empty(math.prod(t.shape[:-2]), *t.shape[-2:], dtype=torch.promote_types(t.dtype, torch.float32))
+        on_huge_pages(
+            t.new_empty(math.prod(t.shape[:-2]), *t.shape[-2:], dtype=torch.promote_types(t.dtype, torch.float32))
+        )
         if need
         else None
         for t, need in zip(inputs, needs, strict=True)

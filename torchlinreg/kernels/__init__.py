@@ -102,6 +102,12 @@ class Backend(Protocol):
     def plan_pooling(self, chunk: Problem, max_cancelled: float) -> Plan | None:
         """`solvers.pooling.add`, as a function of (X, y, weights, pool[, the pair weights])."""
 
+    def add_rows(self, chunk: Problem, states: Tensor | None, propagate: bool) -> Tensor | None:
+        """The states of `solvers.triangles.of_states` with the chunk's rows added, one by one.
+
+        None if another way is quicker, a square is out of range, or a value is not finite and must not `propagate`.
+        """
+
     def fused_triangles(self, stack: Problem) -> Solution | None:
         """Merge and solve the triangles of `solvers.triangles.pack`, which are the rows of `stack.X`."""
 

@@ -35,6 +35,9 @@ MAX_DOT_TARGETS = 5
 # Rows this short would leave much of a vector idle. Enough of them are worth a stage for their length.
 MAX_PACKED_FEATURES, MIN_PACKED_ROWS = 7, 10_000
 
+# A stream of so many problems takes short chunks row by row. In float32 it has to beat the moments, and not QR.
+MIN_UPDATED_PROBLEMS, MAX_UPDATED_ROWS, MAX_UPDATED_NUMBERS = 32, 128, 720
+
 # In plain torch, QR takes longer problems in segments: its rounding must stay well below the rank rule's cut-off.
 SEGMENT_ROWS = 2048
 
@@ -61,6 +64,14 @@ def is_dual(problem: Problem) -> bool:
 def is_deflated(problem: Problem) -> bool:
     """Whether a wide problem is so large that elimination, which is not blocked, should be the last resort."""
     return is_wide(problem) and problem.rows**2 * problem.features > MIN_DEFLATED
+
+
+def is_updated(chunk: Problem) -> bool:
+    """Whether a stream adds a chunk row by row, with a problem in each lane."""
+    features, targets = chunk.features, chunk.targets
+    most = MAX_UPDATED_ROWS if chunk.dtype.itemsize == 8 else max(2 * features, MAX_UPDATED_NUMBERS // (features + 8))
+    small = 0 < features <= NARROW and 0 < targets <= MAX_LANE_TARGETS
+    return small and chunk.count >= MIN_UPDATED_PROBLEMS and 0 < chunk.rows <= most
 
 
 def targets_at_once(problem: Problem) -> int:

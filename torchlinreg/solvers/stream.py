@@ -1,7 +1,8 @@
 """What stands in for all the rows of a stream so far.
 
 A chunk becomes a `Triangle`, as QR's accuracy cannot be had from moments without a second look at
-the rows; float32 chunks are pooled first. Small chunks wait until together they are worth that.
+the rows; float32 chunks are pooled first. Small chunks wait until together they are worth that, and
+short ones of many problems update a running triangle.
 Triangles are merged in a tree, so that rounding grows with the logarithm of the number of chunks.
 """
 
@@ -28,6 +29,16 @@ FEW_NUMBERS, FEW_ROWS, FULL = 2**13, 2, 4
 SPARE_FEATURES = 8
 # So many waiting chunks are joined into one.
 MAX_WAITING = 64
+# Triangles that have grown by so many rows join the tree.
+MAX_RUNNING = 256
+
+
+class Running(NamedTuple):
+    """Triangles that grow row by row."""
+
+    states: Tensor
+    problems: int
+    rows: int
 
 
 class Stream(NamedTuple):
@@ -40,6 +51,7 @@ class Stream(NamedTuple):
     pooled: int = 0
     waiting: tuple[Problem, ...] = ()  # checked copies of chunks of one form
     waiting_rows: int = 0
+    running: Running | None = None
 
     def with_rows(self, chunk: Problem, nan_policy: str) -> "Stream":
         """If `chunk` has to wait, it gets copies of its tensors."""
@@ -73,12 +85,13 @@ class Stream(NamedTuple):
 
     def all_rows(self) -> Problem | None:
         """The rows themselves, as long as they all still wait."""
-        return None if self.levels or self.pooled else _joined(self.waiting)
+        return None if self.levels or self.pooled or self.running else _joined(self.waiting)
 
     def parts(self) -> list[Triangle]:
         stream = self._flushed()
         pooled = [] if stream.pool is None else [pooling.to_triangle(stream.pool, self.features)]
-        return pooled + [rows for level in stream.levels for rows in level]
+        running = [triangles.of_states(*stream.running[:2], self.features)] if stream.running else []
+        return pooled + running + [rows for level in stream.levels for rows in level]
 
     def total(self) -> Triangle:
         return triangles.merged(self.parts(), self.features)
@@ -90,6 +103,11 @@ class Stream(NamedTuple):
 
     def _with_reduced(self, chunk: Problem, nan_policy: str) -> "Stream":
         problem, backend = chunk.target_by_target() if self.apart else chunk, kernels.backend_for(chunk)
+        states, _, earlier = self.running or (None, 0, 0)
+        if (states := backend.add_rows(problem, states, nan_policy == "propagate")) is not None:
+            if earlier + problem.rows < MAX_RUNNING:
+                return self._replace(running=Running(states, problem.count, earlier + problem.rows))
+            return self._replace(running=None).with_triangle(triangles.of_states(states, problem.count, self.features))
         if (pool := pooling.add(problem, self.pool, backend)) is not None:
             return self.with_pool(pool)
         rows = triangles.shortest(problem)

@@ -67,6 +67,13 @@ def unpack(packed: Tensor, features: int) -> Triangle:
     return Triangle(lines[:, 1:-1], lines[:, 0], lines[:, -1], weight, pair_weight, rows.long())
 
 
+def of_states(states: Tensor, count: int, features: int) -> Triangle:
+    """From (groups, (D + 3) (D + K) + 3, lanes): a spare line, the factor's upper part, and the other fields."""
+    flat = states.mT.flatten(0, 1)[:count]
+    lines, (weight, pair_weight, rows) = flat[:, :-3].unflatten(1, (features + 3, -1)), flat[:, -3:].unbind(1)
+    return Triangle(lines[:, 1:-2].triu(), lines[:, -2], lines[:, -1], weight, pair_weight, rows.long())
+
+
 def triangulate(stacked: Tensor, features: int) -> Tensor:
     """`summaries.triangulate` by the back end's QR, which beats LAPACK. It fills a short factor up with zeros."""
     (count, rows, columns), (X, y) = stacked.shape, stacked.tensor_split([features], 2)

@@ -15,6 +15,7 @@ import torch
 
 from ... import threads
 from ...devices import CPU
+from ...pages import on_huge_pages
 from ...problem import CHUNK
 from .. import routing
 from .job import JobRecord, integer_fields, record_type
@@ -115,4 +116,4 @@ def _load(name: str) -> tuple[int, Any]:
 
 
 def new_doubles(*shape: int) -> torch.Tensor:
-    return torch.empty(*shape, dtype=torch.float64, device=CPU)  # torch aligns it to 64 bytes
+    return on_huge_pages(torch.empty(*shape, dtype=torch.float64, device=CPU))  # torch aligns it to 64 bytes

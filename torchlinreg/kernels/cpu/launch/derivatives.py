@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .... import threads
 from ....devices import CPU
+from ....pages import on_huge_pages
 from ....problem import Problem
 from ....solution import Fitted
 from ....summaries import Adjoint
@@ -31,7 +32,7 @@ def fused_gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> 
         return None
     shapes = (problem.rows, problem.features), (problem.rows, problem.targets), (problem.rows, 1), (1, 1)
     out = [
-        torch.empty(size=(*problem.batch, *shape), dtype=dtype, device=CPU) if need else None
+        on_huge_pages(torch.empty(size=(*problem.batch, *shape), dtype=dtype, device=CPU)) if need else None
         for shape, dtype, need in zip(shapes, (*[problem.dtype] * 3, torch.float64), needs, strict=True)
     ]
     arrays = dict(out_coef=fitted.coef, out_centre=fitted.centre, out_level=fitted.level)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .... import plans, threads
 from ....devices import CPU
+from ....pages import on_huge_pages
 from ....problem import Problem
 from ....solution import Planes
 from ... import routing
@@ -75,7 +76,7 @@ class EvaluationPlan:
         self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor
     ) -> tuple[Tensor, bool]:
         job = EvaluationRecord.from_buffer_copy(self.job)
-        out = torch.empty(size=self.shape, dtype=self.dtype, device=CPU)
+        out = on_huge_pages(torch.empty(size=self.shape, dtype=self.dtype, device=CPU))
         job.x, job.out = X.data_ptr(), out.data_ptr()
         job.coef, job.centre, job.level = coef.data_ptr(), centre.data_ptr(), level.data_ptr()
         if y is not None and job.copy_y:

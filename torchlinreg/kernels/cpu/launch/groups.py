@@ -7,6 +7,7 @@ from .... import threads
 from ....devices import CPU
 from ....inputs import HALF_OR_SINGLE
 from ....membership import Padded, Sorted
+from ....pages import on_huge_pages
 from ....problem import Problem
 from ... import routing
 from ..copying import copy_for
@@ -40,7 +41,7 @@ def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, maske
     def columns(source: Tensor | None) -> tuple[Tensor, ColumnsRecord]:
         single = source is None or source.dtype in HALF_OR_SINGLE or source.dtype is torch.bool
         dtype, width = torch.float32 if single else torch.float64, 1 if source is None else source.shape[1]
-        out = torch.empty(count, length, width, dtype=dtype, device=CPU)
+        out = on_huge_pages(torch.empty(count, length, width, dtype=dtype, device=CPU))
         if source is None:
             return out, ColumnsRecord(0, 0, 0, 1, 0, 0, out.data_ptr(), dtype.itemsize)
         (row_step, column_step), item, copy = source.stride(), source.itemsize, copy_for(source.dtype, dtype).address

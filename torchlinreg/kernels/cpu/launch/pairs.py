@@ -8,6 +8,7 @@ from torch import Tensor
 from .... import threads
 from ....devices import CPU
 from ....membership import Pairing
+from ....pages import on_huge_pages
 from ....problem import Problem
 from ....solution import Planes
 from ... import routing
@@ -94,7 +95,7 @@ class PairsPlan:
         counts: Tensor, labels: Tensor | None = None, table: Tensor | None = None,
     ) -> Tensor | None:  # fmt: skip
         job = type(self.job).from_buffer_copy(self.job)
-        out = torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        out = on_huge_pages(torch.empty(self.shape, dtype=self.dtype, device=CPU))
         job.x, job.out, job.counts = X.data_ptr(), out.data_ptr(), counts.data_ptr()
         job.coef, job.centre, job.level = coef.data_ptr(), centre.data_ptr(), level.data_ptr()
         if y is not None:

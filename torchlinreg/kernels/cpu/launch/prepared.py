@@ -2,13 +2,14 @@
 
 import copy
 import ctypes
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 from torch import Tensor
 
-from .... import plans, threads
+from .... import pages, plans, threads
 from ....devices import CPU
 from ....problem import Problem
 from ....solution import Solution
@@ -25,6 +26,7 @@ class Prepared:
     ) -> None:
         self.record, self.launch, self.shared, self.nested = record, launch, shared, record is not job
         self.dtype, self.shapes = problem.dtype, Solution.shapes(problem)
+        self.large = 8 * max(map(math.prod, self.shapes)) >= pages.LARGE
         self.original: Prepared | None = None
         self.job, job.kept_index = job, None  # it keeps the table of the batch's axes alive
 
@@ -63,7 +65,7 @@ class Prepared:
 
     def _fit(self, record: Any, job: JobRecord) -> tuple[Solution, bool]:
         solution = Solution.of_shapes(self.shapes, self.dtype, CPU)
-        direct_output(job, solution)
+        direct_output(job, solution.on_huge_pages() if self.large else solution)
         self.start(record)
         return solution, not job.unsettled
 

@@ -1,15 +1,20 @@
-"""Launch the kernels that pool the moments of a stream's chunks, and that solve its triangles."""
+"""Launch the kernels that take in a stream's chunks, and that solve its triangles."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ....pages import on_huge_pages
 from ....plans import Plan
 from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
-from ..schedule import new_doubles
+from ... import routing
+from ..job import layout
+from ..schedule import new_doubles, run_groups
+from ..simd import LANES
+from .describe import describe
 from .orthogonal import reducing, small_layout
 from .prepared import Prepared, remembered
 from .sizes import vectors
@@ -21,7 +26,11 @@ def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
     moments = count * ((1 + width) * (chunk.features + 2) + chunk.targets)
 
     def pool(X: Tensor, y: Tensor, weights: Tensor | None, old: Tensor, pairs: Tensor | None = None) -> Tensor | None:
-        (record, job), work, new = prepared.copy(), new_doubles(moments + 2 * count * width), torch.empty_like(old)
+        (record, job), work, new = (
+            prepared.copy(),
+            new_doubles(moments + 2 * count * width),
+            on_huge_pages(torch.empty_like(old)),
+        )
         job.x.address, job.y.address, job.accuracy = X.data_ptr(), y.data_ptr(), max_cancelled
         if weights is not None:
             job.weights.address, job.out_counts = weights.data_ptr(), 0 if pairs is None else pairs.data_ptr()
@@ -52,3 +61,18 @@ def _prepare_stored(stack: Problem) -> Prepared:
     dense.job.rows, dense.record.small, dense.record.slack = stack.rows, small, fit_slack(stack.cutoff)
     dense.allot(dict(other=dense.record.sums_size), {})
     return dense.prepared([("stored.join_stored", 1, 0), ("answer.answer_triangle", 1, 0)])
+
+
+def add_rows(chunk: Problem, states: Tensor | None, propagate: bool) -> Tensor | None:
+    if not routing.is_updated(chunk):
+        return None
+    from ..states import TOTALS
+    from ..updates import UpdateRecord
+
+    features, width, at = chunk.features, chunk.features + chunk.targets, layout(chunk.features, chunk.targets, 16)
+    size = (features + 3) * width + TOTALS
+    new, described = new_doubles(-(-chunk.count // LANES), size, LANES), describe(chunk, at)
+    record = UpdateRecord(described, 0 if states is None else states.data_ptr(), new.data_ptr(), size, propagate)
+    cost = 4 * chunk.rows * (features + 8) * (width + 16) + 8 * size
+    run_groups("updates.add_rows", record, record.job, cost, at.size + 2 * size)
+    return None if record.job.unsettled else new

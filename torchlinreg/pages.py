@@ -1,0 +1,26 @@
+"""Huge pages for large new tensors, which NumPy asks Linux for and torch does not."""
+
+import ctypes
+import mmap
+import sys
+
+from torch import Tensor
+
+from .transforms import is_traced
+
+# From this many bytes on, glibc maps every allocation afresh. Its page faults then cost several times the writing.
+LARGE = 2**25
+MADV_HUGEPAGE = 14
+
+
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """`tensor` itself, which must be new and not yet written. The system is free to ignore the request."""
+    if type(tensor) is Tensor and tensor.nbytes >= LARGE and tensor.is_cpu and not is_traced():
+        _advise(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _advise(address: int, size: int) -> None:
+    if sys.platform == "linux":
+        first_page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(first_page, ctypes.c_size_t(size), MADV_HUGEPAGE)
