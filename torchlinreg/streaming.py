@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels, plans
+from . import derivatives, plans
 from .arguments import NAN_POLICIES, check_choice, to_problem, to_tensors
 from .inputs import ArrayLike, Names, column_names, pick_columns
 from .memory import check_room
 from .model import LinearModel
 from .problem import Omit, Problem
-from .solvers import ladder, pooling, triangles
-from .solvers.stream import Stream, solve_parts
+from .solvers import ladder, triangles
+from .solvers.stream import Stream, plan_pooling, solve_parts
 from .summaries import Triangle
 from .transforms import never_compiled
 
@@ -96,7 +96,7 @@ class Accumulator:
             def plan() -> plans.Plan | None:
                 problem = self._checked(X, y, weights)[0]
                 is_plain = problem.cutoff <= cutoff and not (problem.omit and problem.targets > 1)
-                return pooling.plan(problem, kernels.backend_for(problem)) if is_plain else None
+                return plan_pooling(problem) if is_plain else None
 
             settings = "stream", held.layout, cutoff, self.intercept, self.nan_policy
             if (pool := plans.run((X, y, weights, held.stream.pool), settings, plan)) is not None:

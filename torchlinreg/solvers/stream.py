@@ -15,6 +15,9 @@ from torch import Tensor
 
 from .. import kernels
 from ..faults import raise_first_fault
+from ..kernels import routing
+from ..pages import on_huge_pages
+from ..plans import Plan
 from ..problem import CHUNK, Problem
 from ..screening import check_values
 from ..solution import Solution, solve_in_chunks
@@ -27,6 +30,8 @@ MAX_POOLED, MAX_FAN = 32, 16
 FEW_NUMBERS, FEW_ROWS, FULL = 2**13, 2, 4
 # What a problem costs beside its rows, counted as so many more features.
 SPARE_FEATURES = 8
+# With up to this many fits, pooling a chunk costs less than letting it wait.
+FEW_FITS = 32
 # So many waiting chunks are joined into one.
 MAX_WAITING = 64
 # Triangles that have grown by so many rows join the tree.
@@ -141,10 +146,19 @@ def solve_parts(problem: Problem, parts: list[Triangle], batch: tuple[int, ...],
     return solution.targets_rejoined() if apart or split else solution
 
 
+def plan_pooling(chunk: Problem) -> Plan | None:
+    """`pooling.plan`, unless chunks of this form are too short to be pooled one by one."""
+    is_short = _has_few_rows(chunk, chunk.rows, 1) and chunk.count * chunk.targets > FEW_FITS
+    return None if is_short or routing.is_updated(chunk) else pooling.plan(chunk, kernels.backend_for(chunk))
+
+
 def _is_small(chunk: Problem, rows: int, times: int) -> bool:
     numbers = chunk.count * rows * (chunk.features + chunk.targets)
-    few_rows = rows < times * FEW_ROWS * (chunk.features + SPARE_FEATURES) and numbers < CHUNK
-    return numbers < min(times * FEW_NUMBERS, CHUNK) or few_rows
+    return numbers < min(times * FEW_NUMBERS, CHUNK) or (_has_few_rows(chunk, rows, times) and numbers < times * CHUNK)
+
+
+def _has_few_rows(chunk: Problem, rows: int, times: int) -> bool:
+    return rows < times * FEW_ROWS * (chunk.features + SPARE_FEATURES)
 
 
 def _form(chunk: Problem) -> tuple[Any, ...]:
@@ -157,6 +171,12 @@ def _form(chunk: Problem) -> tuple[Any, ...]:
 def _joined(chunks: tuple[Problem, ...]) -> Problem:
     if len(chunks) == 1:
         return chunks[0]
-    X, y = torch.cat([chunk.X for chunk in chunks], -2), torch.cat([chunk.y for chunk in chunks], -2)
+    X, y = _stacked([chunk.X for chunk in chunks]), _stacked([chunk.y for chunk in chunks])
     weights = [chunk.weights for chunk in chunks if chunk.weights is not None]
-    return replace(chunks[0], X=X, y=y, weights=torch.cat(weights, -2) if weights else None, rows=X.shape[-2])
+    return replace(chunks[0], X=X, y=y, weights=_stacked(weights) if weights else None, rows=X.shape[-2])
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    *batch, _, columns = parts[0].shape
+    out = parts[0].new_empty(*batch, sum(part.shape[-2] for part in parts), columns)
+    return torch.cat(parts, -2, out=on_huge_pages(out))
