@@ -16,6 +16,7 @@ from reference import F32, NAN, array, assert_close, conditioned, exact, randn
 
 import torchlinreg as tlr
 from torchlinreg import kernels
+from torchlinreg.inference import whitened
 
 COVS = ["classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
 FIELDS = dict(
@@ -160,6 +161,28 @@ def test_problems_without_an_answer_leave_the_others_alone(cov, device):
     assert s.stderr[:3].isnan().all() and s.pvalues[:3].isnan().all() and s.fvalue[:3].isnan().all()
     assert s.df_resid[1:].tolist() == [0, 0, 27] and "nan" in str(s)
     assert_matches(s[3], peer(X[3], y[3], **options(cov, 30)))
+
+
+@pytest.mark.parametrize("cov", COVS)
+def test_most_targets_have_no_rows(cov):
+    X, y = randn(30, 2), randn(30, 40)
+    y[:, 3:33], y[:, 0], y[4, 35] = NAN, 0, NAN
+    s = tlr.summarize(X, y, nan_policy="omit", **options(cov, 30))
+    assert s.params[:, 3:33].isnan().all() and s.stderr[:, 3:33].isnan().all() and s.r2[3:33].isnan().all()
+    assert not s.df_resid[3:33].any() and not s.df_tests[3:33].any() and not s.params[:, 0].any()
+    for target in 1, 35:
+        assert_matches(s, peer(X, y[:, target], **options(cov, 30)), target)
+
+
+@pytest.mark.parametrize("unit, fused", [(1.0, True), (1e-170, False), (1e170, False)])
+def test_the_errors_of_many_targets_come_from_the_kernel_if_in_range(monkeypatch, unit, fused):
+    X, y, weights = randn(40, 3), randn(40, 400) + 1e4, torch.rand(40).double()
+    calls, read_rows = [], whitened._read_rows
+    monkeypatch.setattr(whitened, "_read_rows", lambda *given: calls.append(1) or read_rows(*given))
+    s, want = tlr.summarize(X, y * unit, weights=weights), peer(X, y[:, 399], weights)
+    assert_close(s.stderr[:, 399] / unit, want.bse, 1e-9)
+    assert_close(s.r2[399], want.rsquared, 1e-9)
+    assert fused == (not calls)
 
 
 @pytest.mark.parametrize("shape", [(0, 9, 2), (2, 0, 2), (2, 9, 0), (2, 5, 40)])

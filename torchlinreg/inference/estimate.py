@@ -120,7 +120,13 @@ def _fused(problem: Problem, covariance: Covariance) -> _Fused | None:
 
 def _complete(problem: Problem, exact: Solution, covariance: Covariance, fused: _Fused | None) -> Estimates:
     """Add the problems that the kernel has left, or take them all if those are most."""
-    if not fused or 2 * len(pending := fused.solution.flat().intercept[:, 0].isnan().nonzero()[:, 0]) > problem.count:
+    if not fused:
+        return whitened.estimate(problem, exact, covariance)
+    left = fused.solution.flat().intercept[:, 0].isnan()
+    # Problems without a row, as under the mask of an image, are all alike.
+    empty = (left & (exact.flat().counts[:, 0, 1] == 0)).nonzero()[:, 0]
+    pending = left.index_fill_(0, empty[1:], False).nonzero()[:, 0]
+    if 2 * len(pending) > problem.count:
         return whitened.estimate(problem, exact, covariance)
     estimates, exact = Estimates(*(part.contiguous() for part in fused.estimates)), exact.flat()
     for place, part in problem.select(pending).chunks(problem.rows * (problem.features + problem.targets + 2)):
@@ -130,4 +136,7 @@ def _complete(problem: Problem, exact: Solution, covariance: Covariance, fused: 
         found = whitened.estimate(own, Solution(*(t[index] for t in exact)), covariance._replace(codes=codes))
         for field, values in zip(estimates, found, strict=True):
             field.flatten(0, len(problem.batch) - 1)[index] = values
+    for field in estimates if len(empty) > 1 else ():
+        lines = field.flatten(0, len(problem.batch) - 1)
+        lines[empty] = lines[empty[:1]]
     return estimates

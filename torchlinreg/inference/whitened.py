@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
 from .. import kernels
 from ..kernels import routing
 from ..problem import Omit, Problem, spans
-from ..solution import Solution
+from ..solution import Planes, Solution
 from ..solvers import regrouping
 from ..solvers.whitening import Whitening, whiten
-from ..tolerances import SINGULAR
+from ..tolerances import RANGE, SINGULAR
 from .options import Covariance
 from .sandwich import Rows, Sandwich
 from .summary import Estimates
@@ -29,17 +30,21 @@ def estimate(problem: Problem, solution: Solution, covariance: Covariance) -> Es
     df_resid = (n_rows - rank - int(problem.intercept)).clamp(min=0)
     effects = solution.coef @ design.factor.mT  # (B, K, D), the whitened slopes
     # Residuals are measured in this unit, so that their squares neither overflow nor underflow.
-    unit = torch.cat([effects, solution.level[..., :1] * design.weight.sqrt()], -1).abs().amax(-1)
+    (base, offset), weight = solution.level.unbind(-1), design.weight[..., 0]
+    unit = (base * weight.sqrt()).abs_()
+    unit = unit.maximum(effects.abs().amax(-1)) if problem.features else unit
     unit = unit.where(unit > 0, 1.0)
-    effects = effects / unit[..., None]
-    base, offset = solution.level.unbind(-1)
-    offset = offset + ((design.origin - solution.centre + design.drift) * solution.coef).sum(-1)
-    # (B, K, 5 + D): all that the pass over the rows needs of a fit, as one matrix for `Problem.take`.
-    planes = torch.cat([torch.stack([unit, base, offset, n_rows, df_resid], -1), solution.coef], -1)
+    effects /= unit[..., None]
 
     estimator = covariance.estimator()
-    errors, df_tests, filling, blind = _read_rows(problem, design, planes, estimator)
-    explained, variance = effects.square().sum(-1), (errors / df_resid).where(df_resid > 0, math.nan)
+    if estimator is None and (errors := _fused_errors(problem, solution, unit.square() / weight)) is not None:
+        df_tests, filling, blind = df_resid, *(unit.new_zeros(*problem.batch, k, 0, 0) for k in (problem.targets, 1))
+    else:
+        offset = offset + ((design.origin - solution.centre + design.drift) * solution.coef).sum(-1)
+        # (B, K, 5 + D): all that the pass over the rows needs of a fit, as one matrix for `Problem.take`.
+        planes = torch.cat([torch.stack([unit, base, offset, n_rows, df_resid], -1), solution.coef], -1)
+        errors, df_tests, filling, blind = _read_rows(problem, design, planes, estimator)
+    explained, variance = vector_norm(effects, dim=-1).square_(), (errors / df_resid).where(df_resid > 0, math.nan)
     residual_std, unexplained = variance.sqrt() * unit, errors / (explained + errors)
     if estimator is None:
         scale, wald = residual_std, explained / variance
@@ -68,6 +73,17 @@ def _distinct_designs(problem: Problem) -> Problem:
     y = problem.y[first][..., :1] if problem.targets else problem.y.new_zeros(*batch, problem.rows, 1)
     weights = None if problem.weights is None else problem.weights[first]
     return replace(problem.with_targets(y), X=problem.X[first], weights=weights, batch=batch)
+
+
+def _fused_errors(problem: Problem, solution: Solution, mean_square: Tensor) -> Tensor | None:
+    """The squared errors (B, K) from the back end's MSE, if the `mean_square` of a unit leaves that in range."""
+    planes = Planes(solution.coef, solution.centre, solution.level)
+    fused = kernels.backend_for(problem).fused_evaluate(replace(problem, dtype=torch.float64), planes, "mse")
+    if fused is None:
+        return None
+    errors = fused[0] / mean_square
+    in_range = (errors < RANGE) & (mean_square < RANGE**0.5) & (mean_square > RANGE**-0.5)
+    return errors if (in_range | solution.intercept.isnan()).all() else None
 
 
 def _read_rows(
