@@ -408,3 +408,39 @@ def test_autograds_own_vectorisation(shapes, member):
         return call(*data[:2], weights, data[3]).square().sum()
 
     torch.testing.assert_close(functional.hessian(loss, data[2], vectorize=True), functional.hessian(loss, data[2]))
+
+
+# Each makes autograd hand back a gradient that is not plain memory: zeros without any, a negated view, a sparse tensor.
+ODD_LOSSES = dict(
+    zeros=lambda t: t.sgn().sum(),
+    negated=lambda t: (torch.complex(torch.ones_like(t), t).conj() * (2 + 3j)).real.sum(),
+    sparse=lambda t: t.gather(0, torch.zeros_like(t[:1], dtype=torch.int64), sparse_grad=True).sum(),
+)
+
+
+@pytest.mark.parametrize("loss", ODD_LOSSES.values(), ids=ODD_LOSSES)
+@pytest.mark.parametrize("member", ["intercept", "predict", "residuals", "mse"])
+def test_gradients_that_are_not_plain_memory(loss, member):
+    X, y = leaves((30, 3), (30, 2))
+    model = tlr.fit(X, y)
+    result = model.intercept if member == "intercept" else getattr(model, member)(*(X, y)[: 1 + (member != "predict")])
+    (given,) = torch.autograd.grad(loss(result), result)
+    assert given.is_sparse or given.is_neg() or given._is_zerotensor()
+    want = torch.autograd.grad(result, (X, y), given.to_dense().clone(), retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss(result), (X, y)), want)
+
+
+def test_autograds_zeros_as_data():
+    X, y = leaves((30, 3), (30,))
+    zeros, X, y = torch.autograd.grad(X.sgn().sum(), X)[0], X.detach(), y.detach()
+    model = tlr.fit(X, y)
+    assert zeros._is_zerotensor() and tlr.fit(zeros, y).rank == 0 and not tlr.fit(X, zeros).coef.any()
+    assert_close(model.predict(zeros), model.intercept.expand(30))
+
+
+def test_a_pull_back_outside_its_transform_and_grad_mode():
+    X, y = leaves((30, 3), (30,))
+    coef, pull_back = func.vjp(lambda X: tlr.fit(X, y.detach()).coef, X.detach())
+    with torch.no_grad():
+        (found,) = pull_back(torch.ones_like(coef))
+    assert_close(found, torch.autograd.grad(tlr.fit(X, y).coef.sum(), X)[0])

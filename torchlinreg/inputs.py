@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .devices import CPU
-from .transforms import is_traced
+from .transforms import in_memory, is_traced
 
 # A tensor, a NumPy array, a pandas object or nested lists.
 ArrayLike: TypeAlias = Any
@@ -57,8 +57,7 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
     if value.dtype not in _READABLE:
         cure = _SPLIT if value.is_complex() else f"pass {name}.float()"
         raise TypeError(f"{name} has dtype {value.dtype}, which cannot be fitted; {cure}")
-    # A kernel reads the storage, where a lazily negated tensor has the wrong sign.
-    return value if torch.compiler.is_compiling() or not value.is_neg() else value.resolve_neg()
+    return in_memory(value)
 
 
 def is_pandas(value: object, *kinds: str) -> bool:

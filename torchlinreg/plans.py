@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import threads
-from .transforms import is_forward_mode, is_traced, never_compiled
+from .transforms import is_forward_mode, is_lazy, is_traced, never_compiled
 
 # A plan takes about a kilobyte, and holds no data.
 MAX_PLANS = 1024
@@ -38,7 +38,7 @@ def _run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Ca
             type(t) is Tensor
             and t.is_cpu
             and t.layout is torch.strided
-            and not (t.is_nested or t.is_neg() or (t.requires_grad and torch.is_grad_enabled()))
+            and not (t.is_nested or is_lazy(t) or (t.requires_grad and torch.is_grad_enabled()))
         ):
             form += t.dtype, t.shape, t.stride()
         else:

@@ -17,7 +17,7 @@ from .memory import check_room
 from .pages import on_huge_pages
 from .problem import CHUNK, Omit, Problem, spans
 from .solution import Planes
-from .transforms import is_batched, is_forward_mode, is_traced, needs_derivative
+from .transforms import in_memory, is_batched, is_forward_mode, is_traced, needs_derivative
 
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -128,7 +128,7 @@ class _Evaluate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        finite, *inputs = ctx.saved_tensors
+        (finite, *inputs), gradient = ctx.saved_tensors, in_memory(gradient)
         if is_followed(gradient):
             return None, *torch.func.vjp(_differentiable, *(t.double() for t in inputs))[1](gradient.double())
         return None, *pull_back(ctx.problem, inputs, gradient, finite, ctx.needs_input_grad[1:])
@@ -158,7 +158,7 @@ def pull_back(
         gradient, coef, centre = gradient.where(finite, 0.0), *(t.nan_to_num(0.0, 0.0, 0.0) for t in (coef, centre))
     if needs[0]:
         slopes = -coef if y.shape[-1] else coef
-        dX = _design_gradient(replace(problem, X=X), gradient, slopes)
+        dX = _design_gradient(problem, X, gradient, slopes)
     if needs[2] or needs[4]:
         weights = None if finite is None else finite.any(-1, keepdim=True)
         sums = _term_products(replace(problem, X=X, y=gradient, weights=weights, targets=gradient.shape[-1]), centre)
@@ -167,24 +167,23 @@ def pull_back(
     return dX, gradient if needs[1] else None, d_coef, None, d_level
 
 
-def _design_gradient(problem: Problem, gradient: Tensor, slopes: Tensor) -> Tensor:
+def _design_gradient(problem: Problem, X: Tensor, gradient: Tensor, slopes: Tensor) -> Tensor:
     if slopes.shape[-2] == 1:
-        return torch.mul(
-            gradient, slopes, out=on_huge_pages(gradient.new_empty(*gradient.shape[:-1], problem.features))
-        )
+        return torch.mul(gradient, slopes, out=on_huge_pages(gradient.new_empty(X.shape)))
     left, right = (
         t.double().expand(*problem.batch, -1, -1).reshape(problem.count, *t.shape[-2:]) for t in (gradient, slopes)
     )
-    return kernels.backend_for(problem).multiply_targets(left, right).view(*gradient.shape[:-1], problem.features)
+    return kernels.backend_for(replace(problem, X=X)).multiply_targets(left, right).view(X.shape)
 
 
 def _term_products(problem: Problem, centre: Tensor) -> Tensor:
     """sum(w y [1, x - centre]), as (B, K, 1 + D)."""
     backend, terms, targets = kernels.backend_for(problem), problem.features + 1, problem.targets
-
-    def of(part: Problem) -> Tensor:
-        shift = torch.nn.functional.pad(part.take(centre)[:, 0].expand(part.count, -1), (0, targets))
-        return backend.residual_products(part, shift, shift.new_zeros(part.count, targets, terms))
-
-    parts = [of(part) for _, part in problem.chunks(4 * (terms + 8) * (targets + 8))]
+    shifts = centre.new_zeros(*problem.batch, 1, problem.features + targets, dtype=torch.float64)
+    shifts[..., : problem.features] = centre
+    shifts = shifts.view(problem.count, -1)
+    parts = [
+        backend.residual_products(part, shifts[place], shifts.new_zeros(part.count, targets, terms))
+        for place, part in problem.chunks(4 * (terms + 8) * (targets + 8))
+    ]
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).reshape(*problem.batch, targets, terms)

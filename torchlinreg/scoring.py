@@ -12,7 +12,7 @@ from .faults import raise_first_fault
 from .prediction import evaluate, is_recorded
 from .problem import CHUNK, Problem, spans
 from .solution import Planes
-from .transforms import is_traced, needs_derivative
+from .transforms import in_memory, is_traced, needs_derivative
 
 SCORES = "mse", "r2"
 
@@ -51,6 +51,7 @@ class _MeanSquare(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         (scored, weights, *inputs), problem = ctx.saved_tensors, ctx.problem
+        gradient = in_memory(gradient)
 
         def in_torch(X: Tensor, y: Tensor, *planes: Tensor) -> Tensor:
             exact = replace(problem, X=X, y=y, weights=weights, dtype=torch.float64)

@@ -35,6 +35,18 @@ def is_batched(gradient: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory has the opposite sign, or it is autograd's zeros without any. A kernel cannot read either."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """`tensor` as a kernel can read it. A gradient may also be sparse."""
+    if torch.compiler.is_compiling():
+        return tensor
+    return tensor.to_dense() if tensor.is_sparse else tensor.clone() if is_lazy(tensor) else tensor
+
+
 def never_compiled(function: Function) -> Function:
     """Keep Dynamo out of code that looks at its data, or passes addresses: it frees a tensor after its last use.
 

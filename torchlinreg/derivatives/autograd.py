@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..problem import Problem
-from ..solution import Solution
+from ..solution import Fitted, Solution
 from ..solvers import ladder
-from ..transforms import is_forward_mode, is_traced
-from . import operators
+from ..transforms import in_memory, is_batched, is_forward_mode, is_traced
+from . import batches, operators
 from .operators import Settings
 from .replay import replay
 
@@ -37,7 +37,7 @@ class _Fit(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.settings = inputs[4]
+        ctx.settings, ctx.traced = inputs[4], True
         ctx.save_for_backward(*inputs[:4], output[0], *output[2:])
         ctx.mark_non_differentiable(output[2], output[4])
 
@@ -45,13 +45,16 @@ class _Fit(torch.autograd.Function):
     def backward(ctx: Any, d_coef: Tensor, d_intercept: Tensor, _: Any, d_level: Tensor, __: Any) -> Any:
         tensors = ctx.saved_tensors  # activation checkpointing allows one look
         data, saved, needs = tensors[:4], _detached(tensors[4:]), ctx.needs_input_grad[:4]
-        given = d_coef, d_intercept[..., None], d_level
+        given = in_memory(d_coef), in_memory(d_intercept)[..., None], in_memory(d_level)
         if is_forward_mode():
             found = _replayed_gradients(data, saved, given, needs, ctx.settings)
         elif torch.is_grad_enabled():
             found = _Gradients.apply(*data, *saved, *given, needs, ctx.settings)
-        else:
+        elif ctx.traced or is_traced() or any(map(is_batched, given)):
             found = operators.gradients(*data, *saved, *given, needs, *ctx.settings)
+        else:  # without the dispatcher, which takes as long as a small problem
+            problem = operators.put_together(data, ctx.settings)
+            found = batches.gradients(problem, Fitted._make((*saved, *given)), needs, ctx.settings.solver)
         return *(gradient if need else None for gradient, need in zip(found, needs, strict=True)), None
 
 
@@ -65,6 +68,7 @@ class _EagerFit(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = tuple(part.contiguous() for part in ladder.solve(inputs[5], inputs[4].solver, inputs[4].nan_policy))
         _Fit.setup_context(ctx, inputs, output)
+        ctx.traced = False
         return output
 
     @staticmethod
