@@ -182,6 +182,19 @@ def test_the_data_is_not_kept(solver):
     assert alive() is None and model.n_rows == 9
 
 
+@pytest.mark.parametrize(
+    "lazy", [lambda t: torch._neg_view(-t), lambda t: torch._efficientzerotensor(t.shape, dtype=t.dtype)]
+)
+def test_labels_and_coefficients_that_are_not_plain_memory(lazy):
+    X, y, groups = randn(30, 4), randn(30), lazy(torch.arange(30) % 3)
+    assert_close(
+        tlr.fit_groups(X, y, groups).predict(X, groups), tlr.fit_groups(X, y, groups.clone()).predict(X, groups.clone())
+    )
+    model, twin = tlr.fit(X, y), tlr.fit(X, y)
+    model.coef, twin.coef = lazy(model.coef), lazy(model.coef).clone()
+    assert_close(model.predict(X), twin.predict(X))
+
+
 def test_coefficients_of_another_shape_are_refused():
     X, y, groups = randn(30, 4), randn(30), torch.arange(30) % 3
     for model, rest in (tlr.fit(X, y), ()), (tlr.fit_groups(X, y, groups), (groups,)), (tlr.fit_rolling(X, y), ()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .inputs import ArrayLike, is_pandas, to_tensor
-from .transforms import to_numpy
+from .transforms import in_memory, to_numpy
 
 # Integers are counted instead of sorted if they span at most this many values for each row.
 MAX_SPAN_PER_ROW = 4
@@ -55,6 +55,7 @@ def as_integers(value: ArrayLike) -> Tensor | None:
         if type(array) is not np.ndarray or array.dtype.kind not in "iu" or not np.can_cast(array.dtype, np.int64):
             return None
         return to_tensor("labels", array.astype(np.int64, order="C", copy=False))
+    value = in_memory(value)
     if value.dtype is not torch.int64:
         if value.is_floating_point() or value.is_complex() or value.dtype in (torch.bool, torch.uint64):
             return None
@@ -113,7 +114,7 @@ class LabelTable:
 
 def _to_array(value: ArrayLike) -> np.ndarray:
     if isinstance(value, Tensor):
-        return to_numpy(value.double() if value.is_floating_point() else value)
+        return to_numpy(in_memory(value.double() if value.is_floating_point() else value))
     array = np.asarray(value)
     # NumPy turns every item of a list into text if one is text, NaN too.
     return np.array(value, object) if array.dtype.kind == "U" and not hasattr(value, "dtype") else array

@@ -12,6 +12,7 @@ from .arguments import NAN_POLICIES, check_choice, to_design, to_problem, to_ten
 from .inputs import ArrayLike, Names, pick_columns, to_tensor
 from .problem import Problem
 from .solution import Planes, Solution
+from .transforms import in_memory
 
 FORMAT_VERSION = 1
 
@@ -158,7 +159,7 @@ class LinearModel:
                 f"model.coef has been given the shape {tuple(self.coef.shape)}, which is not that of the fit; "
                 "to take some of a batch, index the model, as in model[0]"
             )
-        return Planes(coef, self._centre, self._level)
+        return Planes(in_memory(coef), self._centre, self._level)
 
     def _tensors(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
         if isinstance(X, Tensor):
