@@ -1,5 +1,8 @@
 """Derivatives of a fit, against finite differences and a textbook solve in plain torch."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from reference import F32, F64, NAN, assert_close, conditioned, randn
@@ -444,3 +447,17 @@ def test_a_pull_back_outside_its_transform_and_grad_mode():
     with torch.no_grad():
         (found,) = pull_back(torch.ones_like(coef))
     assert_close(found, torch.autograd.grad(tlr.fit(X, y).coef.sum(), X)[0])
+
+
+def test_forward_mode_on_large_matrices_after_setting_the_threads():
+    """In a process of its own, as the setting cannot be undone. It breaks torch's batched LU on x86-64."""
+    program = """if True:
+        import torch, torchlinreg as tlr
+        torch.set_num_threads(2)
+        for shape in (2, 300, 200), (2, 200, 300):
+            X, tangent = torch.randn(2, *shape, dtype=torch.float64)
+            loss = lambda X: tlr.fit(X, tangent[..., 0], ridge=1.0).coef.square().sum()
+            want = (torch.func.grad(loss)(X) * tangent).sum()
+            torch.testing.assert_close(torch.func.jvp(loss, (X,), (tangent,))[1], want)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)

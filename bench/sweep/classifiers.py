@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 import torchlinreg as tlr
 
 from .cases import build, draw
-from .fit import RIGHT, by_hand, is_close, tensor_of
+from .fit import RIGHT, breaks_lu, by_hand, is_close, tensor_of
 from .summary import MAX_LOOP, regressors
 from .timing import race
 
@@ -107,7 +107,8 @@ def measure(rng, numbers):
     X, y = case.held(X), case.held(y.to(rng.choice([torch.bool, torch.int64, torch.float32])))
     options = dict(weights=weights, nan_policy=case.nan_policy)
     ridge = float(case.option == "ridge" or case.rows < 10 * case.features + 50 or case.design == "ill")
-    peers = {f"{xp.__name__} {dtype}": partial(newton, xp, dtype) for xp in (torch, np) for dtype in RIGHT}
+    libraries = [np] if breaks_lu(case.batch, case.features) else [torch, np]
+    peers = {f"{xp.__name__} {dtype}": partial(newton, xp, dtype) for xp in libraries for dtype in RIGHT}
     if case.batch <= MAX_LOOP:
         tol = 1e-8 if case.dtype is torch.float64 else 1e-4
         peers |= {f"{solver}": partial(scikit_learn, solver, tol) for solver in ("lbfgs", "newton-cholesky")}

@@ -38,6 +38,11 @@ def centred(solve, case, X, y, weights):
     return coef, y_mean - x_mean @ coef
 
 
+def breaks_lu(batch, size):
+    """Whether torch's LU can hang, as it does on batches of large matrices once the threads have been set."""
+    return batch > 1 and size >= 128
+
+
 def solvers(case):
     ridge, wide = case.option == "ridge", case.rows <= case.features
 
@@ -53,7 +58,7 @@ def solvers(case):
         "torch solve": partial(normal, torch.linalg.solve, torch.eye),
         "torch Cholesky": partial(normal, lambda G, b: torch.cholesky_solve(b, torch.linalg.cholesky(G)), torch.eye),
     }
-    if case.batch > 1 and min(case.rows, case.features) >= 128:  # torch's batched LU can hang there
+    if breaks_lu(case.batch, min(case.rows, case.features)):
         del found["torch solve"]
     if not ridge:
         found |= {f"torch {driver}": partial(lstsq, driver) for driver in ("gels", "gelsy", "gelsd")}

@@ -12,7 +12,7 @@ from statsmodels.api import WLS
 import torchlinreg as tlr
 
 from .cases import build, draw
-from .fit import RIGHT, tensor_of
+from .fit import RIGHT, breaks_lu, tensor_of
 from .timing import race
 
 COVS = ["classical"] * 3 + ["HC0", "HC1", "HC2", "HC3", "cluster", "cluster", "HAC", "HAC"]
@@ -113,7 +113,8 @@ def measure(rng, numbers):
         return summary.stderr, summary.pvalues
 
     dtypes = {torch.promote_types(case.dtype, torch.float32), torch.float64}
-    peers = {f"{xp.__name__} {dtype}": partial(by_hand, xp, dtype) for xp in (torch, np) for dtype in dtypes}
+    libraries = [np] if breaks_lu(case.batch, case.features) else [torch, np]
+    peers = {f"{xp.__name__} {dtype}": partial(by_hand, xp, dtype) for xp in libraries for dtype in dtypes}
     peers |= {"statsmodels": statsmodels} if case.batch * case.targets <= MAX_LOOP else {}
     peers = {name: partial(peer, case, X, y, weights, **options) for name, peer in peers.items()}
     with warnings.catch_warnings(action="ignore"):

@@ -3,6 +3,8 @@
 Its values are not used. With H = pinv(R) frozen at the given data, A H H^T H spans the row space of
 any nearby data of the same rank and equals H at the given data. In that basis M the normal
 equations are near the identity, however ill-conditioned or singular A is.
+
+Nothing here uses LU: after `torch.set_num_threads`, MKL's fails or hangs on batches of large matrices.
 """
 
 import torch
@@ -36,14 +38,30 @@ def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, 
     Q = Z @ M.mT
     gram = Q.mT @ (weights * Q) + ridge * (M @ M.mT)
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    coef = (weights * y).mT @ Q @ torch.linalg.inv_ex(gram - gram.detach() + identity).inverse @ M
+    coef = _solve_positive(gram - gram.detach() + identity, Q.mT @ (weights * y)).mT @ M
     if problem.is_wide and problem.has_ridge:  # a ridge frees the rank, and H leaves it out
         rows = weights * (Z @ Z.mT)
         filling = share.mT * rows.detach().diagonal(0, -2, -1).mean(-1)[..., None, None]
         rows = (rows + filling + ridge * identity).where(full_rank, identity)
-        coef = ((torch.linalg.inv_ex(rows).inverse @ (weights * y)).mT @ Z).where(full_rank, coef)
+        coef = (_solve(rows, weights * y, identity).mT @ Z).where(full_rank, coef)
 
     known = solution.level[..., 1].isfinite()
     offset = (y_mean.squeeze(-2) - (x_mean * coef).sum(-1)).where(known, 0.0)
     coef = coef.where(known[..., None], 0.0)
     return coef, offset - (centre * coef).sum(-1), offset
+
+
+def _solve_positive(matrix: Tensor, right: Tensor) -> Tensor:
+    lower = torch.linalg.cholesky_ex(matrix).L
+    half = torch.linalg.solve_triangular(lower, right, upper=False)
+    return torch.linalg.solve_triangular(lower.mT, half, upper=True)
+
+
+def _solve(matrix: Tensor, right: Tensor, identity: Tensor) -> Tensor:
+    """For any regular matrix. Its frozen inverse brings it to the identity, where normal equations lose nothing."""
+    frozen = matrix.detach()
+    scales = frozen.abs().amax(-1, keepdim=True)
+    Q, R = torch.linalg.qr(frozen / scales)
+    inverse = torch.linalg.solve_triangular(R, (Q / scales).mT, upper=True)
+    near = inverse @ (matrix - frozen) + identity
+    return _solve_positive(near.mT @ near, near.mT @ (inverse @ right))
