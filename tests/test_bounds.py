@@ -50,7 +50,7 @@ OTHER_SHAPES = """
     from torchlinreg.kernels.cpu.launch import strips
     stream.FEW_NUMBERS, strips.MIN_STRIP_COST, by_kernel = 0, 0, validation._by_kernel
     shapes = [(1, 5, 1, 1), (3, 37, 3, 2), (9, 131, 10, 1), (1, 50_001, 2, 1),
-              (1, 77, 19, 29), (2, 9, 12, 1), (1, 300, 1, 301)]
+              (1, 77, 19, 29), (2, 9, 12, 1), (1, 300, 1, 301), (37, 61, 3, 2)]
     for at_end, shape, dtype in itertools.product((0, 1), shapes, (torch.float32, torch.float64)):
         batch, rows, features, targets = shape
         X = empty(batch, rows, features, dtype=dtype).uniform_()

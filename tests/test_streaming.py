@@ -11,6 +11,7 @@ from other_shapes import DATA, assert_same_fit, on_each_back_end  # noqa: F401
 from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 
 import torchlinreg as tlr
+from torchlinreg import kernels
 from torchlinreg.solvers import pooling, stream, triangles
 
 
@@ -66,7 +67,7 @@ def test_float32_chunks_need_no_qr(launched, monkeypatch, size, targets):
     X, y, coef, _ = constructed((), 100_000, 5, targets, F32)
     monkeypatch.setattr(triangles, "of_rows", None)
     assert_close(streamed(X, y, size).coef, coef, 1e-6)
-    assert {"pool", "join_stored"} <= launched
+    assert {"pool", "factor_pools", "join_stored"} <= launched
 
 
 @pytest.fixture
@@ -135,6 +136,8 @@ def test_a_pool_that_cholesky_cannot_factor(on, monkeypatch):
         is_pool = (gram.diagonal(0, 1, 2) == 1 + pooling.NOISE).all()
         return factor(-gram if is_pool else gram, **options)
 
+    cpu = kernels.load("cpu")
+    monkeypatch.setattr(cpu, "factor_pools", lambda *given, factor=cpu.factor_pools: factor(*given[:2], -1e-9))
     monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
     X, y = torch.randint(-9, 9, (9000, 6)).float(), randn(9000, dtype=F32)
     X[:, 3:] = X[:, :3]

@@ -90,7 +90,7 @@ class Accumulator:
         if held and names:
             X = pick_columns(X, held.names)
         X, y, weights = to_tensors(X, y, weights)
-        if held and held.stream.pool is not None and (held.names or not names):
+        if held and (pool := held.stream.pool) and (held.names or not names):
             cutoff = held.cutoff
 
             def plan() -> plans.Plan | None:
@@ -99,8 +99,8 @@ class Accumulator:
                 return plan_pooling(problem) if is_plain else None
 
             settings = "stream", held.layout, cutoff, self.intercept, self.nan_policy
-            if (pool := plans.run((X, y, weights, held.stream.pool), settings, plan)) is not None:
-                self._contents = _Contents(*held[:-1], held.stream.with_pool(pool))
+            if (moments := plans.run((X, y, weights, pool.moments), settings, plan)) is not None:
+                self._contents = _Contents(*held[:-1], held.stream.with_pool(moments, pool.backend))
                 return self
         problem, layout = self._checked(X, y, weights)
         double = problem.dtype is torch.float64

@@ -102,6 +102,9 @@ class Backend(Protocol):
     def plan_pooling(self, chunk: Problem, max_cancelled: float) -> Plan | None:
         """`solvers.pooling.add`, as a function of (X, y, weights, pool[, the pair weights])."""
 
+    def factor_pools(self, pool: Tensor, features: int, noise: float) -> Tensor | None:
+        """`solvers.pooling.to_triangle`, packed, if Cholesky succeeds."""
+
     def add_rows(self, chunk: Problem, states: Tensor | None, propagate: bool) -> Tensor | None:
         """The states of `solvers.triangles.of_states` with the chunk's rows added, one by one.
 

@@ -90,8 +90,10 @@ def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -
     return triangles.pack([pooled])[:, 0] if ((spare >= 0) & (spare < math.inf)).all() else None
 
 
-def to_triangle(pool: Tensor, features: int) -> Triangle:
+def to_triangle(pool: Tensor, features: int, backend: Backend) -> Triangle:
     """It has half of float64's digits, which is all that float32 data has."""
+    if (packed := backend.factor_pools(pool, features, NOISE)) is not None:
+        return triangles.unpack(packed, features)
     rows = triangles.unpack(pool, features)
     norms = rows.factor.diagonal(0, 1, 2).clamp(min=0).sqrt()[..., None]
     inverse = norms.reciprocal().nan_to_num(posinf=0.0)

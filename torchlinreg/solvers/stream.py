@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import kernels
 from ..faults import raise_first_fault
-from ..kernels import routing
+from ..kernels import Backend, routing
 from ..pages import on_huge_pages
 from ..plans import Plan
 from ..problem import CHUNK, Problem
@@ -38,6 +38,14 @@ MAX_WAITING = 64
 MAX_RUNNING = 256
 
 
+class Pool(NamedTuple):
+    """See `pooling`."""
+
+    moments: Tensor
+    backend: Backend
+    chunks: int
+
+
 class Running(NamedTuple):
     """Triangles that grow row by row."""
 
@@ -52,8 +60,7 @@ class Stream(NamedTuple):
     features: int
     apart: bool  # whether each target is a problem of its own, because they omit different rows
     levels: tuple[tuple[Triangle, ...], ...] = ()
-    pool: Tensor | None = None
-    pooled: int = 0
+    pool: Pool | None = None
     waiting: tuple[Problem, ...] = ()  # checked copies of chunks of one form
     waiting_rows: int = 0
     running: Running | None = None
@@ -73,11 +80,11 @@ class Stream(NamedTuple):
         )
         return stream if _is_small(chunk, rows, FULL) else stream._flushed()
 
-    def with_pool(self, pool: Tensor) -> "Stream":
-        """`pool` is this stream's with one more chunk."""
-        if self.pooled + 1 < MAX_POOLED:
-            return Stream(*self[:3], pool, self.pooled + 1, *self[5:])
-        return self._replace(pool=None, pooled=0).with_triangle(pooling.to_triangle(pool, self.features))
+    def with_pool(self, moments: Tensor, backend: Backend) -> "Stream":
+        """`moments` are those of this stream's pool with one more chunk."""
+        if (chunks := self.pool.chunks + 1 if self.pool else 1) < MAX_POOLED:
+            return Stream(*self[:3], Pool(moments, backend, chunks), *self[4:])
+        return self._replace(pool=None).with_triangle(pooling.to_triangle(moments, self.features, backend))
 
     def with_triangle(self, rows: Triangle) -> "Stream":
         levels = [*self.levels, ()]
@@ -90,11 +97,11 @@ class Stream(NamedTuple):
 
     def all_rows(self) -> Problem | None:
         """The rows themselves, as long as they all still wait."""
-        return None if self.levels or self.pooled or self.running else _joined(self.waiting)
+        return None if self.levels or self.pool or self.running else _joined(self.waiting)
 
     def parts(self) -> list[Triangle]:
         stream = self._flushed()
-        pooled = [] if stream.pool is None else [pooling.to_triangle(stream.pool, self.features)]
+        pooled = [pooling.to_triangle(stream.pool.moments, self.features, stream.pool.backend)] if stream.pool else []
         running = [triangles.of_states(*stream.running[:2], self.features)] if stream.running else []
         return pooled + running + [rows for level in stream.levels for rows in level]
 
@@ -113,8 +120,8 @@ class Stream(NamedTuple):
             if earlier + problem.rows < MAX_RUNNING:
                 return self._replace(running=Running(states, problem.count, earlier + problem.rows))
             return self._replace(running=None).with_triangle(triangles.of_states(states, problem.count, self.features))
-        if (pool := pooling.add(problem, self.pool, backend)) is not None:
-            return self.with_pool(pool)
+        if (moments := pooling.add(problem, self.pool.moments if self.pool else None, backend)) is not None:
+            return self.with_pool(moments, backend)
         rows = triangles.shortest(problem)
         if not math.isfinite(rows.factor.sum() + rows.drift.sum() + rows.weight.sum()):
             spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()

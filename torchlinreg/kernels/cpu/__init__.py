@@ -10,15 +10,16 @@ from .launch.orthogonal import fused_orthogonal, least_norm, triangle
 from .launch.pairs import plan_pairs
 from .launch.projection import project
 from .launch.statistics import fused_logistic, fused_summary, plan_loss, pocket_steps
-from .launch.streams import add_rows, fused_triangles, plan_pooling
+from .launch.streams import add_rows, factor_pools, fused_triangles, plan_pooling
 from .launch.strips import held_out_errors, multiply_targets
 from .launch.tall import moments, residual_products
 from .launch.windows import fused_windows
 
 __all__ = [
-    "add_rows", "fused_cholesky", "fused_dual", "fused_evaluate", "fused_gradients", "fused_inverse", "fused_logistic",
-    "fused_orthogonal", "fused_summary", "fused_triangles", "fused_validation", "fused_windows", "held_out_errors",
-    "least_norm", "moments", "multiply_targets", "pad_groups", "plan_evaluation", "plan_fit", "plan_loss", "plan_pairs",
-    "plan_pooling", "pocket_steps", "project", "residual_products", "row_gradients", "sort_rows", "triangle",
+    "add_rows", "factor_pools", "fused_cholesky", "fused_dual", "fused_evaluate", "fused_gradients", "fused_inverse",
+    "fused_logistic", "fused_orthogonal", "fused_summary", "fused_triangles", "fused_validation", "fused_windows",
+    "held_out_errors", "least_norm", "moments", "multiply_targets", "pad_groups", "plan_evaluation", "plan_fit",
+    "plan_loss", "plan_pairs", "plan_pooling", "pocket_steps", "project", "residual_products", "row_gradients",
+    "sort_rows", "triangle",
 ]  # fmt: skip
 globals().update({name: never_compiled(globals()[name]) for name in __all__})

@@ -75,7 +75,8 @@ class Launch:
             work = _own.work if self.work_doubles < KEPT_WORK else new_doubles(self.work_doubles)
             self.kernel(_RESULT_ADDRESS, 0, ctypes.addressof(job), work.data_ptr(), 0, 1)
             return
-        work = new_doubles(self.team * self.work_doubles)
+        size = self.team * self.work_doubles
+        work = _own.work if size < KEPT_WORK else new_doubles(size)
         shared = self.address, ctypes.addressof(job), work.data_ptr(), 8 * self.work_doubles
         for start in range(0, self.tasks, self.step):
             schedule = ScheduleRecord(start, 0, min(start + self.step, self.tasks), *shared)

@@ -12,7 +12,7 @@ from ....solution import Solution
 from ....tolerances import fit_slack
 from ... import routing
 from ..job import layout
-from ..schedule import new_doubles, run_groups
+from ..schedule import new_doubles, run, run_groups, task_size
 from ..simd import LANES
 from .describe import describe
 from .orthogonal import reducing, small_layout
@@ -46,6 +46,18 @@ def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
 def _prepare_pooling(chunk: Problem) -> Prepared:
     dense, phases = taking_moments(chunk)
     return dense.prepared([*phases, ("pooling.pool", 1, 0)])
+
+
+def factor_pools(pool: Tensor, features: int, noise: float) -> Tensor | None:
+    (count, size), width = pool.shape, (pool.shape[1] - 3) // (features + 2)
+    if features > routing.NARROW:
+        return None
+    from ..pools import PoolsRecord
+
+    out, cost = pool.clone(), features * (features + 4) * (vectors(width) + 4)
+    job = PoolsRecord(0, count, task_size(count, cost), features, width, size, out.data_ptr(), noise)
+    run("pools.factor_pools", job, -(-count // job.task_size), cost * job.task_size, 0)
+    return None if job.failed else out
 
 
 def fused_triangles(stack: Problem) -> Solution | None:
