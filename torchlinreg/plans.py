@@ -20,16 +20,21 @@ Plan = Callable[..., Any]
 _plans: dict[Hashable, Plan | None] = {}
 
 
-def run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None]) -> Any:
+def run(
+    tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None], *more: Any
+) -> Any:
     """What the plan returns for these tensors, or None if the call needs the general route.
 
     `settings` can be hashed. `make` is called for each new form; it checks the call, and raises if it is bad.
+    `more` goes to the plan as well, but is no part of the form.
     """
-    return None if is_traced() or is_forward_mode() else _run(tensors, settings, make)
+    return None if is_traced() or is_forward_mode() else _run(tensors, settings, make, more)
 
 
 @never_compiled
-def _run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None]) -> Any:
+def _run(
+    tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None], more: Any
+) -> Any:
     form: list[Any] = [settings, threads.available()]
     for t in tensors:
         if t is None:
@@ -44,7 +49,7 @@ def _run(tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Ca
         else:
             return None
     plan = remember(tuple(form), make)
-    return plan and plan(*tensors)
+    return plan and plan(*tensors, *more)
 
 
 def remember(form: Hashable, make: Callable[[], Any]) -> Any:

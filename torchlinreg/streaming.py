@@ -14,7 +14,7 @@ from .memory import check_room
 from .model import LinearModel
 from .problem import Omit, Problem
 from .solvers import ladder, triangles
-from .solvers.stream import Stream, plan_pooling, solve_parts
+from .solvers.stream import Stream, plan_pooling, solve_stream
 from .summaries import Triangle
 from .transforms import never_compiled
 
@@ -98,8 +98,8 @@ class Accumulator:
                 is_plain = problem.cutoff <= cutoff and not (problem.omit and problem.targets > 1)
                 return plan_pooling(problem) if is_plain else None
 
-            settings = "stream", held.layout, cutoff, self.intercept, self.nan_policy
-            if (moments := plans.run((X, y, weights, pool.moments), settings, plan)) is not None:
+            settings = "stream", held.layout, held.device, held.stream.apart, cutoff, self.intercept, self.nan_policy
+            if (moments := plans.run((X, y, weights), settings, plan, pool.moments)) is not None:
                 self._contents = _Contents(*held[:-1], held.stream.with_pool(moments, pool.backend))
                 return self
         problem, layout = self._checked(X, y, weights)
@@ -189,11 +189,7 @@ class Accumulator:
         policy = self.nan_policy if rows else "propagate"
         problem, many_targets = to_problem(X, y, weights, ridge, self.intercept, policy, held.cutoff)
         derivatives.refuse(problem, "Accumulator.fit")
-        solution = (
-            ladder.solve(problem, "auto", policy)
-            if rows
-            else solve_parts(problem, held.stream.parts(), batch, held.stream.apart)
-        )
+        solution = ladder.solve(problem, "auto", policy) if rows else solve_stream(problem, held.stream, batch)
         return LinearModel(solution, many_targets, held.names)
 
     def state_dict(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from ..summaries import Triangle
 from . import orthogonal, pooling, triangles
 
 # At most this many chunks are pooled, and this many triangles wait at each level of the tree.
-MAX_POOLED, MAX_FAN = 32, 16
+MAX_POOLED, MAX_FAN = 64, 16
 # A chunk waits if it has few numbers, or few rows for each feature. Waiting ends at FULL times either.
 FEW_NUMBERS, FEW_ROWS, FULL = 2**13, 2, 4
 # What a problem costs beside its rows, counted as so many more features.
@@ -105,6 +105,14 @@ class Stream(NamedTuple):
         running = [triangles.of_states(*stream.running[:2], self.features)] if stream.running else []
         return pooled + running + [rows for level in stream.levels for rows in level]
 
+    def packed(self) -> Tensor | None:
+        """`triangles.pack` of the parts, unless one is short. No rows may be waiting."""
+        pool = None if self.levels or self.running else self.pool
+        if pool and (packed := pool.backend.factor_pools(pool.moments, self.features, pooling.NOISE)) is not None:
+            return packed[:, None]
+        parts = self.parts()
+        return triangles.pack(parts) if all(part.factor.shape[1] == self.features for part in parts) else None
+
     def total(self) -> Triangle:
         return triangles.merged(self.parts(), self.features)
 
@@ -129,18 +137,19 @@ class Stream(NamedTuple):
         return self.with_triangle(rows)
 
 
-def solve_parts(problem: Problem, parts: list[Triangle], batch: tuple[int, ...], apart: bool) -> Solution:
+def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...]) -> Solution:
     """Solve a stream's triangles. `problem` gives all but the data, and its ridge may widen their `batch`."""
     features, targets, backend = problem.features, problem.targets, kernels.backend_for(problem)
+    stream, apart = stream._flushed(), stream.apart
     split = not apart and problem.has_own_ridges
     if apart or split:
         problem, batch = problem.target_by_target(), (*batch, targets)
     solution = None
-    if not (split or problem.on_gpu) and all(part.factor.shape[1] == features for part in parts):
-        packed = triangles.pack(parts)
-        solution = backend.fused_triangles(replace(problem, X=packed.view(*batch, *packed.shape[1:]), rows=len(parts)))
+    if not (split or problem.on_gpu) and (packed := stream.packed()) is not None:
+        parts, size = packed.shape[1:]
+        solution = backend.fused_triangles(replace(problem, X=packed.view(*batch, parts, size), rows=parts))
     if solution is None:
-        rows = triangles.merged(parts, features)
+        rows = stream.total()
         own = torch.arange(math.prod(batch), device=problem.device).view(*batch, 1, 1)
 
         def solve(part: Problem) -> Solution:

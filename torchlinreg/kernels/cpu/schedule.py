@@ -28,13 +28,17 @@ _RESULT = ctypes.c_int64()
 _RESULT_ADDRESS = ctypes.addressof(_RESULT)
 # The work spaces of all threads together, in doubles (96 MB), unless one alone needs more.
 MAX_WORK = 6 * CHUNK
-# Each calling thread keeps a work space of 128 KB, as making one takes as long as a small kernel runs.
+# Each calling thread keeps a work space and a state of 128 KB, as making one takes as long as a small kernel runs.
 KEPT_WORK = 2**14
 
 
 class _Own(threading.local):
     @cached_property
     def work(self) -> torch.Tensor:
+        return new_doubles(KEPT_WORK)
+
+    @cached_property
+    def state(self) -> torch.Tensor:
         return new_doubles(KEPT_WORK)
 
 
@@ -69,6 +73,10 @@ class Launch:
             affordable = min(int(tasks * cost_each / routing.THREAD_COST), MAX_WORK // max(work_doubles, 1))
             self.team = max(1, min(team or threads.available(), tasks, affordable))
             self.step = self.team * max(2, int(routing.SLICE_COST / cost_each))
+
+    def state(self, size: int) -> torch.Tensor:
+        """Room for what the tasks share. Between two slices a signal handler might use the kept one."""
+        return _own.state if size < KEPT_WORK and (self.tasks == 1 or self.tasks <= self.step) else new_doubles(size)
 
     def __call__(self, job: ctypes.Structure) -> None:
         if self.tasks == 1:

@@ -14,7 +14,7 @@ from ....devices import CPU
 from ....problem import Problem
 from ....solution import Solution
 from ..job import JobRecord
-from ..schedule import Launch, new_doubles
+from ..schedule import Launch
 from .describe import direct_output, point_at
 
 
@@ -71,7 +71,7 @@ class Prepared:
 
     def start(self, record: Any) -> None:
         if self.shared:
-            state = new_doubles(self.shared)
+            state = self.launch.state(self.shared)
             record.shared = state.data_ptr()
         self.launch(record)
 

@@ -23,20 +23,18 @@ from .tall import taking_moments
 
 def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
     prepared, count, width = _prepare_pooling(chunk), chunk.count, chunk.features + chunk.targets
-    moments = count * ((1 + width) * (chunk.features + 2) + chunk.targets)
+    moments, shared = count * ((1 + width) * (chunk.features + 2) + chunk.targets), prepared.shared
+    size = shared + moments + 2 * count * width
 
     def pool(X: Tensor, y: Tensor, weights: Tensor | None, old: Tensor, pairs: Tensor | None = None) -> Tensor | None:
-        (record, job), work, new = (
-            prepared.copy(),
-            new_doubles(moments + 2 * count * width),
-            on_huge_pages(torch.empty_like(old)),
-        )
+        (record, job), work, new = prepared.copy(), prepared.launch.state(size), on_huge_pages(torch.empty_like(old))
         job.x.address, job.y.address, job.accuracy = X.data_ptr(), y.data_ptr(), max_cancelled
         if weights is not None:
             job.weights.address, job.out_counts = weights.data_ptr(), 0 if pairs is None else pairs.data_ptr()
-        job.out_coef = address = work.data_ptr()
+        start = work.data_ptr()
+        record.shared, job.out_coef = start if shared else 0, (address := start + 8 * shared)
         job.out_intercept, job.out_centre, job.out_level = address + 8 * moments, old.data_ptr(), new.data_ptr()
-        prepared.start(record)
+        prepared.launch(record)
         return None if job.unsettled else new
 
     return pool
