@@ -60,7 +60,10 @@ def pocket(xp, case, X, y, weights):
     lines = (A * (2 * tensor_of(y).to(A.dtype) - 1)[..., None]).reshape(case.batch, case.rows, -1)
     weights = torch.ones(case.batch, case.rows, dtype=A.dtype) if weights is None else weights.reshape(case.batch, -1)
     lines, weights, problems = xp.asarray(lines), xp.asarray(weights), xp.arange(case.batch)
-    plane = xp.linalg.pinv(lines.mT @ lines) @ lines.sum(1)[..., None]
+    if case.rows <= case.features:
+        plane = lines.mT @ xp.linalg.pinv(lines @ lines.mT, hermitian=True).sum(2)[..., None]
+    else:
+        plane = xp.linalg.pinv(lines.mT @ lines, hermitian=True) @ lines.sum(1)[..., None]
     best, least = plane, weights.sum(1)
     for _ in range(POCKET_STEPS + 1):
         wrong = ((lines @ plane)[..., 0] <= 0) * weights
