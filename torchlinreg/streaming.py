@@ -98,7 +98,7 @@ class Accumulator:
                 is_plain = problem.cutoff <= cutoff and not (problem.omit and problem.targets > 1)
                 return plan_pooling(problem) if is_plain else None
 
-            settings = "stream", held.layout, held.device, held.stream.apart, cutoff, self.intercept, self.nan_policy
+            settings = "stream", held.layout, held.device, cutoff, self.intercept, self.nan_policy
             if (moments := plans.run((X, y, weights), settings, plan, pool.moments)) is not None:
                 self._contents = _Contents(*held[:-1], held.stream.with_pool(moments, pool.backend))
                 return self

@@ -110,8 +110,8 @@ class Stream(NamedTuple):
         pool = None if self.levels or self.running else self.pool
         if pool and (packed := pool.backend.factor_pools(pool.moments, self.features, pooling.NOISE)) is not None:
             return packed[:, None]
-        parts = self.parts()
-        return triangles.pack(parts) if all(part.factor.shape[1] == self.features for part in parts) else None
+        short = any(rows.factor.shape[1] != self.features for level in self.levels for rows in level)
+        return None if short else triangles.pack(self.parts())
 
     def total(self) -> Triangle:
         return triangles.merged(self.parts(), self.features)

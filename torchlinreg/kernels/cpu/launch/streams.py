@@ -11,7 +11,6 @@ from ....problem import Problem
 from ....solution import Solution
 from ....tolerances import fit_slack
 from ... import routing
-from ..job import layout
 from ..schedule import new_doubles, run, run_groups, task_size
 from ..simd import LANES
 from .describe import describe
@@ -19,6 +18,7 @@ from .orthogonal import reducing, small_layout
 from .prepared import Prepared, remembered
 from .sizes import vectors
 from .tall import taking_moments
+from .windows import state_layout
 
 
 def plan_pooling(chunk: Problem, max_cancelled: float) -> Plan:
@@ -76,13 +76,10 @@ def _prepare_stored(stack: Problem) -> Prepared:
 def add_rows(chunk: Problem, states: Tensor | None, propagate: bool) -> Tensor | None:
     if not routing.is_updated(chunk):
         return None
-    from ..states import TOTALS
     from ..updates import UpdateRecord
 
-    features, width, at = chunk.features, chunk.features + chunk.targets, layout(chunk.features, chunk.targets, 16)
-    size = (features + 3) * width + TOTALS
+    at, size, row_cost = state_layout(chunk)
     new, described = new_doubles(-(-chunk.count // LANES), size, LANES), describe(chunk, at)
     record = UpdateRecord(described, 0 if states is None else states.data_ptr(), new.data_ptr(), size, propagate)
-    cost = 4 * chunk.rows * (features + 8) * (width + 16) + 8 * size
-    run_groups("updates.add_rows", record, record.job, cost, at.size + 2 * size)
+    run_groups("updates.add_rows", record, record.job, chunk.rows * row_cost + 8 * size, at.size + 2 * size)
     return None if record.job.unsettled else new

@@ -8,7 +8,7 @@ from ....devices import CPU
 from ....problem import Problem, spans
 from ....solution import Solution
 from ....tolerances import fit_slack
-from ..job import layout
+from ..job import LayoutRecord, layout
 from ..schedule import address_of_stage, new_doubles, run_groups
 from ..simd import LANES
 from .describe import describe, direct_output
@@ -37,24 +37,31 @@ def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) ->
     return settled
 
 
+def state_layout(problem: Problem) -> tuple[LayoutRecord, int, int]:
+    """For the stages of `states`: the work space, the vectors of one state, and the cost of adding a row to it."""
+    from ..states import TOTALS
+
+    features, width = problem.features, problem.features + problem.targets
+    at = layout(features, problem.targets, TILE_ROWS)
+    return at, (features + 3) * width + TOTALS, 4 * (features + 8) * (width + 16)
+
+
 def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets: int) -> bool:
     features, targets, count = series.features, series.targets, series.count
     width = features + targets
-    from ..states import TOTALS
     from ..windows import STATES, WindowRecord
 
     blocks = plan_blocks(series, window, -(-count * series.rows // (LANES * threads.available())))
-    record, at = WindowRecord(), layout(features, targets, TILE_ROWS)
+    record, (at, size, row_cost) = WindowRecord(), state_layout(series)
     answers, described = record.answers, describe(series, at)
     answers.job, answers.min_rows, answers.results = described, max(1, min(min_rows, series.rows + 1)), at.size
     job, results = answers.job, targets * (features + 5) + features
     direct_output(job, out)
     answers.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results)) if targets == all_targets else 1
     answers.all_targets = all_targets
-    record.own, record.size = at.size + answers.depth * results, (features + 3) * width + TOTALS
+    record.own, record.size = at.size + answers.depth * results, size
     record.length, record.head, record.core = blocks.length, blocks.head, blocks.core
     answers.spare = record.own + STATES + (3 + blocks.length * bool(blocks.head)) * record.size
-    row_cost = 4 * (features + 8) * (width + 16)
     join_cost = row_cost * (features + 4) // 8
 
     def launch(name: str, each: int, cost: int, vectors: int) -> None:
