@@ -17,8 +17,8 @@ def raise_first_fault(problem: Problem, suspects: Tensor, nan_policy: str, certa
         return
     index = suspects.any(-1).flatten().nonzero()[:, 0]
     width = problem.features + problem.targets
-    for some in spans(len(index), problem.rows * width):
-        for rows in spans(problem.rows, width):
+    for some in spans(len(index), problem.rows * width, problem.work_space):
+        for rows in spans(problem.rows, width, problem.work_space):
             _check_rows(problem.select(index[some]).row_range(rows), index[some], rows.start, nan_policy)
     if certain and nan_policy != "propagate":
         raise ValueError(

@@ -179,7 +179,7 @@ class GroupModel(LinearModel):
         """In torch, each row is a problem of its own, with a copy of its group's planes."""
         planes, results = self._flat_planes(), []
         numbers_each = 0 if prediction.is_recorded(problem, planes) else 4 * sum(t.shape[1:].numel() for t in planes)
-        for rows in list(spans(problem.rows, numbers_each)) or [slice(0)]:
+        for rows in list(spans(problem.rows, numbers_each, problem.work_space)) or [slice(0)]:
             X, y = problem.X[rows, None], problem.y[rows, None]
             own = Planes(*(t.index_select(0, fits[rows]) for t in planes))
             results.append(prediction.evaluate(replace(problem, X=X, y=y, batch=(len(X),), rows=1), own)[:, 0])

@@ -15,7 +15,7 @@ from . import kernels
 from .arguments import broadcast_batches, with_batch_dims
 from .memory import check_room
 from .pages import on_huge_pages
-from .problem import CHUNK, Omit, Problem, spans
+from .problem import Omit, Problem, spans
 from .solution import Planes
 from .transforms import in_memory, is_batched, is_forward_mode, is_traced, needs_derivative
 
@@ -89,12 +89,12 @@ def compute(problem: Problem, planes: Planes) -> Tensor:
     targets, centres = planes.coef.shape[-2], planes.centre.shape[-2]
     sharing = max(problem.count, 1) if problem.X.shape[:-2].numel() == centres == 1 else 1
     width = 3 * targets + problem.features * centres // sharing
-    if problem.index is None and problem.count * problem.rows * width <= CHUNK:
+    if problem.index is None and problem.count * problem.rows * width <= problem.work_space:
         return _from_centre(*(t.double() for t in (problem.X, problem.y, *planes))).to(problem.dtype)
     out = on_huge_pages(torch.empty(problem.count, problem.rows, targets, dtype=problem.dtype, device=problem.device))
     for place, part in problem.chunks(problem.rows * width):
         own = [part.take(t) for t in planes]
-        for rows in spans(part.rows, width):
+        for rows in spans(part.rows, width, problem.work_space):
             data = part.row_range(rows)
             out[place, rows] = _from_centre(part.take(data.X), part.take(data.y), *own)
     return out.reshape(*problem.shape, problem.rows, targets)

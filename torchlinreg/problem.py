@@ -75,7 +75,7 @@ class Problem:
 
     @property
     def work_space(self) -> int:
-        return CHUNK * GPU_CHUNKS if self.on_gpu else CHUNK
+        return work_space_of(self.device)
 
     def select(self, positions: range | Tensor) -> "Problem":
         """Some of the problems meant, by their position among those."""
@@ -217,9 +217,14 @@ class Problem:
         return replace(self, X=X, y=view(self.y), weights=weights, rows=X.shape[-2])
 
 
-def spans(length: int, numbers_each: int, work_space: int | None = None) -> Iterator[slice]:
+def work_space_of(device: torch.device) -> int:
+    """How many float64 numbers one piece of work may load there."""
+    return CHUNK * GPU_CHUNKS if devices.is_gpu(device) else CHUNK
+
+
+def spans(length: int, numbers_each: int, work_space: int) -> Iterator[slice]:
     """Cut `length` items into runs that fit into the work space, with at least one item each."""
-    step = max(1, (work_space or CHUNK) // max(1, numbers_each))
+    step = max(1, work_space // max(1, numbers_each))
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 

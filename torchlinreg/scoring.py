@@ -10,7 +10,7 @@ from torch import Tensor
 from . import kernels, prediction
 from .faults import raise_first_fault
 from .prediction import evaluate, is_recorded
-from .problem import CHUNK, Problem, spans
+from .problem import Problem, spans
 from .solution import Planes
 from .transforms import in_memory, is_traced, needs_derivative
 
@@ -70,10 +70,11 @@ class _MeanSquare(torch.autograd.Function):
 def _in_torch(problem: Problem, planes: Planes, r2: bool, recorded: bool) -> Tensor:
     """Large inputs go in blocks, unless autograd is recording and would keep them all anyway."""
     width = 4 * problem.targets + (problem.features if problem.omit else 0)
-    if recorded or problem.count * problem.rows * width <= CHUNK:
+    if recorded or problem.count * problem.rows * width <= problem.work_space:
         return _combine([_sums(problem, planes, r2, recorded)], r2)
+    runs = list(spans(problem.rows, width, problem.work_space))
     parts = [
-        _combine([_sums(part.row_range(rows), planes, r2, False) for rows in spans(part.rows, width)], r2)
+        _combine([_sums(part.row_range(rows), planes, r2, False) for rows in runs], r2)
         for _, part in problem.chunks(problem.rows * width)
     ]
     return torch.cat(parts).reshape(*problem.batch, problem.targets)

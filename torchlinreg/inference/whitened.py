@@ -97,7 +97,7 @@ def _read_rows(
     for place, some, part in _pieces(problem, size):
         own, fitted = Whitening(*map(part.take, design)), part.take(planes[..., some, :])
         sandwich = estimator(filling[place, some]) if estimator else None
-        for run in spans(part.rows, part.count * _row_width(part, size)):
+        for run in spans(part.rows, part.count * _row_width(part, size), part.work_space):
             rows = _whitened_rows(part.row_range(run), run, own, fitted, sandwich is not None)
             errors[place, some] += rows.residuals.square().sum(-1)
             if sandwich:
@@ -111,7 +111,8 @@ def _read_rows(
 
 def _pieces(problem: Problem, size: int) -> Iterator[tuple[slice, slice, Problem]]:
     """Runs of problems and of targets, so that a long run of rows still fits into the work space."""
-    for some in spans(problem.targets, routing.cache_factor(problem) * min(problem.rows, LONG_RUN) * (size + 2)):
+    numbers_each = routing.cache_factor(problem) * min(problem.rows, LONG_RUN) * (size + 2)
+    for some in spans(problem.targets, numbers_each, problem.work_space):
         group = problem.with_targets(problem.y[..., some])
         for place, part in group.chunks((group.rows + size) * _row_width(group, size)):
             yield place, some, part

@@ -95,13 +95,14 @@ def is_projected(problem: Problem, solver: str, careful: bool = False) -> bool:
         else:
             many_targets &= features <= max(MAX_PROJECTED_FEATURES, targets // PROJECTED_RATIO)
             many_targets &= targets * (rows + 40) > MIN_PROJECTED
-    return solver != "cholesky" and rows * features <= CHUNK and many_targets and problem.count * 32 <= targets
+    fits = rows * features <= problem.work_space
+    return solver != "cholesky" and fits and many_targets and problem.count * 32 <= targets
 
 
 def route_of_ridges(problem: Problem, distinct: int, may_decompose: bool) -> str:
     """For a ridge to each target: take the targets "apart", in "groups" of one ridge, or all by one "spectrum"."""
     rows, features, targets, side = problem.rows, problem.features, problem.targets, min(problem.rows, problem.features)
-    may_group = 4 * distinct <= targets and 4 * problem.y[..., 0].numel() <= CHUNK
+    may_group = 4 * distinct <= targets and 4 * problem.y[..., 0].numel() <= problem.work_space
     if problem.on_gpu:
         return "groups" if may_group else "apart"
     gram, products = rows * features * side // 12, targets * rows * (5 + features // 7)

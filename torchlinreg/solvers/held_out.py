@@ -63,7 +63,7 @@ class Table:
 
     def centred_columns(self) -> Iterator[tuple[Triangle, Tensor]]:
         """`portable.centred_rows` of a wide design, in runs of its columns."""
-        for run in spans(self.design.features, min(self.design.rows, MAX_WIDTH)):
+        for run in spans(self.design.features, min(self.design.rows, MAX_WIDTH), self.design.work_space):
             yield portable.centred_rows(replace(self.design, X=self.design.X[..., run], features=run.stop - run.start))
 
     def rotate(self) -> None:
@@ -78,7 +78,7 @@ class Table:
     def pieces(self, rows: Rows) -> list[Rows]:
         """`rows` in runs that fit into the work space."""
         features, length = self.design.features, rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-        runs = spans(length, self.design.count * (min(features, MAX_WIDTH) + len(self.ridges)))
+        runs = spans(length, self.design.count * (min(features, MAX_WIDTH) + len(self.ridges)), self.design.work_space)
         if isinstance(rows, slice):
             return [slice(rows.start + run.start, rows.start + run.stop) for run in runs]
         return [rows[run] for run in runs]
@@ -90,7 +90,7 @@ class Table:
 
     def targets(self, rows: Rows, part: Problem) -> Iterator[tuple[slice, Tensor]]:
         """Runs of targets above the base, with absent rows zeroed. Each run overwrites the last."""
-        runs, lines = list(spans(self.y.shape[2], part.count * part.rows)), part.count * part.rows
+        runs, lines = list(spans(self.y.shape[2], part.count * part.rows, part.work_space)), part.count * part.rows
         space = self.base.new_empty(lines * runs[0].stop)
         for run in runs:
             y = space[: lines * (run.stop - run.start)].view(part.count, part.rows, -1)

@@ -15,7 +15,7 @@ from torch.linalg import vecdot
 
 from ..kernels import Backend
 from ..plans import Plan
-from ..problem import CHUNK, Problem, spans
+from ..problem import Problem, spans
 from ..summaries import Triangle, merge
 from ..tolerances import EPS64, RANGE
 from . import triangles
@@ -51,7 +51,7 @@ def plan(chunk: Problem, backend: Backend) -> Plan | None:
 
 def _suits(chunk: Problem) -> bool:
     features, count = chunk.features, chunk.count
-    fits = count == 1 or 0 < count * features * (features + chunk.targets) <= CHUNK
+    fits = count == 1 or 0 < count * features * (features + chunk.targets) <= chunk.work_space
     fits &= not (chunk.omit and _has_real_weights(chunk))  # their pair weight would depend on the data
     return chunk.dtype is torch.float32 and 0 < 2 * features <= chunk.rows and fits
 
@@ -62,7 +62,7 @@ def _has_real_weights(chunk: Problem) -> bool:
 
 def _with_pairs(chunk: Problem, step: Plan) -> Plan:
     """`step`, which gets the pair weights (b,) as well unless they follow from the number of rows."""
-    batch, runs = chunk.batch, list(spans(chunk.rows, chunk.count))
+    batch, runs = chunk.batch, list(spans(chunk.rows, chunk.count, chunk.work_space))
 
     def weighted(X: Tensor, y: Tensor, weights: Tensor, pool: Tensor) -> Any:
         parts = (t.double() for t in (weights.split(runs[0].stop, -1) if len(runs) > 1 else [weights]))

@@ -12,7 +12,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..problem import CHUNK, Omit, Problem, spans
+from ..problem import Omit, Problem, spans
 from ..solution import Solution
 
 Solve = Callable[[Problem], tuple[Solution, bool]]
@@ -54,11 +54,12 @@ def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution
         ))  # fmt: skip
 
     dims = [(y.shape[axis], y.stride(axis)) for axis in (*shared, -1) if y.shape[axis] > 1]
-    if y.numel() <= 2 * CHUNK or all(outer == size * step for (_, outer), (size, step) in pairwise(dims)):
+    lined_up = all(outer == size * step for (_, outer), (size, step) in pairwise(dims))
+    if y.numel() <= 2 * problem.work_space or lined_up:
         return solve(y)
     # The targets cannot be lined up without a copy, so copy a few at a time.
     axis, solution = max(shared, key=batch.__getitem__), Solution.empty(problem)
-    for run in spans(batch[axis], y.numel() // batch[axis] // 2):
+    for run in spans(batch[axis], y.numel() // batch[axis] // 2, problem.work_space):
         place = (*[slice(None)] * axis, run)
         part = replace(problem, y=y[place], batch=tuple(y[place].shape[:-2]))
         solution.put(place, together(part)[0])
@@ -91,6 +92,6 @@ def by_gaps(problem: Problem, together: Solve, alone: Solve) -> Solution:
         return solution
     single = Solution(*(part.contiguous() for part in solution.targets_apart())).flat()
     pending = gaps.flatten().nonzero()[:, 0]
-    for some in spans(len(pending), 2 * problem.features + 5):
+    for some in spans(len(pending), 2 * problem.features + 5, problem.work_space):
         single.put(pending[some], alone(apart.select(pending[some]))[0])
     return single.reshaped(*apart.batch).targets_rejoined()

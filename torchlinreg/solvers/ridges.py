@@ -21,10 +21,10 @@ def solve(problem: Problem, together: Solve, alone: Solve, may_decompose: bool) 
         return alone(problem.target_by_target())[0].targets_rejoined()
     if route == "spectrum":
         rest = partial(solve, together=together, alone=alone, may_decompose=False)
-        runs = spans(problem.targets, problem.features + 5)
+        runs = spans(problem.targets, problem.features + 5, problem.work_space)
         return by_targets(problem, runs, lambda part: (complete(_by_spectrum(part), part, rest), False))
     members = labels.argsort(stable=True).split(labels.bincount().tolist())
-    groups = (same[run] for same in members for run in spans(len(same), problem.y[..., 0].numel()))
+    groups = (same[run] for same in members for run in spans(len(same), problem.y[..., 0].numel(), problem.work_space))
     return by_targets(problem, groups, lambda part: together(replace(part, ridge=_ridge(part)[..., :1])))
 
 
@@ -33,7 +33,7 @@ def complete(solution: Solution, problem: Problem, solve: Callable[[Problem], So
     pending = (solution.rank == UNSETTLED).flatten().nonzero()[:, 0]
     if 2 * len(pending) > problem.targets:
         return solve(problem)
-    for some in spans(len(pending), problem.rows):
+    for some in spans(len(pending), problem.rows, problem.work_space):
         solution.put_targets(pending[some], solve(problem.some_targets(pending[some])))
     return solution
 

@@ -18,7 +18,7 @@ from ..faults import raise_first_fault
 from ..kernels import Backend, routing
 from ..pages import on_huge_pages
 from ..plans import Plan
-from ..problem import CHUNK, Problem
+from ..problem import Problem, work_space_of
 from ..screening import check_values
 from ..solution import Solution, solve_in_chunks
 from ..summaries import Triangle
@@ -90,7 +90,7 @@ class Stream(NamedTuple):
         levels = [*self.levels, ()]
         for height, level in enumerate(levels):
             levels[height] = level = (*level, rows)
-            if len(level) < max(2, min(MAX_FAN, CHUNK // max(1, rows.factor.numel()))):
+            if len(level) < max(2, min(MAX_FAN, work_space_of(rows.factor.device) // max(1, rows.factor.numel()))):
                 break
             levels[height], rows = (), triangles.merged(level, self.features)
         return self._replace(levels=tuple(levels if levels[-1] else levels[:-1]))
@@ -169,8 +169,8 @@ def plan_pooling(chunk: Problem) -> Plan | None:
 
 
 def _is_small(chunk: Problem, rows: int, times: int) -> bool:
-    numbers = chunk.count * rows * (chunk.features + chunk.targets)
-    return numbers < min(times * FEW_NUMBERS, CHUNK) or (_has_few_rows(chunk, rows, times) and numbers < times * CHUNK)
+    numbers, space = chunk.count * rows * (chunk.features + chunk.targets), chunk.work_space
+    return numbers < min(times * FEW_NUMBERS, space) or (_has_few_rows(chunk, rows, times) and numbers < times * space)
 
 
 def _has_few_rows(chunk: Problem, rows: int, times: int) -> bool:

@@ -11,7 +11,6 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from ..problem import CHUNK
 from .held_out import Rows, Summary, Table, Trained, join
 
 # Below this, 1 - h has lost too many digits, and the fit without the row is computed instead.
@@ -30,7 +29,8 @@ class Folding:
         self.pieces = pieces = [table.pieces(fold) for fold in folds or [slice(0, design.rows)]]
         self.summarise: Callable[[int], Summary] = lambda fold: table.summarise(pieces[fold])
         side = min(design.features, design.rows) if table.careful else design.features
-        if len(pieces) * design.count * design.features * (side + table.y.shape[2]) <= MAX_KEPT_CHUNKS * CHUNK:
+        kept = len(pieces) * design.count * design.features * (side + table.y.shape[2])
+        if kept <= MAX_KEPT_CHUNKS * design.work_space:
             self.summarise = cache(self.summarise)
 
     @cached_property

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..problem import CHUNK, Omit, Problem
+from ..problem import Omit, Problem
 from ..solution import Solution
 from . import ladder, regrouping, wide_folds
 from .held_out import Rows, Table
@@ -75,7 +75,7 @@ def _arrange(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, rep
         errors = ridges.new_empty(problem.count * problem.targets, len(ridges))
         if len(gaps) < len(errors):
             whole = replace(problem, omit=Omit.IN_X)
-            if problem.y.numel() <= CHUNK:  # a NaN would send its whole problem up the rungs
+            if problem.y.numel() <= problem.work_space:  # a NaN would send its whole problem up the rungs
                 whole.y = problem.y.nan_to_num(0.0, math.inf, -math.inf)
             errors = _arrange(whole, ridges, folds, report).mean.mT.reshape(errors.shape)
             report = _ignore
@@ -141,7 +141,7 @@ def _by_kernel(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None) -
     edges, indexes = None, [fold for fold in folds or () if isinstance(fold, Tensor)]
     if indexes:
         numbers = problem.count * problem.rows * (problem.features + problem.targets)
-        if problem.on_gpu or numbers > MAX_COPIED_CHUNKS * CHUNK:
+        if problem.on_gpu or numbers > MAX_COPIED_CHUNKS * problem.work_space:
             return None
         edges, order = [0, *accumulate(map(len, indexes))], torch.cat(indexes)
         X, y = (problem.take(t).index_select(1, order) for t in (problem.X, problem.y))
@@ -156,7 +156,7 @@ def _by_spectrum(
     problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report, careful: bool
 ) -> Errors:
     table = Table(problem, ridges, careful)
-    if careful and problem.features > problem.rows and problem.rows * problem.features > CHUNK:
+    if careful and problem.features > problem.rows and problem.rows * problem.features > problem.work_space:
         table.rotate()
     design, folding = table.design, Folding(table, folds)
 

@@ -47,7 +47,7 @@ def summed_errors(table: Table, folds: Sequence[Rows] | None) -> Tensor:
 
 def _errors_of_fold(table: Table, U: Tensor, filters: Tensor, coef: Tensor) -> Tensor:
     errors, is_many = [], coef.shape[2] > coef.shape[1]  # then the solve comes before the product with the targets
-    for ridges in spans(filters.shape[1], U.shape[:2].numel() * max(coef.shape[1:])):
+    for ridges in spans(filters.shape[1], U.shape[:2].numel() * max(coef.shape[1:]), table.design.work_space):
         lines = U[:, None] * filters[:, ridges, None]
         factor = torch.linalg.cholesky_ex((lines.flatten(1, 2) @ U.mT).unflatten(1, lines.shape[1:3])).L
         lines = torch.cholesky_solve(lines, factor) if is_many else lines

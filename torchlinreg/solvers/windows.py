@@ -82,7 +82,7 @@ def _solve_afresh(series: Problem, window: int, min_rows: int, out: Solution) ->
         part[:, :first] = math.nan if part.is_floating_point() else 0
     if first:
         out.counts[:, :first, :, 1] = _usable_so_far(series, first)
-    for run in spans(series.rows - first, series.count * _numbers_per_row(series)):
+    for run in spans(series.rows - first, series.count * _numbers_per_row(series), series.work_space):
         windows = _views(series, first + run.start - window + 1, window, 1, run.stop - run.start)
         fitted = ladder.solve(windows, "auto", "propagate")
         out.put((slice(None), slice(first + run.start, first + run.stop)), _blank_if_short(fitted, min_rows))
@@ -110,7 +110,8 @@ def _solve_blocks(series: Problem, window: int, min_rows: int, out: Solution) ->
         cores = scans.padded(scans.sliding(each_block, blocks.core), 1, 0)
     else:
         cores = triangles.empty((count, blocks.total), series.features, series.targets, series.device)
-    for run in spans(blocks.total, 8 * count * length * (series.features + 3) * (series.features + series.targets)):
+    numbers_each = 8 * count * length * (series.features + 3) * (series.features + series.targets)
+    for run in spans(blocks.total, numbers_each, series.work_space):
         start, size = run.start * length, run.stop - run.start
         tail = _views(series, start, length, length, size)
         core = triangles.each(lambda field: field.flatten(0, 1)[:, None], scans.run(cores, run.start, run.stop))

@@ -13,7 +13,7 @@ from ...summaries import Adjoint
 def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
     (origin, fit, response), (dX, dy, dw), targets = adjoint, out, problem.targets
     x_origin, y_origin = origin[:, None].tensor_split([problem.features], 2)
-    for rows in spans(problem.rows, problem.count * (problem.features + 2 * fit.shape[1])):
+    for rows in spans(problem.rows, problem.count * (problem.features + 2 * fit.shape[1]), problem.work_space):
         part = problem.row_range(rows)
         X, weights = part.take(part.X) - x_origin, 1.0 if part.weights is None else part.take(part.weights)
         v = response[:, None, :, 0].baddbmm(X, response[..., 1:].mT)

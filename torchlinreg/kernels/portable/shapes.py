@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...membership import Padded, Sorted
-from ...problem import Problem, spans
+from ...problem import Problem, spans, work_space_of
 
 
 def sort_rows(codes: Tensor, groups: int) -> Sorted:
@@ -39,7 +39,7 @@ def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
 
 def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float) -> Tensor:
     (count, rows, rank), targets, errors = scores.shape, y.shape[2], []
-    for ridges in spans(filters.shape[1], count * max(rows, rank) * targets):
+    for ridges in spans(filters.shape[1], count * max(rows, rank) * targets, work_space_of(y.device)):
         filtered = filters[:, ridges].mT[..., None] * coef[:, :, None]
         fitted = (scores @ filtered.flatten(2)).unflatten(2, filtered.shape[2:])
         errors.append(fitted.sub_(y[:, :, None]).mul_(gains[:, ridges].mT[..., None]).square_().sum(1))
