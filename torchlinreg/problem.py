@@ -1,4 +1,4 @@
-"""A batch of least-squares problems, and views of its parts. Only `take`, `load` and `uploaded` copy data."""
+"""A batch of least-squares problems, and views of its parts. Only `take`, `fetch`, `load` and `uploaded` copy."""
 
 import enum
 import math
@@ -168,29 +168,37 @@ class Problem:
         position = torch.as_tensor(0 if self.index is None else self.index[0])
         return tensor.expand(*self.batch, -1, -1)[tuple(map(int, unravel(position, self.batch)))][None]
 
-    def load(self, by_columns: bool = False) -> tuple[Tensor, Tensor]:
-        """A new array [X y] (count, N, D + K) with absent rows zeroed, and weights (count, N, 1).
+    def fetch(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """X (count, N, D) and y (count, N, K) on `device` in their own dtypes, and float64 weights (count, N, 1).
 
-        A weight that is negative or not finite becomes NaN, which spoils its problem. `by_columns`
-        makes each column contiguous.
+        The weights are None unless `is_weighted`. An absent row has weight 0. A weight that is negative
+        or not finite becomes NaN, which spoils its problem.
         """
         here = self.uploaded() if self.needs_upload else self
         X, y = (here._gather(t).to(self.device) for t in (here.X, here.y))
+        weights = None
+        if here.weights is not None:
+            weights = here.take(here.weights)
+            weights = weights.where((weights >= 0) & (weights < math.inf), math.nan)
+        for looked_at in (X, y)[: self.omit]:
+            complete = ~looked_at.isnan().any(-1, keepdim=True)
+            weights = complete.double() if weights is None else weights * complete
+        X, y = X.expand(self.count, -1, -1), y.expand(self.count, -1, -1)
+        return X, y, None if weights is None else weights.expand(self.count, -1, -1)
+
+    def load(self, by_columns: bool = False) -> tuple[Tensor, Tensor]:
+        """A new float64 array [X y] (count, N, D + K) with absent rows zeroed, and the weights of `fetch` or ones.
+
+        `by_columns` makes each column contiguous.
+        """
+        X, y, weights = self.fetch()
         shape = (self.features + self.targets, self.rows)[:: 1 if by_columns else -1]
         data = on_huge_pages(X.new_empty(self.count, *shape, dtype=torch.float64))
         data = data.mT if by_columns else data
         data[..., : self.features], data[..., self.features :] = X, y
-        if here.weights is None:
-            weights = data.new_ones(()).expand(self.count, self.rows, 1)
-        else:
-            weights = here.take(here.weights).expand(self.count, -1, -1)
-            weights = weights.where((weights >= 0) & (weights < math.inf), math.nan)
-        if self.omit:
-            looked_at = data if self.omit is Omit.IN_X_OR_Y else data[..., : self.features]
-            weights = weights * ~looked_at.isnan().any(-1, keepdim=True)
-        if self.is_weighted:
-            data.masked_fill_(weights == 0, 0.0)
-        return data, weights
+        if weights is None:
+            return data, data.new_ones(()).expand(self.count, self.rows, 1)
+        return data.masked_fill_(weights == 0, 0.0), weights
 
     def ridges(self) -> Tensor:
         """The ridge of each problem meant, (count,). One on a GPU is unchecked; a bad one becomes NaN."""

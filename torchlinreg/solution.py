@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .pages import on_huge_pages
 from .problem import Problem
+from .summaries import plus_dots
 
 # The rank of a target that has no answer yet. After the last rung it marks non-finite data.
 UNSETTLED = -1
@@ -65,19 +66,32 @@ class Solution(NamedTuple):
 
         A target of rank UNSETTLED becomes NaN, and so does a problem with no rows, with rank 0.
         """
-        features, dtype = problem.features, problem.dtype
-        rank = rank.expand_as(offset).where(rows[:, None] > 0, 0)
-        missing = (rank == UNSETTLED) | (rows[:, None] == 0)
-        coef = coef.masked_fill(missing[..., None], math.nan)
-        offset = offset.masked_fill(missing, math.nan)
-        x_origin, y_origin = origin[:, None, :features], origin[:, features:]
-        intercept = y_origin - (x_origin * coef).sum(-1) + offset
-        centre, y_centre = x_origin.to(dtype), y_origin.to(dtype)
-        offset = offset + (y_origin - y_centre) + ((centre - x_origin) * coef).sum(-1)
-        level = torch.stack([y_centre, offset.to(dtype)], -1)
-        counts = torch.stack([rank, rows[:, None].expand_as(rank)], -1)
-        parts = coef.to(dtype).contiguous(), intercept.to(dtype), centre, level, counts
-        return Solution(*(part.to(problem.X.device) for part in parts))
+        centre = origin.to(problem.dtype)
+        x_rest, y_rest = (origin - centre).tensor_split([problem.features], 1)
+        offset = offset + y_rest - (x_rest[:, None] * coef).sum(-1)
+        return Solution.at_centre(problem, coef, centre.double(), offset, rank, rows)
+
+    @staticmethod
+    def at_centre(
+        problem: Problem, coef: Tensor, centre: Tensor, offset: Tensor, rank: Tensor, rows: Tensor | int
+    ) -> "Solution":
+        """`through` for a float64 origin that the results' dtype holds exactly. It overwrites `offset`.
+
+        `rows` may be one number for all problems, if that is above 0.
+        """
+        shapes = coef.shape, offset.shape, (len(coef), 1, problem.features), (*offset.shape, 2)
+        found = Solution.of_shapes(shapes, problem.dtype, coef.device)
+        x_centre, y_centre = centre.tensor_split([problem.features], 1)
+        found.counts[..., 0], found.counts[..., 1] = rank, rows if isinstance(rows, int) else rows[:, None]
+        missing = found.rank == UNSETTLED
+        if isinstance(rows, Tensor):
+            found.rank.masked_fill_(empty := rows[:, None] == 0, 0)
+            missing |= empty
+        found.coef.copy_(coef).masked_fill_(missing[..., None], math.nan)
+        offset.masked_fill_(missing, math.nan)
+        found.centre[:, 0], found.level[..., 0], found.level[..., 1] = x_centre, y_centre, offset
+        torch.add(plus_dots(y_centre, coef, x_centre, -1), offset, out=found.intercept)
+        return Solution(*(part.to(problem.X.device) for part in found))
 
     @property
     def rank(self) -> Tensor:

@@ -107,3 +107,13 @@ def column_norms(matrix: Tensor) -> Tensor:
     """The norms (b, n) of the columns of (b, m, n), also where their squares would overflow."""
     largest = matrix.abs().amax(1).clamp(min=math.ulp(0.0))
     return (matrix / largest[:, None]).square_().sum(1).sqrt_() * largest
+
+
+def dots(lines: Tensor, vector: Tensor) -> Tensor:
+    """The products (b, K) of lines (b, K, n) with a vector (b, n), in one launch."""
+    return lines.bmm(vector[..., None])[..., 0]
+
+
+def plus_dots(start: Tensor, lines: Tensor, vector: Tensor, sign: int = 1) -> Tensor:
+    """`start + sign * dots(lines, vector)`."""
+    return start[..., None].baddbmm(lines, vector[..., None], alpha=sign)[..., 0]

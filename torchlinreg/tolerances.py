@@ -73,8 +73,8 @@ def judge_design(
     fragility: sqrt(h) times the scale of the column's rounding. It bounds |v|_1 / |Xv|.
     magnitude: h itself, which is huge if squares have underflowed.
     """
-    contraction = (inflation - features + math.sqrt(features)) * noise
-    full_rank = fragility * cutoff < RANK_MARGIN
+    contraction = (inflation - (features - math.sqrt(features))) * noise
+    full_rank = fragility < RANK_MARGIN / cutoff
     return contraction, (contraction < MAX_CONTRACTION) & full_rank & (magnitude < RANGE)
 
 
@@ -103,10 +103,14 @@ def judge_cancellation(fourths: Any, duals: Any, size: Any, accuracy: float) -> 
     return fourths * duals * (EPS64 * EPS64) <= size * (accuracy * accuracy)
 
 
+def judge_error(contraction: Any, step: Any, size: Any, accuracy: float) -> Any:
+    """Whether the solution is accurate after a step; `step` and `size` are squared scaled norms."""
+    return contraction * contraction * step <= size * (accuracy * accuracy)
+
+
 def judge_step(contraction: Any, step: Any, size: Any, blank: Any, accuracy: float) -> Any:
-    """Whether the solution is accurate after a step; `step` and `size` are squared scaled norms.
+    """`judge_error` for squares that may have left the range of float64.
 
     blank: the target is exactly constant, so that a size of 0 is no underflow.
     """
-    accurate = contraction * contraction * step <= size * (accuracy * accuracy)
-    return accurate & (size < RANGE) & ((size > 1 / RANGE) | blank)
+    return judge_error(contraction, step, size, accuracy) & (size < RANGE) & ((size > 1 / RANGE) | blank)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..kernels import Backend
+from ..kernels.portable.cholesky import NormalEquations
 from ..problem import Problem
 from ..solvers import orthogonal
-from ..solvers.cholesky import NormalEquations
 
 
 class Inverted(NamedTuple):
@@ -53,7 +53,7 @@ def orthogonal_numbers(problem: Problem) -> int:
 
 def by_cholesky(problem: Problem, centre: Tensor, right: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
     """inv(A) right, and whether that is accurate (b,)."""
-    normal = NormalEquations(problem, backend)
+    normal = NormalEquations(problem, backend.moments(problem))
     drift = normal.origin[:, : problem.features] - centre + normal.drift[0]
     slopes = normal.factor.solve(_without_constant(problem, right, drift))
     return _with_constant(problem, slopes, right, drift, normal.weight), normal.can_invert(problem.dtype)

@@ -15,6 +15,7 @@ from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import column_norms
 from ..tolerances import DOUBLE_CUTOFF
 from . import dual
+from .eigen import eigh
 
 # An eigenvalue of the rows' products below this share of the largest may stand for a zero.
 SUSPECT = 1e-10
@@ -60,7 +61,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
 
 def _null_space(problem: Problem, Z: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
     """(b, N, n), whose columns are orthonormal or zero, and how many directions (b,) are left."""
-    values, vectors = torch.linalg.eigh(dual.row_products(problem, Z, backend).tril().nan_to_num_(0.0, 0.0, 0.0))
+    values, vectors = eigh(dual.row_products(problem, Z, backend).tril().nan_to_num_(0.0, 0.0, 0.0))
     small = values <= SUSPECT * values[:, -1:]
     null = (vectors * small[:, None])[..., : int(small.sum(1).max())]
     # The products have squared the condition number. One step on the rows themselves makes up for that.

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ..kernels import Backend, portable
+from ..kernels.portable.cholesky import Factor, most_refinements
 from ..problem import Omit, Problem, spans
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Triangle
-from ..tolerances import ACCURACY, MAX_REFINEMENTS, judge_cancellation, judge_rows, judge_step, summation_noise
-from .cholesky import Factor, is_last_round
+from ..tolerances import ACCURACY, judge_cancellation, judge_rows, judge_step, summation_noise
 
 
 def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
@@ -80,14 +80,15 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
         direction = (design.weights / first.weight[:, None] * typical).sqrt()
         gram.baddbmm_(direction[..., None], direction[:, None])
     factor = Factor(gram)
-    inflation, reach = ((factor.inverse_diagonal * by).sum(1, keepdim=True) for by in (diagonal, present))
+    inverse_diagonal = factor.inverse_norms.square()
+    inflation, reach = ((inverse_diagonal * by).sum(1, keepdim=True) for by in (diagonal, present))
     noise = summation_noise(features / 64)
     contraction, usable = judge_rows(inflation, reach, scales, ridge, problem.rows, noise, problem.cutoff)
 
     y_squares, blank, accuracy = y.square().sum(-1), (y == 0).all(-1), ACCURACY[problem.dtype]
     heaviest, fourths = squares.amax(1, keepdim=True), squares.square().sum(1, keepdim=True) / rows
     coef, dual, rest = y.new_zeros(problem.count, problem.targets, features), torch.zeros_like(y), y
-    for refinement in range(MAX_REFINEMENTS + 1):
+    for left in range(most_refinements(problem), -1, -1):
         step = factor.solve(rest)
         dual, change = dual + step, torch.cat([step @ Z for _, Z, _ in design], -1)
         coef += change
@@ -96,7 +97,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
         moved = heaviest * (change.square().sum(-1) + ridge * step.square().sum(-1))
         hopeful = usable & judge_cancellation(fourths, dual.square().sum(-1), size, accuracy)
         accepted = hopeful & judge_step(contraction, moved, size, blank, accuracy)
-        if is_last_round(problem, refinement, hopeful & ~accepted):
+        if not left or not (problem.on_gpu or (hopeful & ~accepted).any()):
             break
         rest = y - ridge[..., None] * dual - sum(coef[..., run] @ Z.mT for run, Z, _ in design)
 

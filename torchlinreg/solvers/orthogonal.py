@@ -14,6 +14,7 @@ from ..problem import Problem
 from ..solution import UNSETTLED, Solution, solve_in_chunks
 from ..summaries import Elimination, Triangle, column_norms, triangulate
 from ..tolerances import DOUBLE_CUTOFF, RANGE, RANK_MARGIN, fit_slack, judge_rows, summation_noise
+from .eigen import eigvalsh
 
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
@@ -102,7 +103,7 @@ def _has_independent_rows(small: Elimination) -> Tensor:
     features, most = small.floors.shape[1], small.max_ranks
     largest = small.factor[..., :features].abs().amax((1, 2)).maximum(small.floors.amax(1)).clamp(min=1 / RANGE)
     design, floors = small.factor[..., :features] / largest[:, None, None], small.floors / largest[:, None]
-    values = torch.linalg.eigvalsh(design @ design.mT).flip(1)
+    values = eigvalsh(design @ design.mT).flip(1)
     kept = torch.arange(values.shape[1], device=values.device) < most[:, None]
     reach, trace = values.clamp(min=0).reciprocal().where(kept, 0.0).sum(1), values.sum(1)
     scales = trace + floors.square().sum(1)

@@ -19,6 +19,7 @@ from ..problem import Problem, spans
 from ..summaries import Triangle, merge
 from ..tolerances import EPS64, RANGE
 from . import triangles
+from .eigen import eigh
 
 # Centring may cancel this share of a column's sum of squares (3 bits). More means an outlying shift.
 MAX_CANCELLED = 7 / 8
@@ -104,7 +105,7 @@ def to_triangle(pool: Tensor, features: int, backend: Backend) -> Triangle:
     if not failed.any():
         targets = torch.linalg.solve_triangular(R.mT, right, upper=False)
         return rows._replace(factor=torch.cat([R * norms.mT, targets], 2))
-    values, vectors = torch.linalg.eigh(gram, "U")
+    values, vectors = eigh(gram, "U")
     real = (values > NOISE * (1 + values[:, -1:]))[..., None]
     roots = values[..., None].sqrt().where(real, 0.0)
     lines = torch.cat([roots * vectors.mT * norms.mT, (vectors.mT @ right / roots).where(real, 0.0)], 2)

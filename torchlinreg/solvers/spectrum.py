@@ -8,6 +8,7 @@ from torch import Tensor
 from ..problem import Problem
 from ..summaries import Triangle, column_norms
 from ..tolerances import ACCURACY, DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
+from .eigen import eigh
 
 # The normal equations serve where the bound on the relative error of held-out predictions is below this.
 HELD_OUT_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-7}
@@ -42,7 +43,7 @@ def decompose_gram(
 
     scales: (b,), the sum of the squared scales of the columns' rounding.
     """
-    squares, vectors = torch.linalg.eigh(gram.nan_to_num(0.0, 0.0, 0.0))
+    squares, vectors = eigh(gram.nan_to_num(0.0, 0.0, 0.0))
     squares = squares[:, None, skipped:].clamp(min=0)
     held = squares + ridges[:, None]
     noise = 4 * summation_noise(max(problem.rows, problem.features) / 64) / HELD_OUT_ACCURACY[problem.dtype]

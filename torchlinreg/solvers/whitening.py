@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
+from ..kernels.portable.cholesky import NormalEquations
 from ..problem import Problem
 from ..summaries import column_norms
 from . import orthogonal, triangles
-from .cholesky import NormalEquations
 
 
 class Whitening(NamedTuple):
@@ -42,7 +42,7 @@ def whiten(problem: Problem, full_rank: bool) -> Whitening:
 
 def _by_cholesky(problem: Problem) -> Whitening | None:
     """None unless every factor is certified."""
-    normal, features = NormalEquations(problem, kernels.backend_for(problem)), problem.features
+    normal, features = NormalEquations(problem, kernels.backend_for(problem).moments(problem)), problem.features
     if not normal.can_invert(problem.dtype).all():
         return None
     R = normal.factor.lower.mT

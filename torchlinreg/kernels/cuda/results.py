@@ -12,14 +12,15 @@ UNSETTLED = tl.constexpr(solution.UNSETTLED)
 ACCURACY = tl.constexpr(tolerances.ACCURACY[torch.float32])
 
 
-def _jit(function):
+def _jit(function, **callees):
     """A function of `tolerances` as device code, which may only see constexpr globals."""
     scope = {name: tl.constexpr(value) for name, value in vars(tolerances).items() if isinstance(value, float)}
-    scope |= {"math": tl, "Any": tl.tensor, "__name__": function.__module__}
+    scope |= {"math": tl, "Any": tl.tensor, "__name__": function.__module__} | callees
     return triton.jit(types.FunctionType(function.__code__, scope))
 
 
-judge_design, judge_step = _jit(tolerances.judge_design), _jit(tolerances.judge_step)
+judge_design = _jit(tolerances.judge_design)
+judge_step = _jit(tolerances.judge_step, judge_error=_jit(tolerances.judge_error))
 
 
 @triton.jit

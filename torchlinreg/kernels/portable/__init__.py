@@ -6,7 +6,8 @@ a TF32 setting touches. It has none of the optional kernels.
 
 from .elimination import least_norm
 from .gradients import row_gradients
-from .passes import centred_rows, moments, project, residual_products, triangle, weighted_mean
+from .passes import centred_rows, project, triangle, weighted_mean
+from .products import moments, residual_products
 from .shapes import held_out_errors, multiply_targets, pad_groups, sort_rows
 
 __all__ = [

@@ -1,40 +1,12 @@
-"""The primitives that read the data."""
+"""The primitives that factor the rows by QR, or apply a solved design to its targets."""
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem, spans
 from ...solution import UNSETTLED, Solution
-from ...summaries import Moments, Projector, Triangle, merge, triangulate
-from ...tolerances import summation_noise
+from ...summaries import Projector, Triangle, merge, triangulate
 from .. import routing
-
-
-def moments(problem: Problem) -> Moments:
-    terms, columns = problem.features + 1, problem.features + problem.targets
-    shift = torch.zeros(problem.count, 1, columns, dtype=torch.float64, device=problem.device)
-    products, squares = (shift.new_zeros(problem.count, 1 + columns, terms), shift[:, 0, terms - 1 :] * 0)
-    rows = torch.zeros(problem.count, dtype=torch.int64, device=problem.device)
-    for part in problem.row_chunks():
-        data, weights = part.load()
-        if problem.intercept:  # from the first rows that have any weight
-            shift = shift.where(rows[:, None, None] > 0, weighted_mean(data, weights))
-        scaled = _with_constant(data, weights, shift)
-        products += _products(scaled, scaled[..., :terms])
-        squares += scaled[..., terms:].square().sum(1)
-        rows += weights.count_nonzero((1, 2))
-    return Moments(
-        products, squares, shift[:, 0], rows, summation_noise(min(problem.rows, _block_rows(terms)) ** 2 / 64)
-    )
-
-
-def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
-    products = torch.zeros_like(coef)
-    for part in problem.row_chunks():
-        scaled = _with_constant(*part.load(), shift[:, None])
-        design, targets = scaled.split([problem.features + 1, problem.targets], -1)
-        products += _products(targets.baddbmm(design, coef.mT, alpha=-1), design)
-    return products
 
 
 def triangle(problem: Problem) -> Triangle:
@@ -107,25 +79,5 @@ def weighted_mean(data: Tensor, weights: Tensor) -> Tensor:
     return heaviest.baddbmm(_shares(weights).mT, data - heaviest)
 
 
-def _block_rows(terms: int) -> int:
-    return max(64, terms)
-
-
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    """left^T right, from blocks of rows: BLAS may add them one by one, but `sum` adds in a tree."""
-    rows, block = left.shape[1], _block_rows(right.shape[2])
-    whole = rows // block * block if rows > block else 0
-    total = left[:, whole:].mT @ right[:, whole:]
-    if whole:
-        left, right = (t[:, :whole].unflatten(1, (-1, block)) for t in (left, right))
-        total += (left.mT @ right).sum(1)
-    return total
-
-
 def _shares(weights: Tensor) -> Tensor:
     return (weights / weights.sum(1, keepdim=True)).where(weights != 0, 0.0)
-
-
-def _with_constant(data: Tensor, weights: Tensor, shift: Tensor) -> Tensor:
-    root = weights.sqrt()
-    return torch.cat([root, data.sub_(shift).mul_(root)], -1)
