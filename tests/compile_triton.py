@@ -17,8 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from torchlinreg import devices
 from torchlinreg.arguments import to_problem
-from torchlinreg.kernels.cuda import backend, shapes
+from torchlinreg.kernels.cuda import backend, guard, shapes
 from torchlinreg.solution import Planes
 from torchlinreg.summaries import Adjoint
 
@@ -48,7 +49,7 @@ def jobs(everything):
         found += [("fit", (*MANY, width, 1)), ("fit", (*TALL, width - 1, 2))]
         found += [("fit", (*TALL, width, 1)), ("fit", (*MANY, width - 2, 2))]
     for width in (2**p for p in range(2, 11)):
-        found += [("gradients", (1, 2**34 // width, width, 2)), ("gradients", (100_000, 8, width, 2))]
+        found += [("gradients", (1, 2**34 // width, width, 2)), ("gradients", (100, 8, width, 2))]
     if everything:
         return [(*job, options) for job in found for options in OPTIONS]
     return [(*job, options) for job, options in zip(found, itertools.cycle(OPTIONS))]
@@ -67,7 +68,7 @@ def run(primitive, size, options):
         backend.row_gradients(problem, Adjoint(origin, coef, coef), out)
         planes = Planes(coef[..., 1:], origin[:, None, :features], coef[..., :2])
         backend.fused_evaluate(problem if weights else problem.with_targets(y[..., :0]), planes, "residuals")
-    elif not backend.fused_cholesky(problem):
+    elif features <= shapes.max_features(devices.capability(X.device)) and not backend.fused_cholesky(problem):
         backend.moments(problem)
         backend.residual_products(problem, origin, coef)
 
@@ -79,7 +80,10 @@ def resources(compiled):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     instructions = sorted(set(re.findall(r"\b(?:mma|atom|red|ld\.global)\.[\w.]+", compiled.asm["ptx"])))
-    return dict(registers=registers, stack=stack, shared=compiled.metadata.shared, instructions=instructions)
+    # Without a rounding mode, the assembler is free to fuse a product into a sum.
+    fusable = len(re.findall(r"\bmul\.f64\b", compiled.asm["ptx"]))
+    shared = compiled.metadata.shared
+    return dict(registers=registers, stack=stack, shared=shared, instructions=instructions, fusable=fusable)
 
 
 def compile_for(arch, work):
@@ -90,14 +94,18 @@ def compile_for(arch, work):
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
     )
+    devices.capability, hashes = lambda device: divmod(arch, 10), {}
     for job in work:
 
-        def launch(kernel, programs, device, *arguments, job=job, **constants):
-            compiled = kernel.warmup(*arguments, grid=(programs,), **constants, **backend.COMPILER_OPTIONS)
-            facts = dict(arch=arch, kernel=kernel.__name__, programs=programs, constants=constants, job=str(job))
-            print(json.dumps(facts | resources(compiled)), flush=True)
+        def launch(compare, kernel, programs, device, *arguments, job=job, **constants):
+            compiled = kernel.warmup(*arguments, grid=(programs,), **constants, **guard.COMPILER_OPTIONS)
+            variant = guard.variant_of(kernel, device, arguments, constants)
+            if variant not in hashes:
+                facts = dict(arch=arch, kernel=kernel.__name__, programs=programs, constants=constants, job=str(job))
+                print(json.dumps(facts | resources(compiled)), flush=True)
+            assert hashes.setdefault(variant, compiled.hash) == compiled.hash, "the guard takes two kernels for one"
 
-        backend.launch = launch
+        guard.launch = launch
         run(*job)
 
 

@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 
 import torchlinreg as tlr
 from torchlinreg import devices, kernels, plans, threads
-from torchlinreg.kernels import routing
+from torchlinreg.kernels import fallback, routing
 
 # Triton reads this when it is imported. The tests that compile start a process without it.
 if not torch.cuda.is_available():
@@ -15,16 +16,23 @@ if not torch.cuda.is_available():
 CUDA_BACK_ENDS = {"cuda": "portable", "cuda-triton": "triton"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-deterministic", action="store_true", help="leave torch's deterministic mode off")
+
+
 def pytest_configure(config):
     # `seeded_and_poisoned` turns on torch's deterministic mode for its NaN, not for its warnings on CUDA.
     config.addinivalue_line("filterwarnings", "ignore:.*[Dd]eterministic:UserWarning")
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_poisoned():
-    """Seed torch, and have it fill new tensors with NaN, so that reading unwritten memory shows."""
+def seeded_and_poisoned(pytestconfig):
+    """Seed torch, and have it fill new tensors with NaN, so that reading unwritten memory shows.
+
+    That takes its deterministic mode, in which a GPU runs other kernels for some operations than it does for users.
+    """
     torch.manual_seed(0)
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch._C._set_deterministic_algorithms(not pytestconfig.getoption("no_deterministic"), warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)
 
@@ -93,9 +101,11 @@ def stand_in(monkeypatch):
 
 
 @pytest.fixture
-def triton_device(stand_in, monkeypatch):
-    """Where the Triton kernels serve a fit: on the GPU, or without one in Triton's interpreter."""
+def guarded_device(stand_in, monkeypatch):
+    """Where the Triton kernels serve a fit: on the GPU, or without one in Triton's interpreter. None is trusted yet."""
     pytest.importorskip("triton")
+    monkeypatch.setattr("torchlinreg.kernels.cuda.guard._verdicts", {})
+    monkeypatch.setattr(fallback, "_told", set())
     if torch.cuda.is_available():
         _use_cuda("cuda-triton", monkeypatch)
     else:
@@ -105,13 +115,28 @@ def triton_device(stand_in, monkeypatch):
 
 
 @pytest.fixture
-def triton_launched(triton_device, monkeypatch):
-    """The names of the Triton kernels that have run, in order."""
-    from torchlinreg.kernels.cuda import backend
+def triton_launched(guarded_device, monkeypatch):
+    """The names of the Triton kernels that have run, in order.
 
-    names, launch = [], backend.launch
-    monkeypatch.setattr(backend, "launch", lambda k, *a, **c: names.append(k.__name__) or launch(k, *a, **c))
+    A test gets their own results, also where the guard finds nothing to compare. Its warnings are errors.
+    """
+    from torchlinreg.kernels.cuda import guard
+
+    names, launch = [], guard.launch
+
+    def recorded(compare, kernel, *arguments, **constants):
+        names.append(kernel.__name__)
+        with suppress(guard.Unusable):
+            launch(compare, kernel, *arguments, **constants)
+
+    monkeypatch.setattr(guard, "launch", recorded)
     return names
+
+
+@pytest.fixture
+def triton_device(guarded_device, triton_launched):
+    """`guarded_device` with the kernels' own results."""
+    return guarded_device
 
 
 def _fit_on_cuda(*data, **options):

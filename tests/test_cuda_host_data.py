@@ -15,14 +15,14 @@ from torchlinreg.problem import Problem
 
 @pytest.mark.parametrize(
     "value, capability, wanted",
-    [(None, (9, 0), kernels.CUDA_DEFAULT), ("triton", (8, 0), "triton"), ("triton", (7, 5), "portable"),
+    [(None, (9, 0), "triton"), (None, (8, 0), "triton"), ("triton", (8, 9), "triton"), (None, (7, 5), "portable"),
      ("portable", (9, 0), "portable")],
 )  # fmt: skip
 def test_the_cuda_switch(monkeypatch, value, capability, wanted):
     pytest.importorskip("triton")
     monkeypatch.setattr(devices, "GPU_TYPES", {"meta"})
     monkeypatch.setattr(kernels, "_name_for_gpu", kernels._name_for_gpu.__wrapped__)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(devices, "capability", lambda device: capability)
     monkeypatch.delenv(kernels.CUDA_SWITCH, raising=False)
     if value:
         monkeypatch.setenv(kernels.CUDA_SWITCH, value)

@@ -1,13 +1,19 @@
 """How often the host waits for a GPU, and what it loops over. The CPU stands in for one here."""
 
+from pathlib import Path
+
 import pytest
 import test_accuracy as accuracy
 import test_rank as rank
 import torch
 from reference import F32, F64, NAN, assert_close, assert_promised, conditioned, constructed, randn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torchlinreg as tlr
+from torchlinreg import problem
+from torchlinreg.kernels.portable import cholesky
+from torchlinreg.solvers import eigen
 
 # They return a number to the host, or a size that depends on the data, or check their own result.
 WAITS = {
@@ -18,11 +24,14 @@ WAITS = {
 
 
 class Watch(TorchDispatchMode):
-    """Records the operations that would make the host wait, and those that would loop over a batch."""
+    """Records the operations that would make the host wait, those that would loop over a batch, and the launches.
+
+    `bytes` is what the launches read and write.
+    """
 
     def __init__(self):
         super().__init__()
-        self.waits, self.loops = [], []
+        self.waits, self.loops, self.launches, self.bytes = [], [], [], 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name = operation.overloadpacket.__name__
@@ -32,7 +41,13 @@ class Watch(TorchDispatchMode):
         most_rows = dict(geqrf=256, linalg_lstsq=0, linalg_pinv=0, _linalg_svd=0, linalg_qr=0).get(name)
         if most_rows is not None and args[0].shape[-2] > most_rows and args[0].shape[:-2].numel() >= 16:
             self.loops.append(name)
-        return operation(*args, **kwargs or {})
+        result = operation(*args, **kwargs or {})
+        written = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.numel()]
+        if written and not (operation.is_view or "empty" in name or name == "_unsafe_view"):
+            read = [t for t in tree_leaves(args[name in ("copy_", "fill_", "new_full") :]) if torch.is_tensor(t)]
+            self.launches.append(name)
+            self.bytes += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in read + written)
+        return result
 
 
 # X, y and the options of healthy batches. A shape among the options stands for a tensor.
@@ -63,13 +78,16 @@ def healthy(name, dtype, device="cpu"):
 @pytest.mark.parametrize(
     "back_end, dtype", [("portable", F32), ("portable", F64), ("chunks", F64), ("cuda", F32)], ids=str
 )
-def test_cuda_waits_once_by_default_and_never_on_request(request, stand_in, name, back_end, dtype):
+def test_cuda_waits_once_by_default_and_never_on_request(request, monkeypatch, stand_in, name, back_end, dtype):
     X, y, options = healthy(name, dtype)
     want = tlr.fit(X, y, solver="pinv", **options)
     policies = [("auto", "raise", 1), ("cholesky", "propagate", 0), ("auto", "omit", 1)]
     if back_end == "cuda":
         if request.getfixturevalue("triton_device").type == "cuda":
             pytest.skip("the GPU counts its own waits")
+        from torchlinreg.kernels.cuda import guard
+
+        monkeypatch.setattr(guard, "launch", lambda _, *a, **c: guard.launch_unchecked(*a, **c))  # as once trusted
         policies.pop()
     else:
         stand_in("portable")
@@ -155,3 +173,80 @@ def test_cuda_descent_stands_still_once_it_has_arrived(stand_in):
     model = tlr.fit(X, y, solver="gd")
     assert_close(model.coef, want.coef)
     assert_close(model.losses[len(want.losses) :], want.losses[-1].expand(17 - len(want.losses), 3))
+
+
+@pytest.mark.parametrize("shape", [(6, 640, 32), (3, 1001, 24), (10_007, 12)], ids=str)
+def test_the_portable_fit_on_cuda_is_lean(stand_in, shape):
+    X, y, coef, _ = constructed(shape[:-2], *shape[-2:], 1, F32)
+    stand_in("portable")
+    with Watch() as watch:
+        model = tlr.fit(X, y)
+    assert len(watch.launches) <= 60 and watch.bytes <= 12 * (X.nbytes + y.nbytes), watch.launches
+    assert_close(model.coef, coef, 1e-6)
+
+
+# The shapes of X and y, and the options. The last design is made deficient, and the first y loses a value.
+UNHEALTHY = {
+    "plain": ((9, 20, 3), (9, 20), {}),
+    "several targets": ((9, 20, 3), (9, 20, 4), {}),
+    "runs of targets": ((40, 20, 3), (40, 20, 300), {}),
+    "shared designs": ((9, 1, 20, 3), (9, 5, 20, 2), {}),
+    "a ridge for each target": ((9, 20, 3), (9, 20, 2), dict(ridge=torch.tensor([[0.0, 1.0]]))),
+    "one shared design": ((1, 20, 3), (9, 20), {}),
+}
+
+
+@pytest.mark.parametrize("policy", ["propagate", "omit"])
+@pytest.mark.parametrize("name", UNHEALTHY)
+def test_cuda_does_not_repeat_the_first_rung_for_a_bad_problem(stand_in, monkeypatch, name, policy):
+    x_shape, y_shape, options = UNHEALTHY[name]
+    X, y = randn(*x_shape, dtype=F32), randn(*y_shape, dtype=F32)
+    X[-1, ..., 1], y.view(-1)[0] = X[-1, ..., 0], NAN
+    want, solved, solve = tlr.fit(X, y, nan_policy=policy, **options), [], cholesky.solve
+    stand_in("portable")
+    monkeypatch.setattr(cholesky, "solve", lambda part, *a: solved.append(part.count * part.targets) or solve(part, *a))
+    model = tlr.fit(X, y, nan_policy=policy, **options)
+    assert sum(solved) == want.intercept.numel() + (
+        policy == "omit" and name not in ("plain", "a ridge for each target")
+    )
+    assert torch.equal(model.rank, want.rank) and torch.equal(model.n_rows, want.n_rows)
+    assert_close(model.coef, want.coef, 1e-6)
+    assert_close(model.predict(X), want.predict(X), 1e-5)
+
+
+CALLS = {
+    "predict": lambda X, y: tlr.fit(X, y).predict(X),
+    "r2": lambda X, y: tlr.fit(X, y).r2(X, y),
+    "backward": lambda X, y: torch.autograd.grad(tlr.fit(X.requires_grad_(), y).coef.sum(), X)[0],
+    "ridge_cv": lambda X, y: tlr.ridge_cv(X, y, [0.1, 10.0]).cv_mse,
+    "rolling": lambda X, y: tlr.fit_rolling(X[0, :200], y[0, :200], 8).coef,
+    "summarize": lambda X, y: tlr.summarize(X, y, cov="HC3").stderr,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_loops_on_cuda_go_by_its_own_work_space(stand_in, monkeypatch, name):
+    """With a work space that holds the job, the CPU's chunk size must not show in the operations."""
+    stand_in("portable")
+    X, y, found = randn(2, 600, 3), randn(2, 600), []
+    for chunk in 2**21, 2**8:
+        monkeypatch.setattr(problem, "CHUNK", chunk)
+        monkeypatch.setattr(problem, "GPU_CHUNKS", 2**24 // chunk)
+        with torch.profiler.profile() as profile:
+            result = CALLS[name](X.clone(), y)
+        found.append((len(profile.events()), result))
+    assert found[1][0] <= found[0][0]
+    assert_close(found[1][1], found[0][1])
+
+
+def test_eigh_gets_no_more_matrices_than_cusolver_takes(stand_in, monkeypatch):
+    X, y = randn(11, 30, 3), randn(11, 30)
+    want, sizes, eigh = tlr.ridge_cv(X, y, [0.1, 10.0]).cv_mse, [], torch.linalg.eigh
+    stand_in("portable")
+    monkeypatch.setattr(eigen, "MAX_BATCH", 4)
+    monkeypatch.setattr(torch.linalg, "eigh", lambda matrices, *a: sizes.append(len(matrices)) or eigh(matrices, *a))
+    assert_close(tlr.ridge_cv(X, y, [0.1, 10.0]).cv_mse, want)
+    assert sizes == [4, 4, 3]
+    assert_close(eigen.eigvalsh(X.mT @ X), eigh(X.mT @ X).eigenvalues)
+    sources = Path(tlr.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if "linalg.eig" in path.read_text()] == ["eigen.py"]

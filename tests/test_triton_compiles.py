@@ -33,6 +33,7 @@ def test_triton_kernels_compile_within_each_architecture(arch):
         instructions = " ".join(launch["instructions"])
         assert launch["shared"] <= SHARED_MEMORY[arch] and launch["programs"] < 2**31, launch
         assert "atom." not in instructions and "red." not in instructions and "tf32" not in instructions, launch
+        assert not launch["fusable"], launch  # or the threads' copies of a sum could differ
         if arch != 89:  # it has no float64 tensor cores to speak of
             assert launch["stack"] <= MAX_SPILL, launch
             assert "mma." in instructions or launch["kernel"] != "fit_tiles", launch

@@ -15,6 +15,12 @@ def is_gpu(device: torch.device) -> bool:
     return device.type in GPU_TYPES
 
 
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """The compute capability of an NVIDIA card, and (0, 0) for any other device."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+
+
 def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Copy host tensors to a GPU, on a stream of their own, while it works on the last ones.
 

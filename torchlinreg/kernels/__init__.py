@@ -9,6 +9,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from .. import devices
 from ..membership import Padded, Pairing, Sorted
 from ..plans import Plan
 from ..problem import Problem
@@ -16,9 +17,8 @@ from ..solution import Fitted, Planes, Solution
 from ..summaries import Adjoint, Elimination, Moments, Projector, Triangle
 from ..transforms import never_compiled
 from . import portable
+from .fallback import CUDA_SWITCH, describe_error, warn_of_portable_route
 
-# The environment variable that picks the back end for CUDA tensors, and its value where it is unset.
-CUDA_SWITCH, CUDA_DEFAULT = "TORCHLINREG_CUDA", "portable"
 # Older cards have no float64 matrix instructions, and the kernels are not compiled for them.
 MIN_CAPABILITY = (8, 0)
 
@@ -161,7 +161,7 @@ def backend_for(problem: Problem) -> Backend:
     if problem.X.is_cpu and problem.device.type == "cpu":
         return load("cpu")
     if problem.on_gpu and problem.X.device == problem.device:
-        return load(_name_for_gpu(os.environ.get(CUDA_SWITCH) or CUDA_DEFAULT, problem.device))
+        return load(_name_for_gpu(os.environ.get(CUDA_SWITCH) or "triton", problem.device))
     return load("portable")
 
 
@@ -169,9 +169,14 @@ def backend_for(problem: Problem) -> Backend:
 def _name_for_gpu(choice: str, device: torch.device) -> str:
     if choice not in ("portable", "triton"):
         raise ValueError(f"the environment variable {CUDA_SWITCH} must be 'portable' or 'triton', got {choice!r}")
-    if choice == "portable" or torch.version.hip or importlib.util.find_spec("triton") is None:
+    if choice == "portable" or devices.capability(device) < MIN_CAPABILITY or not importlib.util.find_spec("triton"):
         return "portable"
-    return "cuda" if torch.cuda.get_device_capability(device) >= MIN_CAPABILITY else "portable"
+    try:
+        load("cuda")
+    except Exception as error:
+        warn_of_portable_route(f"the Triton kernels cannot be imported ({describe_error(error)})")
+        return "portable"
+    return "cuda"
 
 
 @never_compiled

@@ -34,10 +34,9 @@ def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
     if problem.on_gpu and not problem.needs_upload:
         if solver == "cholesky" and nan_policy == "propagate":
             return _arrange(problem, solver)[0]
-        if solver in ("auto", "cholesky") and (healthy := _solve_if_healthy(problem)):
-            return healthy
-        if isinstance(problem.ridge, Tensor):
-            check_ridge(problem.ridge)
+        if solver in ("auto", "cholesky"):
+            return _checked(problem, *_arrange_on_gpu(problem, solver), solver, nan_policy)
+        _check_ridge(problem)
     return _checked(problem, *_arrange(problem, solver), solver, nan_policy)
 
 
@@ -46,7 +45,7 @@ def plan(problem: Problem, solver: str, many_targets: bool) -> Plan | None:
 
     What it leaves unsettled goes to `resume`.
     """
-    plain = problem.rows and problem.targets and all(problem.batch) and not isinstance(problem.ridge, Tensor)
+    plain = not (_is_empty(problem) or isinstance(problem.ridge, Tensor))
     if problem.omit and problem.targets > 1 and problem.y.numel() <= MAX_GUESSED:
         problem = replace(problem, omit=Omit.IN_X)  # a target with gaps stays unsettled
     if solver not in ("auto", "cholesky") or not plain or _regrouping(problem, solver):
@@ -72,17 +71,35 @@ def _checked(problem: Problem, solution: Solution, settled: bool, solver: str, n
     return solution
 
 
-def _solve_if_healthy(problem: Problem) -> Solution | None:
-    """Queue the first rung for the whole batch, and ask the GPU once whether that settled it."""
-    if problem.omit and (problem.targets > 1 or regrouping.shared_axes(problem)):
-        problem = replace(problem, omit=Omit.IN_X)  # a target with gaps stays unsettled
-    solution, settled = _arrange(problem, "cholesky")
-    return solution if settled or int(solution.rank.amin()) != UNSETTLED else None
+def _check_ridge(problem: Problem) -> None:
+    """On a GPU this is a wait, so it is left until the host waits anyway."""
+    if isinstance(problem.ridge, Tensor):
+        check_ridge(problem.ridge)
+
+
+def _arrange_on_gpu(problem: Problem, solver: str) -> tuple[Solution, bool]:
+    """`_arrange` that queues the first rung for the whole batch, and asks the GPU once whether that settled it."""
+    if _is_empty(problem):
+        return _without_rows(problem), True
+    if problem.has_own_ridges:
+        solution, settled = _arrange_on_gpu(problem.target_by_target(), solver)
+        return solution.targets_rejoined(), settled
+    if shared := regrouping.shared_axes(problem):
+        return regrouping.as_targets(problem, shared, partial(_arrange_on_gpu, solver=solver))
+    may_have_gaps = problem.omit is Omit.IN_X_OR_Y and problem.targets > 1  # such a target stays unsettled
+    first, settled = _arrange(replace(problem, omit=Omit.IN_X) if may_have_gaps else problem, "cholesky")
+    if settled or int(first.rank.amin()) != UNSETTLED:
+        return first, True
+    _check_ridge(problem)
+    climb_on = partial(_climb_on, solution=first, solver=solver)
+    if may_have_gaps:
+        return regrouping.by_gaps(problem, climb_on, partial(_climb, solver=solver)), False
+    return climb_on(problem)
 
 
 def _arrange(problem: Problem, solver: str) -> tuple[Solution, bool]:
     """The solution, and a promise that nothing in it is UNSETTLED."""
-    if not (problem.rows and problem.targets and all(problem.batch)):
+    if _is_empty(problem):
         return _without_rows(problem), True
     regrouped = _regrouping(problem, solver)
     return (regrouped(), False) if regrouped else _climb(problem, solver)
@@ -101,7 +118,7 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
             return lambda: alone(problem.target_by_target())[0].targets_rejoined()
         return partial(ridges.solve, problem, together, alone, may_decompose=solver == "auto")
     if shared:
-        return partial(regrouping.as_targets, problem, shared, together)
+        return lambda: regrouping.as_targets(problem, shared, together)[0]
     if routing.is_projected(problem, solver):
         return partial(projection.solve, problem, solver)
     step = routing.targets_at_once(problem)
@@ -109,8 +126,7 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
         return None
     if problem.on_gpu and solver == "cholesky":  # few launches matter more there than a small work space
         step = max(step, problem.work_space // max(step, problem.features))
-    runs = [slice(start, start + step) for start in range(0, problem.targets, step)]
-    return partial(_by_runs, problem, runs, solver)
+    return partial(_by_runs, problem, list(spans(problem.targets, 1, step)), solver)
 
 
 def _by_runs(problem: Problem, runs: list[slice], solver: str) -> Solution:
@@ -151,7 +167,9 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
 def _last_rung(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if routing.is_projected(problem, solver, careful=True):
         return projection.solve(problem, solver), False
-    return orthogonal.solve(problem, solver, kernels.backend_for(problem))
+    solve = partial(orthogonal.solve, solver=solver, backend=kernels.backend_for(problem))
+    runs = list(spans(problem.targets, 1, routing.targets_at_once(problem)))  # a GPU's first rung takes more
+    return (regrouping.by_targets(problem, runs, solve), False) if len(runs) > 1 else solve(problem)
 
 
 def _retry(problem: Problem, solution: Solution, rung: regrouping.Solve) -> tuple[Solution, bool]:
@@ -170,6 +188,10 @@ def _retry(problem: Problem, solution: Solution, rung: regrouping.Solve) -> tupl
 def _numbers_uploaded(problem: Problem) -> int:
     """For each problem: its rows with their weights, and its results."""
     return (problem.rows + 2) * (problem.features + problem.targets + 1)
+
+
+def _is_empty(problem: Problem) -> bool:
+    return not (problem.rows and problem.targets and all(problem.batch))
 
 
 def _without_rows(problem: Problem) -> Solution:

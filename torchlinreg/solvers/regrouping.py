@@ -28,7 +28,7 @@ def shared_axes(problem: Problem) -> list[int]:
     ]
 
 
-def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution:
+def as_targets(problem: Problem, shared: list[int], together: Solve) -> tuple[Solution, bool]:
     batch = problem.batch
     own = [axis for axis in range(len(batch)) if axis not in shared]
     y = problem.y.expand(*batch, -1, -1)
@@ -36,7 +36,7 @@ def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution
     def design(tensor: Tensor) -> Tensor:
         return tensor[tuple(0 if axis in shared else slice(None) for axis in range(len(batch)))]
 
-    def solve(y: Tensor) -> Solution:
+    def solve(y: Tensor) -> tuple[Solution, bool]:
         sizes = [y.shape[axis] for axis in shared]
         joined = replace(
             problem.with_targets(y.permute(*own, -2, *shared, -1).flatten(len(own) + 1)),
@@ -45,25 +45,29 @@ def as_targets(problem: Problem, shared: list[int], together: Solve) -> Solution
             ridge=design(problem.ridge) if isinstance(problem.ridge, Tensor) else problem.ridge,
             batch=tuple(batch[axis] for axis in own),
         )
-        solution = together(joined)[0]
-        solution = solution._replace(centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1))
+        solution, settled = together(joined)
+        if solution.centre.shape[-2] == 1:
+            solution = solution._replace(centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1))
         places = list(range(len(own), len(batch)))
         return Solution(*(
             part.unflatten(len(own), (*sizes, part.shape[len(own)] // math.prod(sizes))).movedim(places, shared)
             for part in solution
-        ))  # fmt: skip
+        )), settled  # fmt: skip
 
     dims = [(y.shape[axis], y.stride(axis)) for axis in (*shared, -1) if y.shape[axis] > 1]
     lined_up = all(outer == size * step for (_, outer), (size, step) in pairwise(dims))
     if y.numel() <= 2 * problem.work_space or lined_up:
         return solve(y)
     # The targets cannot be lined up without a copy, so copy a few at a time.
-    axis, solution = max(shared, key=batch.__getitem__), Solution.empty(problem)
+    axis, settled = max(shared, key=batch.__getitem__), True
+    solution = Solution.empty(problem, problem.targets if problem.omit is Omit.IN_X_OR_Y else 1)
     for run in spans(batch[axis], y.numel() // batch[axis] // 2, problem.work_space):
         place = (*[slice(None)] * axis, run)
         part = replace(problem, y=y[place], batch=tuple(y[place].shape[:-2]))
-        solution.put(place, together(part)[0])
-    return solution
+        found, all_settled = together(part)
+        solution.put(place, found)
+        settled &= all_settled
+    return solution, settled
 
 
 def by_targets(

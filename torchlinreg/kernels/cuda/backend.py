@@ -1,83 +1,87 @@
 """The primitives of `kernels.Backend` that have a kernel: allocate, and launch.
 
-Nothing here waits for the GPU. What the kernels do not cover goes to the portable back end.
+Nothing here waits for the GPU, once `guard` trusts a kernel. What it does not, and what the kernels do
+not cover, goes to the portable back end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ... import devices
 from ...problem import Problem
 from ...solution import Planes, Solution
 from ...summaries import Adjoint, Moments
 from ...tolerances import summation_noise
 from .. import portable
-from . import lanes, passes, shapes, tiles
-from .operands import Operand, describe, describe_data, describe_each
-
-# Fused multiply-adds halve the work of the sums, and not every Triton has them on by default.
-COMPILER_OPTIONS = {"enable_fp_fusion": True}
-
-
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: int) -> None:
-    """Run on the current stream of the data's device, which need not be the current device."""
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        kernel[(programs,)](*arguments, **constants, **COMPILER_OPTIONS)
+from ..portable import cholesky
+from . import comparisons, guard, lanes, passes, shapes, tiles
+from .guard import Unusable
+from .operands import Operand, as_moments, describe, describe_data, describe_each
 
 
 def fused_cholesky(problem: Problem) -> tuple[Solution, bool] | None:
     """One launch, or three where the rows are split. Float64 needs a refinement, and is not fused."""
-    if problem.dtype is not torch.float32 or not _has_kernel(problem):
+    if problem.dtype is not torch.float32 or not _has_fit_kernel(problem):
         return None
-    sums, solution = _Sums(problem), Solution.empty(problem)
-    ridges = describe_each(problem.ridges()) if problem.has_ridge else None
-    if sums.segments == 1:
-        sums.launch(ridges, tuple(solution), None)
-    else:
-        launch(
-            tiles.solve_sums, problem.count, problem.device, *sums.totals(), ridges, tuple(solution),
-            problem.features, problem.targets, sums.noise, problem.cutoff,
-            INTERCEPT=problem.intercept, **shapes.for_solve(problem.features, problem.targets),
-        )  # fmt: skip
-    return solution, False
+    try:
+        return _Sums(problem).solution(), False
+    except Unusable:
+        return cholesky.solve(problem), False
 
 
 def moments(problem: Problem) -> Moments:
-    if not _has_kernel(problem):
-        return portable.moments(problem)
-    sums = _Sums(problem)
-    totals, shift = sums.totals()
-    return Moments(totals[..., :-1], totals[:, 1 + problem.features :, -1], shift, totals[:, 0, -1].long(), sums.noise)
+    if _has_fit_kernel(problem):
+        with suppress(Unusable):
+            sums = _Sums(problem)
+            return as_moments(*sums.totals(), sums.noise)
+    return portable.moments(problem)
 
 
 def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
-    if not _has_kernel(problem):
-        return portable.residual_products(problem, shift, coef)
+    if _has_fit_kernel(problem):
+        with suppress(Unusable):
+            return _sum_residuals(problem, shift.contiguous(), coef.contiguous())
+    return portable.residual_products(problem, shift, coef)
+
+
+def _sum_residuals(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
     (data, width), sizes = describe_data(problem), shapes.for_pass(problem.rows, problem.features)
     programs, step, most = problem.count * problem.targets, sizes["T"], problem.work_space // coef.numel()
     run, segments = shapes.split_rows(problem.rows, problem.features, programs * sizes["num_warps"], step, step, most)
-    partial = coef.new_empty(problem.count, segments, *coef.shape[1:])
-    launch(
-        passes.sum_residuals, programs * segments, problem.device, *data, shift.contiguous(), coef.contiguous(),
-        partial, problem.rows, run, segments, problem.features // width, problem.targets,
-        V=width, OMIT=int(problem.omit), **sizes,
-    )  # fmt: skip
-    return partial.sum(1)
+
+    def by_segment(launch: Callable[..., None], coef: Tensor) -> Tensor:
+        sums = coef.new_empty(problem.count, segments, *coef.shape[1:])
+        launch(
+            passes.sum_residuals, programs * segments, problem.device, *data, shift, coef, sums,
+            problem.rows, run, segments, problem.features // width, problem.targets,
+            V=width, OMIT=int(problem.omit), **sizes,
+        )  # fmt: skip
+        return sums
+
+    def compare() -> guard.Comparisons:
+        """At the solution the products are all but 0, which would show nothing. So this takes half of it."""
+        return comparisons.residual_sums(problem, shift, coef / 2, by_segment(guard.launch_unchecked, coef / 2), run)
+
+    return by_segment(partial(guard.launch, compare), coef).sum(1)
 
 
 def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
-    if not _has_kernel(problem, shapes.MAX_PASS_FEATURES):
-        return portable.row_gradients(problem, adjoint, out)
-    (data, width), sizes = describe_data(problem), shapes.for_pass(problem.rows, problem.features)
-    each = -(-problem.rows // sizes["T"])
-    tables = (part.expand(problem.count, *part.shape[1:]).contiguous() for part in adjoint)
-    launch(
-        passes.fill_gradients, problem.count * each, problem.device, *data, *tables, *out,
-        problem.rows, each, problem.features // width, problem.targets, adjoint.fit.shape[1], V=width, **sizes,
-    )  # fmt: skip
+    if _has_kernel(problem, shapes.MAX_PASS_FEATURES) and any(t is not None for t in out):
+        (data, width), sizes = describe_data(problem), shapes.for_pass(problem.rows, problem.features)
+        each = -(-problem.rows // sizes["T"])
+        tables = Adjoint(*(part.expand(problem.count, *part.shape[1:]).contiguous() for part in adjoint))
+        with suppress(Unusable):
+            return guard.launch(
+                partial(comparisons.row_gradients, problem, tables, out),
+                passes.fill_gradients, problem.count * each, problem.device, *data, *tables, *out,
+                problem.rows, each, problem.features // width, problem.targets, tables.fit.shape[1], V=width, **sizes,
+            )  # fmt: skip
+    portable.row_gradients(problem, adjoint, out)
 
 
 def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> tuple[Tensor, bool] | None:
@@ -95,15 +99,23 @@ def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> tuple[Tensor,
         origin, fit = torch.cat([centre[:, 0], level[..., 0]], 1), torch.cat([level[..., 1:], coef], -1)
         ((x, y, _), width), sizes = describe_data(part), shapes.for_pass(part.rows, part.features)
         each = -(-part.rows // sizes["T"])
-        launch(
-            passes.evaluate_rows, part.count * each, part.device, x, y if part.targets else None,
-            origin.contiguous(), fit.contiguous(), out[place], part.rows, each, part.features // width, lines,
-            V=width, **sizes,
-        )  # fmt: skip
+        try:
+            guard.launch(
+                partial(comparisons.values, part, origin, fit, out[place]),
+                passes.evaluate_rows, part.count * each, part.device, x, y if part.targets else None,
+                origin.contiguous(), fit.contiguous(), out[place], part.rows, each, part.features // width, lines,
+                V=width, **sizes,
+            )  # fmt: skip
+        except Unusable:
+            return None
     return out.reshape(*problem.shape, problem.rows, lines), False
 
 
-def _has_kernel(problem: Problem, max_features: int = shapes.MAX_FEATURES) -> bool:
+def _has_fit_kernel(problem: Problem) -> bool:
+    return _has_kernel(problem, shapes.max_features(devices.capability(problem.device)))
+
+
+def _has_kernel(problem: Problem, max_features: int) -> bool:
     fits = 0 < problem.features <= max_features and 0 < problem.targets <= shapes.MAX_TARGETS
     return fits and problem.rows > 0 and problem.count > 0
 
@@ -124,8 +136,32 @@ class _Sums:
         # As in the portable back end: terms added one by one may all round the same way.
         self.noise = summation_noise((self.run / shape.chains) ** 2 / 64)
 
-    def launch(
-        self, ridges: Operand | None, out: tuple[Tensor, ...] | None, partial: tuple[Tensor, ...] | None
+    def solution(self) -> Solution:
+        problem, solution = self.problem, Solution.empty(self.problem)
+        ridges = describe_each(problem.ridges()) if problem.has_ridge else None
+        if self.segments == 1:
+            self._launch(partial(comparisons.solutions, problem, solution), ridges, tuple(solution), None)
+            return solution
+        totals, shift = self.totals()
+        guard.launch(
+            partial(comparisons.solutions, problem, solution, (totals, shift, self.noise)),
+            tiles.solve_sums, problem.count, problem.device, totals, shift, ridges, tuple(solution),
+            problem.features, problem.targets, self.noise, problem.cutoff,
+            INTERCEPT=problem.intercept, **shapes.for_solve(problem.features, problem.targets),
+        )  # fmt: skip
+        return solution
+
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """Each problem's block of sums, and its shift. Torch adds the segments in a fixed tree."""
+        problem = self.problem
+        blocks = torch.empty(problem.count, self.segments, *self.block, dtype=torch.float64, device=problem.device)
+        shift = blocks.new_empty(problem.count, problem.features + problem.targets)
+        compare = partial(comparisons.partial_moments, problem, blocks, shift, self.run, self.noise)
+        self._launch(compare, None, None, (blocks, shift))
+        return blocks.sum(1) if self.segments > 1 else blocks[:, 0], shift
+
+    def _launch(
+        self, compare: guard.Compare, ridges: Operand | None, out: Operand | None, sums: Operand | None
     ) -> None:
         problem, rows = self.problem, (self.problem.rows, self.run, self.segments)
         if self.shape.in_lanes:
@@ -133,19 +169,11 @@ class _Sums:
         else:
             kernel, sizes = tiles.fit_tiles, [*rows, problem.features // self.width, problem.targets]
             constants = self.shape.constants | {"SHORT": any(t and t[0].element_size() < 4 for t in self.data)}
-        launch(
-            kernel, self.groups * self.segments, problem.device, *self.data, self._anchors(), ridges, out, partial,
-            *sizes, self.noise, problem.cutoff,
+        guard.launch(
+            compare, kernel, self.groups * self.segments, problem.device,
+            *self.data, self._anchors(), ridges, out, sums, *sizes, self.noise, problem.cutoff,
             V=self.width, INTERCEPT=problem.intercept, OMIT=int(problem.omit), **constants,
         )  # fmt: skip
-
-    def totals(self) -> tuple[Tensor, Tensor]:
-        """Each problem's block of sums, and its shift. Torch adds the segments in a fixed tree."""
-        problem = self.problem
-        partial = torch.empty(problem.count, self.segments, *self.block, dtype=torch.float64, device=problem.device)
-        shift = partial.new_empty(problem.count, problem.features + problem.targets)
-        self.launch(None, None, (partial, shift))
-        return partial.sum(1) if self.segments > 1 else partial[:, 0], shift
 
     def _anchors(self) -> Operand | None:
         """The row to shift by: the heaviest, or where NaN drops rows the first that is left."""
@@ -158,7 +186,8 @@ class _Sums:
             if problem.index is None and (weights.dtype.is_signed or weights.dtype is torch.uint8):
                 return describe(problem, weights.argmax(-2, keepdim=True))
         anchors = torch.empty(problem.count, dtype=torch.int64, device=problem.device)
-        launch(
+        guard.launch(
+            partial(comparisons.anchors, problem, anchors),
             passes.find_anchors, problem.count, problem.device, *self.data, anchors,
             problem.rows, problem.features // self.width, problem.targets,
             Q=1, V=self.width, OMIT=int(problem.omit), **shapes.for_pass(problem.rows, problem.features),

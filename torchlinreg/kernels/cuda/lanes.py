@@ -117,8 +117,8 @@ def _add_row(
         weighted = z[i] * weight if WEIGHTED else z[i]
         line = (sums[1 + i][0] + weighted,)
         for j in tl.static_range(i if i < D else D):
-            line += (sums[1 + i][1 + j] + weighted * z[j],)
-        line += (sums[1 + i][1 + (i if i < D else D)] + weighted * z[i],)
+            line += (tl.fma(weighted, z[j], sums[1 + i][1 + j]),)
+        line += (tl.fma(weighted, z[i], sums[1 + i][1 + (i if i < D else D)]),)
         added += (line,)
     return added, used + present.to(tl.int32)
 
@@ -135,7 +135,7 @@ def _sweep(matrix, k: tl.constexpr, D: tl.constexpr, K: tl.constexpr):
             if i == k:
                 line += (-reciprocal if j == k else column[j] * reciprocal,)
             else:
-                line += (share if j == k else matrix[i][j] - share * column[j],)
+                line += (share if j == k else tl.fma(-share, column[j], matrix[i][j]),)
         swept += (line,)
     return swept
 
@@ -151,7 +151,7 @@ def _solve(
         mean += (sums[1 + i][0] * magnitude if INTERCEPT else zero,)
         line = ()
         for j in tl.static_range(i + 1 if i < D else D):
-            entry = sums[1 + i][1 + j] - sums[1 + i][0] * mean[j]
+            entry = tl.fma(sums[1 + i][0], -mean[j], sums[1 + i][1 + j])
             line += (entry + ridge if i == j else entry,)
         gram += (line,)
     swept = gram

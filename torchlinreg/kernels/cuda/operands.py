@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem, unravel
+from ...summaries import Moments
 
 Operand = tuple[Any, ...]
 
@@ -47,3 +48,8 @@ def describe(problem: Problem, tensor: Tensor) -> Operand:
 def describe_each(values: Tensor) -> Operand:
     """A vector with a number for each problem meant."""
     return values, values.stride(0), 0, 0
+
+
+def as_moments(blocks: Tensor, shift: Tensor, noise: float) -> Moments:
+    """From the kernels' sums (b, 1 + D + K, 2 + D), whose last column has the rows and the targets' squares."""
+    return Moments(blocks[..., :-1], blocks[:, blocks.shape[2] - 1 :, -1], shift, blocks[:, 0, -1].long(), noise)

@@ -47,7 +47,7 @@ def sum_residuals(
         residual = t - y_shift - offset - tl.sum(z * slopes[None, :], 1)[:, None]
         residual = tl.where(present, weight[:, None] * residual, 0.0)
         sums += residual
-        products += residual * z
+        products = tl.fma(residual, z, products)
     partial += program * (1 + features)
     tl.store(partial, tl.sum(sums))
     tl.store(partial + 1 + c, tl.sum(products, 0), c < features)
@@ -82,7 +82,7 @@ def fill_gradients(
         finite = (tl.abs(r) < INF) & (tl.abs(v) < INF)
         w_gradient += tl.where(finite, r * v, 0.0)
         r, v = tl.where(finite, weight * r, 0.0), tl.where(finite, weight * v, 0.0)
-        x_gradient += r[:, None] * answers - v[:, None] * slopes
+        x_gradient = tl.fma(r[:, None], answers, tl.fma(-v[:, None], slopes, x_gradient))
         if dy is not None:
             tl.store(dy + place * targets + j, v, in_y)
     if dX is not None:

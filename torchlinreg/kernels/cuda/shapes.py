@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # Past these, the sums no longer fit into the registers of one program, and cuBLAS takes over.
 MAX_FEATURES, MAX_TARGETS = 128, 16
+# For data-centre Blackwell cards, Triton tries wider products on tensor cores that have no float64, and fails.
+BLACKWELL_MAJORS, MAX_BLACKWELL_FEATURES = (10, 11), 32
 # A thread has 255 registers. This many float64 sums (8 features and a target) take 110 of them.
 MAX_LANE_SUMS, MAX_LANE_TARGETS = 55, 4
 LANE_THREADS = 64
@@ -40,6 +42,10 @@ class Shape(NamedTuple):
 
 def padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def max_features(capability: tuple[int, int]) -> int:
+    return MAX_BLACKWELL_FEATURES if capability[0] in BLACKWELL_MAJORS else MAX_FEATURES
 
 
 def for_moments(rows: int, features: int, targets: int) -> Shape:

@@ -39,13 +39,10 @@ def fit_tiles(
         if w is not None:
             wz, wt = z * weight[:, None], t * weight[:, None]
         gram = tl.dot(tl.trans(wz), z, gram, out_dtype=tl.float64)
-        if Q == 1:
-            cross += wt * z
-        else:
-            cross = tl.dot(tl.trans(wt), z, cross, out_dtype=tl.float64)
+        cross = tl.fma(wt, z, cross) if Q == 1 else tl.dot(tl.trans(wt), z, cross, out_dtype=tl.float64)
         x_sums += wz
         y_sums += wt
-        y_squares += wt * t
+        y_squares = tl.fma(wt, t, y_squares)
         weights += weight
         used += present.to(tl.int32)
 
@@ -139,13 +136,13 @@ def _solve(
     scale = tl.where(c < features, tl.sqrt(reciprocal_of_pivot(centred)), 0.0)
     gram, right = gram * scale[:, None] * scale[None, :], right * scale[None, :]
     for j in range(features):
-        unit = (c == j).to(tl.float64)
-        column = tl.sum(gram * unit[None, :], 1)
-        reciprocal = reciprocal_of_pivot(tl.sum(column * unit))
-        column -= unit
-        line = column[None, :] * reciprocal
-        gram -= column[:, None] * line
-        right -= tl.sum(right * unit[None, :], 1)[:, None] * line
+        is_pivot = c == j
+        column = tl.sum(tl.where(is_pivot[None, :], gram, 0.0), 1)
+        reciprocal = reciprocal_of_pivot(tl.sum(tl.where(is_pivot, column, 0.0)))
+        column -= is_pivot.to(tl.float64)
+        line = column[None, :] * -reciprocal
+        gram = tl.fma(column[:, None], line, gram)
+        right = tl.fma(tl.sum(tl.where(is_pivot[None, :], right, 0.0), 1)[:, None], line, right)
     right *= scale[None, :]
 
     diagonal = tl.sum(tl.where(on_diagonal, 2 - gram, 0.0), 0) * scale * scale
