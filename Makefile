@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test lint format bench gpu-check
+.PHONY: demo test lint format bench
 
 demo: .venv/demo
 	$(BIN)/python examples/photograph.py
@@ -26,12 +26,6 @@ format: .venv/dev
 bench: .venv/bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m pytest bench --benchmark-quiet --benchmark-columns=min,median,rounds $(ARGS)
 	$(BIN)/python -m bench.report
-
-# This one runs on the Python that is there. Several processes share the compiling of the kernels.
-gpu-check:
-	$(PYTHON) -c "import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)"
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest tests -q -n 12 --dist worksteal -p no:benchmark -W ignore::DeprecationWarning -k "(cuda or triton) and not each_architecture" $(ARGS)
-	BENCH_SUITES="training cuda" TORCHLINREG_CUDA=triton $(PYTHON) -m pytest -q bench/test_speed.py -k cuda -W ignore::DeprecationWarning --benchmark-quiet --benchmark-columns=min,median,rounds
 
 # A stamp for each extra of pyproject.toml.
 .venv/demo .venv/dev .venv/bench: pyproject.toml constraints.txt

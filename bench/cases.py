@@ -1,10 +1,14 @@
 """How a benchmark is described. Each module of `bench.suites` has a list `CASES`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+# The data of the benchmarks that a GPU runs is this many times smaller than usual.
+SHRINK = int(os.environ.get("BENCH_SHRINK", 1))
 
 
 class Floor(NamedTuple):

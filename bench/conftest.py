@@ -1,4 +1,4 @@
-"""Collect a row for each measurement, and write them to `bench/results` at the end of the run."""
+"""Write a row to `bench/results` for each measurement, as soon as it is made."""
 
 from collections import defaultdict
 
@@ -8,8 +8,12 @@ from . import results
 
 
 @pytest.fixture(scope="session")
-def rows():
-    found = defaultdict(list)
-    yield found
-    for name, new in found.items():
-        results.update(name, new)
+def record():
+    """`record(suite, row)`."""
+    rows = defaultdict(list)
+
+    def add(suite, row):
+        rows[suite].append(row)
+        results.update(suite, rows[suite])
+
+    return add

@@ -1,6 +1,7 @@
-"""Derive the tables and the plot in `docs/benchmarks.md` from `bench/results`."""
+"""Derive the tables and the plot in `docs/benchmarks.md` from `bench/results`, or print one suite's."""
 
 import re
+import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
@@ -42,8 +43,9 @@ def digits(number):
 def floors_table(suite):
     cases, ratios = by_case(suite), defaultdict(list)
     for case in SUITES[suite].CASES:
-        for floor in case.floors if case.name in cases else []:
-            ratios[floor].append(speed_up(cases[case.name], floor.ours, floor.peers))
+        for floor in case.floors:
+            if floor.ours in cases[case.name] and fastest(cases[case.name], floor.peers):
+                ratios[floor].append(speed_up(cases[case.name], floor.ours, floor.peers))
     lines = [
         [
             f.label,
@@ -72,7 +74,7 @@ def times_table(suite):
         [case, digits(float(next(iter(rows.values()))["read_ms"])), *(cell(rows, column) for column in columns)]
         for case, rows in cases.items()
     ]
-    return table(["Case", "Read once", *columns], lines)
+    return table(["Case", "Read once", *columns], lines) if lines else ""
 
 
 def machine(suite):
@@ -119,4 +121,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print(floors_table(sys.argv[1]) or times_table(sys.argv[1])) if sys.argv[1:] else main()

@@ -1,7 +1,9 @@
 """The latest rows of each suite, as CSV."""
 
 import csv
+import os
 import platform
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import torch
 from cpuinfo import get_cpu_info
 from threadpoolctl import threadpool_info
 
-FOLDER = Path(__file__).parent / "results"
+FOLDER = Path(os.environ.get("BENCH_RESULTS") or Path(__file__).parent / "results")
 
 
 def read(name):
@@ -27,6 +29,7 @@ def update(name, rows):
         writer.writerows(rows)
 
 
+@cache
 def describe_machine(device):
     cpu = get_cpu_info()
     vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in cpu["flags"]), "no SIMD")

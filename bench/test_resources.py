@@ -42,14 +42,14 @@ def measure(code, **environment):
 
 
 @pytest.mark.parametrize("shape", [(100, 5), (100_000, 32, 8), (1_000_000, 12)], ids=str)
-def test_first_fit(rows, tmp_path, shape):
+def test_first_fit(record, tmp_path, shape):
     for cache, limit in ("cold", 5), ("warm", 1):
         seconds = measure(FIRST_FIT.format(shape=shape), NUMBA_CACHE_DIR=str(tmp_path))
         case = f"import and first fit of {shape}, {cache} cache"
-        rows["resources"].append({"case": case, "value": f"{seconds:.2f}", "limit": limit, "unit": "s"})
+        record("resources", {"case": case, "value": f"{seconds:.2f}", "limit": limit, "unit": "s"})
 
 
 @pytest.mark.parametrize("data", MEMORY)
-def test_memory(rows, data):
+def test_memory(record, data):
     peak = max(measure(PEAK.format(data=MEMORY[data], solver=solver)) for solver in ("auto", "lstsq", "pinv"))
-    rows["resources"].append({"case": f"work space for {data}", "value": f"{peak:.0f}", "limit": 256, "unit": "MB"})
+    record("resources", {"case": f"work space for {data}", "value": f"{peak:.0f}", "limit": 256, "unit": "MB"})

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from torchlinreg.kernels import CUDA_SWITCH
+
+from .cases import SHRINK
 from .suites import SUITES
 
 CASES = {(suite, case.name): case for suite, module in SUITES.items() for case in module.CASES}
@@ -25,24 +28,19 @@ def built(key):
 
 
 def seconds(call, device):
-    """On a GPU the time is that between two events, and includes what the host takes to launch."""
-    if device == "cpu":
-        start = time.perf_counter()
-        result = call()
-        return time.perf_counter() - start, result
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
+    """On a GPU the time is from idle to idle, and so includes what the host takes to launch."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
     result = call()
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / 1e3, result
+    wait()
+    return time.perf_counter() - start, result
 
 
 @cache
 def copy_rate():
     """The bytes that the GPU reads and writes in a second, while it copies a gigabyte."""
-    source, target = torch.randn(2, 2**28, device="cuda")
+    source, target = torch.randn(2, 2**28 // SHRINK, device="cuda")
     return 2 * source.nbytes / min(seconds(lambda: target.copy_(source), "cuda")[0] for _ in range(20))
 
 
@@ -54,10 +52,11 @@ def copy_rate():
         for name in case.contenders
     ],
 )
-def test_speed(benchmark, rows, key, contender):
+def test_speed(benchmark, record, monkeypatch, key, contender):
     case, ours = CASES[key], contender.startswith("tlr")
     if case.device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    monkeypatch.setenv(CUDA_SWITCH, "portable" if contender == "tlr portable" else "triton")
     job, read = built(key)
     call = case.contenders[contender](job.data)
     row = {"case": case.name, "contender": contender, "device": case.device, "read_ms": f"{read * 1e3:.4g}"}
@@ -68,7 +67,7 @@ def test_speed(benchmark, rows, key, contender):
         first, result = seconds(call, case.device)
     except (torch.linalg.LinAlgError, np.linalg.LinAlgError):
         assert not ours
-        rows[key[0]].append(row | {"best_ms": "", "median_ms": "", "error": "raises"})
+        record(key[0], row | {"best_ms": "", "median_ms": "", "error": "raises"})
         pytest.skip("the peer raises")
     error = job.error(result)
     assert not ours or error <= (case.tolerance[contender] if isinstance(case.tolerance, dict) else case.tolerance)
@@ -80,6 +79,7 @@ def test_speed(benchmark, rows, key, contender):
     best = min(*times, estimate)
     if case.device == "cuda":
         row["gb_per_s"] = f"{sum(t.nbytes for t in job.inputs) / best / 1e9:.4g}"
-    rows[key[0]].append(
-        row | {"best_ms": f"{best * 1e3:.4g}", "median_ms": f"{median(times) * 1e3:.4g}", "error": f"{error:.1e}"}
+    record(
+        key[0],
+        row | {"best_ms": f"{best * 1e3:.4g}", "median_ms": f"{median(times) * 1e3:.4g}", "error": f"{error:.1e}"},
     )

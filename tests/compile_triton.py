@@ -2,6 +2,7 @@
 
 python tests/compile_triton.py 80 89 90          each block shape once, with the options in turn
 python tests/compile_triton.py --all 80 89 90    each block shape with each set of options
+python tests/compile_triton.py --tiles 100       only the fits that use the tensor cores
 """
 
 import argparse
@@ -53,6 +54,10 @@ def jobs(everything):
     if everything:
         return [(*job, options) for job in found for options in OPTIONS]
     return [(*job, options) for job, options in zip(found, itertools.cycle(OPTIONS))]
+
+
+def uses_tiles(primitive, size, options):
+    return primitive == "fit" and not shapes.for_moments(*size[1:]).in_lanes
 
 
 def run(primitive, size, options):
@@ -113,6 +118,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", type=int, nargs="+")
     parser.add_argument("--all", action="store_true")
+    parser.add_argument("--tiles", action="store_true")
     given = parser.parse_args()
     for arch in given.architectures:
-        compile_for(arch, jobs(given.all))
+        compile_for(arch, [job for job in jobs(given.all) if uses_tiles(*job) or not given.tiles])

@@ -23,7 +23,7 @@ def run_example(name, monkeypatch, capsys, *arguments):
 
 def test_the_photograph(monkeypatch, capsys, tmp_path):
     printed = run_example("photograph.py", monkeypatch, capsys, str(tmp_path / "fits.png"))
-    assert re.search(r"torchlinreg.fit +\d+ ms +0\n", printed) and "266,914" in printed
+    assert re.search(r"torchlinreg.fit +[\d.]+ ms +0\n", printed) and "266,914" in printed
     assert (tmp_path / "fits.png").stat().st_size > 10_000
 
 

@@ -14,11 +14,17 @@ KERNELS = {"fit_lanes", "fit_tiles", "solve_sums", "find_anchors", "sum_residual
 MAX_SPILL = 1024  # bytes of a thread's stack; a solve that has lost its layout takes several times that
 
 
-def compile_for(arch):
+def compile_for(arch, *flags):
     here = Path(__file__).parent
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, here / "compile_triton.py", str(arch), *["--all"] * ("COMPILE_ALL" in os.environ)]
+    command = [
+        sys.executable,
+        here / "compile_triton.py",
+        str(arch),
+        *flags,
+        *["--all"] * ("COMPILE_ALL" in os.environ),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-4000:]
     return [json.loads(line) for line in done.stdout.splitlines()]
@@ -37,3 +43,9 @@ def test_triton_kernels_compile_within_each_architecture(arch):
         if arch != 89:  # it has no float64 tensor cores to speak of
             assert launch["stack"] <= MAX_SPILL, launch
             assert "mma." in instructions or launch["kernel"] != "fit_tiles", launch
+
+
+def test_triton_tiles_compile_for_blackwell_up_to_32_features():
+    pytest.importorskip("triton")
+    tiles = [launch for launch in compile_for(100, "--tiles") if launch["kernel"] in ("fit_tiles", "solve_sums")]
+    assert {launch["constants"]["P"] for launch in tiles} == {16, 32}

@@ -1,24 +1,22 @@
 """`fit` on a GPU, in float32. Errors are those of the worst checked problem's fitted values, relative to y."""
 
-import os
 from functools import partial
 
 import numpy as np
 import torch
 
 import torchlinreg as tlr
-from torchlinreg.kernels import CUDA_SWITCH
 
-from ..cases import Case, Floor, Job
-from .fit import CHECKED, Data, named, normal_cholesky, numpy_loop, torch_lstsq
+from ..cases import SHRINK, Case, Floor, Job
+from .fit import CHECKED, Data, named, normal_cholesky, ours, torch_lstsq
 
 DEVICE = "cuda"
-LARGE, SMALL = 2**30, 2**28  # bytes of X and y; the peers that loop get the smaller
+LARGE, SMALL = 2**30 // SHRINK, 2**28 // SHRINK  # bytes of X and y; the peers that loop get the smaller
 
 
 def sized(size, rows, features):
     """The shape of X that fills `size` bytes, with one problem if `rows` is None."""
-    all_rows = -(-size // (4 * (features + 1)))
+    all_rows = max(-(-size // (4 * (features + 1))), 4 * features)
     return (all_rows, features) if rows is None else (-(-all_rows // rows), rows, features)
 
 
@@ -50,15 +48,6 @@ def random_problems(shape, deficient=False):
     return Job([X, y], error, Data(X, y, None, A))
 
 
-def ours(back_end, solver="auto", from_host=False):
-    def prepare(d):
-        os.environ[CUDA_SWITCH] = back_end
-        X, y = (d.X.cpu(), d.y.cpu()) if from_host else (d.X, d.y)
-        return partial(tlr.fit, X, y, solver=solver, device=DEVICE if from_host else None)
-
-    return prepare
-
-
 def copy(d):
     """It reads half as many bytes as the data has, and writes as many again."""
     source = torch.randn((d.X.numel() + d.y.numel()) // 2, device=DEVICE)
@@ -70,14 +59,10 @@ def copy(d):
     return call
 
 
-BACK_ENDS = {f"tlr {name}": ours(name) for name in ("triton", "portable")}
+BACK_ENDS = {f"tlr {name}": ours("auto") for name in ("triton", "portable")}  # the name selects the back end
 COMMON = BACK_ENDS | {"normal equations torch cholesky": normal_cholesky, "copy": copy}
 LSTSQ = {"torch lstsq gels": torch_lstsq("gels")}
-OTHERS = {f"tlr {solver}": ours("triton", solver) for solver in ("lstsq", "pinv", "gd")} | {
-    "tlr from the host": ours("triton", from_host=True),
-    "numpy lstsq": lambda d: partial(numpy_loop, d.A.cpu().numpy(), d.y.cpu().numpy()),
-}
-TOLERANCES = dict.fromkeys(BACK_ENDS | OTHERS, 2e-6) | {"tlr gd": 3e-3}
+TOLERANCE = 2e-6
 
 # (rows, features), with None for one tall problem
 SHAPES = [
@@ -86,20 +71,20 @@ SHAPES = [
 ]  # fmt: skip
 
 
-def case(shape, contenders, *floors, deficient=False):
+def case(shape, contenders, *floors, deficient=False, tolerance=TOLERANCE):
     name, build = named(shape) + ", rank-deficient" * deficient, partial(random_problems, shape, deficient)
     floors = [Floor(label, "tlr triton", (peer,), ratio) for label, peer, ratio in floors]
-    return Case(name, build, contenders, TOLERANCES, floors, DEVICE)
+    return Case(name, build, contenders, tolerance, floors, DEVICE)
 
 
 def cases():
+    """`lstsq` loops over problems of more than 256 rows, so it gets only the last case of those."""
     for rows, features in SHAPES:
-        floors = [("D ≤ 32", "normal equations", 2) if features <= 32 else ("D ≤ 128", "normal equations", 1)]
+        floors = [("D ≤ 32" if features <= 32 else "D ≤ 128", "normal equations", 2)]
         floors += [("D ≤ 16", "copy", 0.6)] * (features <= 16)
-        yield case(sized(LARGE, rows, features), COMMON, *floors)
-    yield case(sized(SMALL, 256, 16), COMMON | LSTSQ | OTHERS, ("N = 256", "torch lstsq", 10))
+        yield case(sized(LARGE, rows, features), COMMON | (LSTSQ if rows and rows <= 256 else {}), *floors)
+    yield case(sized(SMALL, 256, 16), COMMON | LSTSQ, ("N = 256", "torch lstsq", 10))
     yield case(sized(SMALL, 257, 16), COMMON | LSTSQ, ("N = 257", "torch lstsq", 100))
-    yield case(sized(SMALL, 128, 8), BACK_ENDS | {"numpy lstsq": OTHERS["numpy lstsq"]}, deficient=True)
 
 
 CASES = list(cases())

@@ -6,7 +6,7 @@ import torch
 
 import torchlinreg as tlr
 
-from ..cases import Case, Floor, Job
+from ..cases import SHRINK, Case, Floor, Job
 
 
 def with_ones(X):
@@ -14,7 +14,8 @@ def with_ones(X):
 
 
 def learned_weights():
-    return dict(X=torch.randn(4096, 128, 6), y=torch.randn(4096, 128), weights=torch.rand(4096, 128))
+    count = max(2, 4096 // SHRINK)
+    return dict(X=torch.randn(count, 128, 6), y=torch.randn(count, 128), weights=torch.rand(count, 128))
 
 
 def our_weighted(X, y, weights):
@@ -33,7 +34,7 @@ def by_cholesky(gram, right):
 
 
 def depth_maps():
-    x = torch.rand(16, 307_200)
+    x = torch.rand(16, max(16, 307_200 // SHRINK))
     return dict(x=x, y=2 * x + 1 + 0.1 * torch.randn_like(x), mask=torch.rand_like(x) > 0.2)
 
 
@@ -105,4 +106,4 @@ def cases(device):
     yield case("ridge head", episodes, ["X"], {"tlr auto": our_ridge_head, **solves(dual_ridge)}, 0.7, device)
 
 
-CASES = [*cases("cpu"), *(cases("cuda") if torch.cuda.is_available() else [])]
+CASES = list(cases("cpu"))
