@@ -71,11 +71,12 @@ def run(primitive, size, options):
     if primitive == "gradients":
         out = [torch.empty_like(t, dtype=problem.dtype) for t in (X, y, y[..., :1])]
         backend.row_gradients(problem, Adjoint(origin, coef, coef), out)
+        if features <= shapes.max_features(devices.capability(X.device)):
+            backend.residual_products(problem, origin, coef)
         planes = Planes(coef[..., 1:], origin[:, None, :features], coef[..., :2])
         backend.fused_evaluate(problem if weights else problem.with_targets(y[..., :0]), planes, "residuals")
-    elif features <= shapes.max_features(devices.capability(X.device)) and not backend.fused_cholesky(problem):
-        backend.moments(problem)
-        backend.residual_products(problem, origin, coef)
+    elif features <= shapes.max_features(devices.capability(X.device)):
+        backend.fused_cholesky(problem)
 
 
 def resources(compiled):

@@ -47,7 +47,7 @@ CALLS = {
     "128 features": ((2, 400, 128), F32, fitted, set()),
     "tall, few features": ((9000, 3), F32, fitted, {"fit_lanes", "solve_sums"}),
     "tall": ((3000, 16), F32, fitted, {"fit_tiles", "solve_sums"}),
-    "float64": ((9, 60, 8), F64, fitted, {"fit_lanes", "sum_residuals"}),
+    "float64": ((9, 60, 8), F64, fitted, {"fit_lanes", "sum_residuals", "solve_sums"}),
     "weights and gaps": ((9, 60, 5), F32, omitting, {"find_anchors", "fit_lanes"}),
     "low rank": ((9, 60, 3), F32, lambda X, y: fitted(X[..., [0, 1, 2, 0]], y), set()),
     "wide": ((4, 16, 100), F32, lambda X, y: fitted(X, y, ridge=1.0), set()),

@@ -83,7 +83,20 @@ def test_a_kernel_with_wrong_arithmetic(guarded_device, launches, monkeypatch):
 
 @triton.jit
 def does_not_compile(
-    x, y, origin, fit, out, rows, tiles, pieces, lines, P: tl.constexpr, V: tl.constexpr, T: tl.constexpr
+    x,
+    y,
+    slopes,
+    centre,
+    base,
+    offset,
+    out,
+    rows,
+    tiles,
+    pieces,
+    lines,
+    P: tl.constexpr,
+    V: tl.constexpr,
+    T: tl.constexpr,
 ):
     tl.static_assert(P < 0, "no such tile")
 
@@ -103,6 +116,10 @@ RESULTS = {
     "coef of tiles": ("fit_tiles", -5, planes, dict(features=9)),
     "sums of split rows": ("fit_tiles", -2, planes, dict(features=9, rows=520)),
     "solve of split rows": ("solve_sums", -5, planes, dict(features=9, rows=520)),
+    "float64 coef": ("fit_lanes", -7, planes, dict(dtype=F64)),
+    "float64 level": ("fit_tiles", -4, planes, dict(dtype=F64, features=9)),
+    "refined coef": ("solve_sums", -5, planes, dict(dtype=F64)),
+    "refined intercept": ("solve_sums", -4, planes, dict(dtype=F64)),
     "float64 sums": ("fit_lanes", -2, planes, dict(dtype=F64)),
     "float64 shift": ("fit_lanes", -1, planes, dict(dtype=F64)),
     "refinement": ("sum_residuals", -1, planes, dict(dtype=F64)),
@@ -202,7 +219,7 @@ def test_later_calls_pay_nothing(guarded_device, launches, options):
     launches.clear()
     with Watch() as watch:
         planes(X[:2], y[:2], **never_waiting)
-    assert not watch.waits and sorted(launches) == sorted(first) and len(first) >= 2
+    assert not watch.waits and set(launches) == first and len(first) >= 2
 
 
 def test_a_graph_takes_only_trusted_kernels(guarded_device, launches, monkeypatch):

@@ -56,7 +56,7 @@ def layout(request, triton_device, monkeypatch):
 def test_every_route(fit, triton_launched, dtype, batch, rows, features, targets, launches):
     X, y, coef, intercept = constructed(batch, rows, features, targets, dtype)
     model = fit(X, y)
-    assert triton_launched == (launches if dtype == F32 else [launches[0], "sum_residuals"])
+    assert triton_launched == (launches if dtype == F32 else [*launches, "sum_residuals", SOLVE])
     assert_close(model.coef, coef, 1e-6 if dtype == F32 else 1e-12)
     assert_close(model.intercept, intercept, 1e-6 if dtype == F32 else 1e-10)
     assert_close(model.residuals(X, y), y.double() - X.double() @ coef.double() - intercept[..., None, :], 1e-4)
@@ -187,3 +187,48 @@ def test_predictions_and_residuals(triton_device, triton_launched, rows, feature
     assert_close(model.predict(X), want, 1e-4)
     assert_close(model.residuals(X, y), y - want, 1e-4)
     assert triton_launched[1:] == ["evaluate_rows"] * 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, dict(ridge=1e-9), dict(intercept=False), dict(weights=torch.rand(40))], ids=list
+)
+def test_float64_is_refined_where_it_needs_it(fit, layout, options):
+    """Without the refinement, the second problem would have lost six digits."""
+    problems = [conditioned(40, 4, kappa, F64, noise=0) for kappa in (1, 1e3, 1e9)]
+    X, y = map(torch.stack, zip(*problems, strict=True))
+    y = torch.stack([y, 0 * y, 3 * y], 2)
+    model = fit(X, y, **options)
+    assert (model.rank[:2] == 4).all() and (model.coef[:2, :, 1] == 0).all()
+    assert torch.equal(model.coef.isnan().any(1), model.rank == -1) and torch.equal(
+        model.intercept.isnan(), model.rank == -1
+    )
+    assert "ridge" in options or model.rank[2, 0] == -1
+    for i in 0, 1:
+        assert_promised(fit(X[i], y[i, :, 0], **options), X[i], y[i, :, 0], **options)
+        assert_close(model.coef[i, :, 2] / 3, tlr.fit(X[i], y[i, :, 0], solver="pinv", **options).coef, 1e-11)
+
+
+def test_a_settled_float64_problem_is_not_read_again(triton_device, monkeypatch):
+    from torchlinreg.kernels.cuda import fitting
+
+    X, y = map(torch.stack, zip(*(conditioned(30, 3, kappa, F64) for kappa in (1, 1e3)), strict=True))
+    found, residual_sums = [], fitting.residual_sums
+
+    def recorded(problem, lines, counts):
+        found.append(counts[:, 0, 0].tolist())
+        problem.X[0] = NAN  # nothing may depend on it any more
+        return residual_sums(problem, lines, counts)
+
+    monkeypatch.setattr(fitting, "residual_sums", recorded)
+    model = tlr.fit(X.to(triton_device, copy=True), y.to(triton_device), solver="cholesky").to("cpu")
+    assert found == [[3, -1]]
+    for i in 0, 1:
+        assert_promised(model[i], X[i], y[i])
+
+
+def test_predictions_of_targets_with_their_own_centres(triton_device, triton_launched):
+    X, y = (t.to(triton_device) for t in (randn(2, 30, 3) + 1e6, randn(2, 30, 2)))
+    y[:, :20, 1] = NAN
+    model = tlr.fit(X, y, nan_policy="omit")
+    assert_close(model.predict(X), model.to("cpu").predict(X.cpu().requires_grad_()).detach())
+    assert "evaluate_rows" in triton_launched and model._centre.shape[1] == 2

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..kernels import Backend
+from ..kernels import Backend, portable
 from ..plans import Plan
 from ..problem import Problem, spans
 from ..summaries import Triangle, merge
@@ -79,7 +79,11 @@ def _with_pairs(chunk: Problem, step: Plan) -> Plan:
 
 
 def _add(chunk: Problem, pool: Tensor, pairs: Tensor | None, backend: Backend) -> Tensor | None:
-    (products, squares, shift, rows, _), features = backend.moments(chunk), chunk.features
+    # A GPU's kernels shift by one row, which often cancels too much. Plain torch shifts by the mean.
+    (products, squares, shift, rows, _), features = (
+        (portable if chunk.on_gpu else backend).moments(chunk),
+        chunk.features,
+    )
     weight, sums, old = products[:, :1, 0], products[:, 1:, 0], triangles.unpack(pool, features)
     mean = (sums / weight).where(weight != 0, 0.0) * chunk.intercept
     spare = torch.cat([products.diagonal(0, 1, 2)[:, 1:], squares], 1) - sums * mean / MAX_CANCELLED

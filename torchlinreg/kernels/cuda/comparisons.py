@@ -4,55 +4,91 @@ Each reads a bounded number of rows: a few whole problems where one program took
 otherwise a few runs of rows. The allowed error of a sum is a share of the sum of its terms' magnitudes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...solution import Solution
-from ...summaries import Adjoint, dots
-from ...tolerances import EPS32, RANGE
+from ...solution import UNSETTLED, Solution
+from ...summaries import Adjoint
+from ...tolerances import RANGE
 from .. import portable
-from ..portable.cholesky import NormalEquations
+from ..portable.cholesky import Iterate, NormalEquations
 from .guard import Comparison
-from .operands import as_moments
+from .operands import Lines, Totals, as_moments
 
 # So many problems, or runs of rows, are compared. A run of results for each row is this long.
 SAMPLES, SAMPLE_ROWS = 8, 1024
-# The accuracy that is promised for float32 results, in the units of `docs/accuracy.md`.
-PROMISED = 1e-6
 # Two float64 sums of a few thousand terms agree to this, even if all terms round the same way.
 ROUNDING = 1e-12
+# How far two fits may differ, in the units of `docs/accuracy.md`: its promise, in float64 ten times over.
+PROMISED = {torch.float32: 1e-6, torch.float64: 1e-12}
+# Before its refinement a fit may be off by this many times the certificate's estimate.
+ESTIMATES = 4
+# A refinement is tried with a step of this share of the slopes.
+SMALL_STEP = 1e-9
 
 
-def solutions(
-    problem: Problem, solution: Solution, sums: tuple[Tensor, Tensor, float] | None = None
+def solutions(problem: Problem, solution: Solution, noise: float, totals: Totals | None = None) -> Iterator[Comparison]:
+    """Fits before any refinement, from the rows or from the kernel's own `totals`."""
+    flat = solution.flat()
+    normal, chosen = _normal_equations(problem, flat, noise, totals)
+    return _fits(normal, normal.first(), Solution(*(t[chosen] for t in flat)), problem.dtype is torch.float32)
+
+
+def refinements(
+    problem: Problem,
+    solution: Solution,
+    noise: float,
+    totals: Totals,
+    refine: Callable[[Tensor, Tensor, Solution], None],
 ) -> Iterator[Comparison]:
-    """Float32 fits that both sides certify, from the rows or from `sums` as `as_moments` takes them."""
-    chosen = torch.tensor(_choose((solution.rank > 0).any(-1)), device=problem.device)
-    part, found = problem.select(chosen), Solution(*(t[chosen].double() for t in solution.flat()))
-    normal = NormalEquations(
-        part, as_moments(sums[0][chosen], sums[1][chosen], sums[2]) if sums else portable.moments(part)
-    )
-    wanted = Solution(*(t.double() for t in normal.solve()))
+    """A true step may be too small to see. So `refine` a copy of some fits, by products that ask for a larger one."""
+    normal, chosen = _normal_equations(problem, solution, noise, totals)
+    found = Solution(*(t[chosen] for t in solution))
+    products = SMALL_STEP * torch.cat([(normal.weight * normal.centred[1]).sqrt()[..., None], normal.right], 2)
+    if normal.ridge is not None:
+        products[..., 1:] += normal.ridge[..., None] * found.coef
+    wanted = normal.refined(found.coef, found.level[..., 1].clone(), products)
+    found.rank.fill_(UNSETTLED)
+    refine(chosen, products, found)
+    return _fits(normal, wanted, found, True)
 
-    (x_centred, y_centred), tiny = normal.centred, torch.finfo(torch.float32).tiny
-    size = dots(wanted.coef.square(), x_centred).maximum(y_centred).sqrt()
-    in_coef = PROMISED * size[..., None] / x_centred[:, None].sqrt() + tiny
-    in_centre, in_mean = (PROMISED * norm / normal.weight.sqrt() + tiny for norm in (normal.scales, size))
-    in_intercept = in_mean + PROMISED * wanted.level[..., 0].abs() + (in_coef * wanted.centre.abs()).sum(-1)
+
+def _normal_equations(
+    problem: Problem, found: Solution, noise: float, totals: Totals | None
+) -> tuple[NormalEquations, Tensor]:
+    """Of some problems for which the kernel has numbers, and their positions."""
+    chosen = torch.tensor(_choose(found.intercept.isfinite().any(1)), device=problem.device)
+    part = problem.select(chosen)
+    moments = as_moments(totals[0][chosen], totals[1][chosen], noise) if totals else portable.moments(part)
+    return NormalEquations(part, moments._replace(noise=noise)), chosen
+
+
+def _fits(normal: NormalEquations, iterate: Iterate, found: Solution, final: bool) -> Iterator[Comparison]:
+    """The targets whose design has a certificate. If the kernel's fits are `final`, it must have certified them too."""
+    dtype, size = normal.problem.dtype, iterate.size.sqrt()
+    error = (PROMISED[dtype] * size).maximum(ESTIMATES * normal.contraction * iterate.step.sqrt())
+    in_range = (iterate.size < RANGE) & (iterate.size > 1 / RANGE)
+    wanted = Solution(*(t.double() for t in normal.solution(iterate, normal.usable & in_range)))
+    found, tiny, eps = Solution(*(t.double() for t in found)), torch.finfo(dtype).tiny, torch.finfo(dtype).eps
+
+    in_coef = error[..., None] / normal.centred[0][:, None].sqrt() + tiny
+    in_centre, in_mean = (norm / normal.weight.sqrt() + tiny for norm in (PROMISED[dtype] * normal.scales, error))
+    in_intercept = in_mean + PROMISED[dtype] * wanted.level[..., 0].abs() + (in_coef * wanted.centre.abs()).sum(-1)
     # The centres may round apart, so the levels are compared as predictions at the wanted one.
     rise = ((wanted.centre - found.centre) * found.coef).sum(-1)
     offset = (found.level[..., 0] - wanted.level[..., 0]) + found.level[..., 1] + rise
 
-    both, rest = (found.rank > 0) & (wanted.rank > 0), "intercepts, centres or counts"
+    settled, rest = (wanted.rank > 0) & (found.rank > 0), "intercepts, centres or counts"
+    both = settled if final else wanted.rank > 0
     yield Comparison("coefficients", found.coef[both], wanted.coef[both], in_coef[both])
     yield Comparison(rest, found.intercept[both], wanted.intercept[both], in_intercept[both])
-    yield Comparison(rest, offset[both], wanted.level[both][:, 1], (in_mean + 4 * EPS32 * in_intercept)[both])
+    yield Comparison(rest, offset[both], wanted.level[both][:, 1], (in_mean + 4 * eps * in_intercept)[both])
     yield Comparison(rest, found.centre[both.any(1), 0], wanted.centre[both.any(1), 0], in_centre[both.any(1)])
-    yield Comparison(rest, found.rank[both], wanted.rank[both], 0.0)
+    yield Comparison(rest, found.rank[settled], wanted.rank[settled], 0.0)
     yield Comparison(rest, found.counts[..., 1], wanted.counts[..., 1], 0.0)
 
 
@@ -107,14 +143,14 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
                 yield _to_rounding(f"gradients of {name}", ours, theirs, bound)
 
 
-def values(problem: Problem, origin: Tensor, fit: Tensor, out: Tensor) -> Iterator[Comparison]:
-    """The residuals, or without targets the predictions, of the lines `fit` (b, K, 1 + D) about `origin`."""
+def values(problem: Problem, lines: Lines, out: Tensor) -> Iterator[Comparison]:
+    """The residuals, or without targets the predictions."""
     for at, rows, part in _rows(problem, out):
-        centre, base = origin[at, None].tensor_split([problem.features], 2)
-        X, offset, slopes = part.take(part.X) - centre, fit[at, None, :, 0], fit[at, :, 1:].mT
+        slopes, centre, base, offset = (part.take(t)[:, None] for t in lines)
+        terms, base, offset = (part.take(part.X)[:, :, None] - centre) * slopes, base[..., 0], offset[..., 0]
         start, sign = (part.take(part.y) - base, -1) if problem.targets else (base, 1)
-        wanted = start + sign * offset.baddbmm(X, slopes)
-        yield _to_rounding("values", out[at, rows], wanted, start.abs() + offset.abs().baddbmm(X.abs(), slopes.abs()))
+        wanted = start + sign * (offset + terms.sum(3))
+        yield _to_rounding("values", out[at, rows], wanted, start.abs() + offset.abs() + terms.abs().sum(3))
 
 
 def _choose(promising: Tensor) -> list[int]:

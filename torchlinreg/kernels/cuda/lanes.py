@@ -17,9 +17,9 @@ from .results import certify, reciprocal_of_pivot, store_target
 def fit_lanes(
     x, y, w, anchors, ridges, out, partial, count, rows, run, segments, noise, cutoff,
     D: tl.constexpr, K: tl.constexpr, V: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr,
-    THREADS: tl.constexpr, G: tl.constexpr, AHEAD: tl.constexpr,
+    FINAL: tl.constexpr, THREADS: tl.constexpr, G: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
-    """Sum `run` rows of THREADS / G problems. Solve them into `out`, or store `partial` sums."""
+    """Sum `run` rows of THREADS / G problems. Solve them into `out`, store their `partial` sums, or both."""
     program, thread = tl.program_id(0).to(tl.int64), tl.arange(0, THREADS)
     first, segment = program // segments * (THREADS // G), program % segments
     problem = tl.minimum(first + thread // G, count - 1)
@@ -56,10 +56,10 @@ def fit_lanes(
     each = tl.minimum(place, count - 1)
     anchor, nothing = anchor_row(anchors, each), tl.zeros((THREADS // G,), tl.float64)
     origin = _shift(locate(x, each, V), locate(y, each, 1), anchor, nothing, D, K, 1, INTERCEPT)
-    if partial is None:
-        ridge = nothing if ridges is None else tl.load(locate(ridges, each, 1)[0])
-        _solve(out, place, place < count, totals, origin, total_used, ridge, noise, cutoff, D, K, INTERCEPT)
-    else:
+    if out is not None:
+        ridge = nothing if ridges is None else tl.load(ridges + each)
+        _solve(out, place, place < count, totals, origin, total_used, ridge, noise, cutoff, D, K, INTERCEPT, FINAL)
+    if partial is not None:
         block = partial[0] + (place * segments + segment) * ((1 + D + K) * (D + 2))
         tl.store(block + D + 1, total_used, place < count)
         for i in tl.static_range(1 + D + K):
@@ -143,7 +143,7 @@ def _sweep(matrix, k: tl.constexpr, D: tl.constexpr, K: tl.constexpr):
 @triton.jit
 def _solve(
     out, problem, inside, sums, shift, rows, ridge, noise, cutoff,
-    D: tl.constexpr, K: tl.constexpr, INTERCEPT: tl.constexpr,
+    D: tl.constexpr, K: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr,
 ):  # fmt: skip
     weight, zero = sums[0][0], tl.zeros_like(ridge)
     magnitude, mean, gram = 1 / weight, (), ()
@@ -162,14 +162,14 @@ def _solve(
     for j in tl.static_range(D):
         diagonal, origin = -swept[j][j], shift[j] + mean[j]
         raw += (sums[1 + j][1 + j] + ridge,)
-        centre += (origin.to(tl.float32),)
+        centre += (origin.to(out[0].dtype.element_ty),)
         inflation += diagonal * raw[j]
         fragility += tl.sqrt(diagonal * (gram[j][j] + weight * origin * origin))
         magnitude += diagonal
         tl.store(out[2] + problem * D + j, centre[j], inside)
 
     for k in tl.static_range(D, D + K):
-        explained, moved, at_centre, rise = zero, zero, zero, zero
+        explained, moved, at_centre, rise = zero, sums[1 + k][D + 1], zero, zero
         for j in tl.static_range(D):
             coef = swept[k][j]
             explained += coef * coef * gram[j][j]
@@ -177,7 +177,7 @@ def _solve(
             at_centre += coef * centre[j]
             rise += coef * (centre[j] - shift[j] - mean[j])
         design, place = (inflation, fragility, magnitude), problem * K + (k - D)
-        accepted = certify(design, explained, moved, sums[1 + k][0], mean[k], sums[1 + k][D + 1], D, noise, cutoff)
-        store_target(out, place, inside, accepted, rows, D, shift[k], mean[k], at_centre, rise)
+        accepted = certify(out, design, explained, moved, sums[1 + k][0], mean[k], sums[1 + k][D + 1], D, noise, cutoff)
+        kept = store_target(out, place, inside, accepted, rows, D, shift[k], mean[k], at_centre, rise, FINAL)
         for j in tl.static_range(D):
-            tl.store(out[0] + place * D + j, tl.where(accepted, swept[k][j], float("nan")), inside)
+            tl.store(out[0] + place * D + j, tl.where(kept, swept[k][j], float("nan")), inside)

@@ -74,3 +74,15 @@ def load_rows(X, Y, w, problem, start, inside, features, targets, P: tl.constexp
 def anchor_row(anchors, problem):
     """The row by which a problem is shifted. It has a weight, if any row has."""
     return problem * 0 if anchors is None else tl.load(locate(anchors, problem, 1)[0])
+
+
+@triton.jit
+def load_plane(slopes, centre, base, offset, problem, target, features, P: tl.constexpr):
+    """One target's parts of an `operands.Lines`, in float64: two lines (1, P) and two numbers."""
+    whole, bases, offsets = tl.full((1,), 1, tl.int1), locate(base, problem, 1), locate(offset, problem, 1)
+    return (
+        load_tile(locate(slopes, problem, 1), target, whole, features, P),
+        load_tile(locate(centre, problem, 1), target, whole, features, P),
+        widen(tl.load(bases[0] + target * bases[1])),
+        widen(tl.load(offsets[0] + target * offsets[1])),
+    )

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .loads import INF, load_rows, load_tile, locate, rows_before, widen
+from .loads import INF, load_plane, load_rows, load_tile, locate, rows_before, widen
+from .results import UNSETTLED
 
 
 @triton.jit(do_not_specialize=["rows", "pieces", "targets"])
@@ -25,26 +26,29 @@ def find_anchors(
 
 @triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets"])
 def sum_residuals(
-    x, y, w, shift, coef, partial, rows, run, segments, pieces, targets,
+    x, y, w, slopes, centre, base, offset, counts, partial, rows, run, segments, pieces, targets,
     P: tl.constexpr, V: tl.constexpr, OMIT: tl.constexpr, T: tl.constexpr,
 ):  # fmt: skip
-    """`Backend.residual_products` for `run` rows and one target. Neighbours share X through the cache."""
+    """`Backend.residual_products` for `run` rows and one target. Neighbours share X through the cache.
+
+    Given a solution's `counts`, it leaves out the targets that are settled.
+    """
     program, features, c = tl.program_id(0).to(tl.int64), pieces * V, tl.arange(0, P)
     target, segment, problem = program % targets, program // targets % segments, program // targets // segments
+    if counts is not None:  # noqa: SIM102 (the compiler decides this test, and the program the next)
+        if tl.load(counts + 2 * (problem * targets + target)) != UNSETTLED:
+            return
     X, Y = locate(x, problem, V), locate(y, problem, 1)
     Y = Y[0] + target * Y[2], Y[1], Y[2]
-    shift += problem * (features + targets)
-    coef += (problem * targets + target) * (1 + features)
-    x_shift, y_shift = tl.load(shift + c, c < features, 0.0), tl.load(shift + features + target)
-    slopes, offset = tl.load(coef + 1 + c, c < features, 0.0), tl.load(coef)
+    coef, x_centre, y_centre, above = load_plane(slopes, centre, base, offset, problem, target, features, P)
 
     sums, products = tl.zeros((T, 1), tl.float64), tl.zeros((T, P), tl.float64)
     stop = tl.minimum(segment * run + run, rows)
     for start in range(segment * run, stop, T):
         z, t, weight = load_rows(X, Y, w, problem, start, rows_before(stop, start, T), features, 1, P, 1, OMIT)
         present = weight[:, None] != 0
-        z = tl.where(present, z - x_shift[None, :], 0.0)
-        residual = t - y_shift - offset - tl.sum(z * slopes[None, :], 1)[:, None]
+        z = tl.where(present, z - x_centre, 0.0)
+        residual = t - y_centre - above - tl.sum(z * coef, 1)[:, None]
         residual = tl.where(present, weight[:, None] * residual, 0.0)
         sums += residual
         products = tl.fma(residual, z, products)
@@ -94,20 +98,20 @@ def fill_gradients(
 
 @triton.jit(do_not_specialize=["rows", "tiles", "pieces", "lines"])
 def evaluate_rows(
-    x, y, origin, fit, out, rows, tiles, pieces, lines, P: tl.constexpr, V: tl.constexpr, T: tl.constexpr
-):
+    x, y, slopes, centre, base, offset, out, rows, tiles, pieces, lines,
+    P: tl.constexpr, V: tl.constexpr, T: tl.constexpr,
+):  # fmt: skip
     """`Backend.fused_evaluate` for one tile: residuals, or predictions if `y` is None."""
-    program, features, c = tl.program_id(0).to(tl.int64), pieces * V, tl.arange(0, P)
+    program, features = tl.program_id(0).to(tl.int64), pieces * V
     problem, start = program // tiles, program % tiles * T
     row, inside = start + tl.arange(0, T), rows_before(rows, start, T)
-    origin += problem * (features + lines)
-    z = load_tile(locate(x, problem, V), start, inside, features, P) - tl.load(origin + c, c < features, 0.0)[None, :]
+    tile = load_tile(locate(x, problem, V), start, inside, features, P)
     for j in range(lines):
-        line, base = fit + (problem * lines + j) * (1 + features), tl.load(origin + features + j)
-        rise = tl.sum(z * tl.load(line + 1 + c, c < features, 0.0)[None, :], 1) + tl.load(line)
+        coef, x_centre, y_centre, above = load_plane(slopes, centre, base, offset, problem, j, features, P)
+        rise = tl.sum((tile - x_centre) * coef, 1) + above
         if y is None:
-            value = rise + base
+            value = rise + y_centre
         else:
             Y = locate(y, problem, 1)
-            value = widen(tl.load(Y[0] + row * Y[1] + j * Y[2], inside, 0)) - base - rise
+            value = widen(tl.load(Y[0] + row * Y[1] + j * Y[2], inside, 0)) - y_centre - rise
         tl.store(out + (problem * rows + row) * lines + j, value, inside)

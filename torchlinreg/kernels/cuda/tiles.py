@@ -8,16 +8,16 @@ import triton
 import triton.language as tl
 
 from .loads import anchor_row, load_rows, load_tile, locate, rows_before
-from .results import certify, reciprocal_of_pivot, store_target
+from .results import UNSETTLED, certify, reciprocal_of_pivot, store_target
 
 
 @triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets"])
 def fit_tiles(
     x, y, w, anchors, ridges, out, partial, rows, run, segments, pieces, targets, noise, cutoff,
     P: tl.constexpr, Q: tl.constexpr, V: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr,
-    T: tl.constexpr, STAGES: tl.constexpr, SHORT: tl.constexpr,
+    FINAL: tl.constexpr, T: tl.constexpr, STAGES: tl.constexpr, SHORT: tl.constexpr,
 ):  # fmt: skip
-    """Sum `run` rows of one problem of `pieces * V` features. Solve it into `out`, or store `partial` sums."""
+    """Sum `run` rows of one problem of `pieces * V` features. Solve it into `out`, store `partial` sums, or both."""
     program, features = tl.program_id(0).to(tl.int64), pieces * V
     problem, segment = program // segments, program % segments
     X, Y = locate(x, problem, V), locate(y, problem, 1)
@@ -49,9 +49,7 @@ def fit_tiles(
     right = tl.sum(cross, 0)[None, :] if Q == 1 else cross
     sums = gram, right, tl.sum(x_sums, 0), tl.sum(y_sums, 0), tl.sum(y_squares, 0), tl.sum(weights), tl.sum(used)
     shifts = tl.sum(x_shift, 0), tl.sum(y_shift, 0)
-    if partial is None:
-        _solve(out, problem, sums, shifts, ridges, features, targets, noise, cutoff, P, Q, INTERCEPT)
-    else:
+    if partial is not None:
         pointers, masks = _places_of_sums(partial[0], program, features, targets, P, Q)
         for i in tl.static_range(7):
             tl.store(pointers[i], sums[i], masks[i])
@@ -59,15 +57,23 @@ def fit_tiles(
         if segment == 0:
             tl.store(x_place, shifts[0], masks[2])
             tl.store(y_place, shifts[1], masks[3])
+    if out is not None:
+        _solve(out, problem, sums, shifts, ridges, None, features, targets, noise, cutoff, P, Q, INTERCEPT, FINAL)
 
 
 @triton.jit(do_not_specialize=["features", "targets"])
 def solve_sums(
-    totals, shift, ridges, out, features, targets, noise, cutoff,
-    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr,
+    totals, shift, ridges, products, out, features, targets, noise, cutoff,
+    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr,
 ):  # fmt: skip
-    """Solve one problem from the total of its partial sums."""
+    """Solve one problem from the total of its partial sums.
+
+    Given the `products` of `Backend.residual_products`, it refines the targets in `out` that are UNSETTLED instead.
+    """
     problem = tl.program_id(0).to(tl.int64)
+    if products is not None:  # noqa: SIM102 (the compiler decides this test, and the program the next)
+        if tl.max(_unsettled(out, problem, targets, Q).to(tl.int32)) == 0:
+            return
     pointers, masks = _places_of_sums(totals, problem, features, targets, P, Q)
     # Multiplied by the identity, 16 rows at a time, the matrix arrives in the tensor cores' layout. In
     # that the solve needs fewest registers, and all of it at once would not fit into shared memory.
@@ -83,7 +89,13 @@ def solve_sums(
         sums += (tl.load(pointers[i], masks[i], 0.0),)
     x_place, y_place = _places_of_shifts(shift, problem, features, targets, P, Q)
     shifts = tl.load(x_place, masks[2], 0.0), tl.load(y_place, masks[3], 0.0)
-    _solve(out, problem, sums, shifts, ridges, features, targets, noise, cutoff, P, Q, INTERCEPT)
+    _solve(out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff, P, Q, INTERCEPT, FINAL)
+
+
+@triton.jit
+def _unsettled(out, problem, targets, Q: tl.constexpr):
+    k = tl.arange(0, Q)
+    return tl.load(out[4] + 2 * (problem * targets + k), k < targets, 0) == UNSETTLED
 
 
 @triton.jit
@@ -115,14 +127,15 @@ def _places_of_shifts(shift, problem, features, targets, P: tl.constexpr, Q: tl.
 
 @triton.jit
 def _solve(
-    out, problem, sums, shifts, ridges, features, targets, noise, cutoff,
-    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr,
+    out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff,
+    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr,
 ):  # fmt: skip
     gram, right, x_sum, y_sum, y_square, weight, rows = sums
     c, k = tl.arange(0, P), tl.arange(0, Q)
     on_diagonal = (c[:, None] == c[None, :]) & (c[None, :] < features)
     if ridges is not None:
-        gram += tl.where(on_diagonal, tl.load(locate(ridges, problem, 1)[0]), 0.0)
+        ridge = tl.load(ridges + problem)
+        gram += tl.where(on_diagonal, ridge, 0.0)
     raw = tl.sum(tl.where(on_diagonal, gram, 0.0), 0)
     x_mean, y_mean = tl.zeros_like(x_sum), tl.zeros_like(y_sum)
     if INTERCEPT:
@@ -130,6 +143,17 @@ def _solve(
         gram -= x_sum[:, None] * x_mean[None, :]
         right -= y_sum[:, None] * x_mean[None, :]
     centred, origin = raw - x_mean * x_sum, shifts[0] + x_mean
+    centre, place = origin.to(out[0].dtype.element_ty), problem * targets + k
+    rounding = centre - shifts[0] - x_mean
+
+    chosen = k < targets if products is None else _unsettled(out, problem, targets, Q)
+    slopes, inside = out[0] + place[:, None] * features + c[None, :], chosen[:, None] & (c < features)[None, :]
+    if products is not None:  # the right side of a step: the products with the centred columns, less the penalty's
+        lines = products + place * (1 + features)
+        residual_sum = tl.load(lines, chosen, 0.0)
+        right = tl.load(lines[:, None] + 1 + c[None, :], inside, 0.0) + residual_sum[:, None] * rounding[None, :]
+        if ridges is not None:
+            right -= ridge * tl.load(slopes, inside, 0.0)
 
     # Symmetric Gauss-Jordan. With a unit diagonal no pivot exceeds 1, so that a whole step, with its
     # pivot's row and column, is one update of rank 1 that cancels nothing. It leaves 2I - inv(gram).
@@ -148,12 +172,18 @@ def _solve(
     diagonal = tl.sum(tl.where(on_diagonal, 2 - gram, 0.0), 0) * scale * scale
     fragility = tl.sum(tl.sqrt(diagonal * (centred + weight * origin * origin)))
     design = tl.sum(diagonal * raw), fragility, tl.sum(diagonal) + 1 / weight
-    explained, moved = tl.sum(right * right * centred[None, :], 1), tl.sum(right * right * raw[None, :], 1)
-    accepted = certify(design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff)
+    moved, rise = tl.sum(right * right * raw[None, :], 1), tl.zeros_like(y_sum)
+    if products is None:
+        moved += y_square
+    else:
+        right += tl.load(slopes, inside, 0.0)
+        if INTERCEPT:
+            rise = residual_sum / weight
+        tl.debug_barrier()  # all threads have read what is stored over below
+    explained = tl.sum(right * right * centred[None, :], 1)
+    accepted = certify(out, design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff)
 
-    centre, place = origin.to(tl.float32), problem * targets + k
-    at_centre, rise = tl.sum(right * centre[None, :], 1), tl.sum(right * (centre - shifts[0] - x_mean)[None, :], 1)
-    store_target(out, place, k < targets, accepted, rows, features, shifts[1], y_mean, at_centre, rise)
+    at_centre, rise = tl.sum(right * centre[None, :], 1), rise + tl.sum(right * rounding[None, :], 1)
+    kept = store_target(out, place, chosen, accepted, rows, features, shifts[1], y_mean, at_centre, rise, FINAL)
     tl.store(out[2] + problem * features + c, centre, c < features)
-    inside = (k < targets)[:, None] & (c < features)[None, :]
-    tl.store(out[0] + place[:, None] * features + c[None, :], tl.where(accepted[:, None], right, float("nan")), inside)
+    tl.store(slopes, tl.where(kept[:, None], right, float("nan")), inside)

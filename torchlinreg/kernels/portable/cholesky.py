@@ -4,6 +4,7 @@ On a GPU each operation here is a launch, and on a small job the launches are al
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +64,15 @@ class Factor:
         return torch.linalg.solve_triangular(self.lower, half, upper=False, left=False)
 
 
+class Iterate(NamedTuple):
+    """Planes on their way to the solution. `step` and `size` are those of `tolerances.judge_error`."""
+
+    coef: Tensor  # (b, K, D)
+    offset: Tensor  # (b, K), above the origin
+    step: Tensor  # (b, K)
+    size: Tensor  # (b, K)
+
+
 class NormalEquations:
     """A problem's moments, centred, factored and judged. Pairs hold the columns of X, then those of y.
 
@@ -98,33 +108,47 @@ class NormalEquations:
         """(b,): where the factor's inverse is accurate enough with no refinement, as for a gradient."""
         return (self.usable & (self.contraction < GRADIENT_ACCURACY[dtype]))[:, 0]
 
-    def solve(self, residual_products: ResidualProducts = products.residual_products) -> Solution:
-        problem, (x_raw, y_raw), (x_drift, y_drift) = self.problem, self.raw, self.drift
-        coef = self.factor.solve(self.right)
-        offset, squares = plus_dots(y_drift, coef, x_drift, -1), coef.square()
-        moved = plus_dots(y_raw, squares, x_raw)
+    def solve(self, residual_products: ResidualProducts) -> Solution:
+        problem, iterate = self.problem, self.first()
         for left in range(most_refinements(problem), -1, -1):
-            size = dots(squares, self.centred[0]).maximum(self.centred[1])
-            accepted = self.usable & self._is_accurate(moved, size)
-            if not left or not (problem.on_gpu or (self.usable & ~accepted & (size < RANGE)).any()):
+            accepted = self.usable & self._is_accurate(iterate)
+            if not left or not (problem.on_gpu or (self.usable & ~accepted & (iterate.size < RANGE)).any()):
                 break
-            found = residual_products(problem, self.origin, torch.cat([offset[..., None], coef], -1))
-            right = found[..., 1:].addcmul(found[..., :1], x_drift[:, None], value=-1)
-            step = self.factor.solve(right if self.ridge is None else right - self.ridge[..., None] * coef)
-            if problem.intercept:
-                offset = plus_dots(offset.addcdiv(found[..., 0], self.weight), step, x_drift, -1)
-            coef = coef + step
-            moved, squares = dots(step.square(), x_raw), coef.square()
+            lines = torch.cat([iterate.offset[..., None], iterate.coef], -1)
+            iterate = self.refined(iterate.coef, iterate.offset, residual_products(problem, self.origin, lines))
+        return self.solution(iterate, accepted)
+
+    def first(self) -> Iterate:
+        (x_raw, y_raw), (x_drift, y_drift), coef = self.raw, self.drift, self.factor.solve(self.right)
+        squares = coef.square()
+        return Iterate(
+            coef, plus_dots(y_drift, coef, x_drift, -1), plus_dots(y_raw, squares, x_raw), self._size(squares)
+        )
+
+    def refined(self, coef: Tensor, offset: Tensor, found: Tensor) -> Iterate:
+        """`found` has the products of these planes' residuals with [1, X - origin]."""
+        right = found[..., 1:].addcmul(found[..., :1], self.drift[0][:, None], value=-1)
+        step = self.factor.solve(right if self.ridge is None else right - self.ridge[..., None] * coef)
+        if self.problem.intercept:
+            offset = plus_dots(offset.addcdiv(found[..., 0], self.weight), step, self.drift[0], -1)
+        coef = coef + step
+        return Iterate(coef, offset, dots(step.square(), self.raw[0]), self._size(coef.square()))
+
+    def solution(self, iterate: Iterate, accepted: Tensor) -> Solution:
+        problem = self.problem
         rank = torch.full_like(accepted, UNSETTLED, dtype=torch.int64).masked_fill_(accepted, problem.features)
         rows = self.moments.rows if problem.is_weighted else problem.rows
-        return Solution.at_centre(problem, coef, self.origin, offset, rank, rows)
+        return Solution.at_centre(problem, iterate.coef, self.origin, iterate.offset, rank, rows)
 
-    def _is_accurate(self, moved: Tensor, size: Tensor) -> Tensor:
+    def _size(self, squares: Tensor) -> Tensor:
+        return dots(squares, self.centred[0]).maximum(self.centred[1])
+
+    def _is_accurate(self, iterate: Iterate) -> Tensor:
         accuracy = ACCURACY[self.problem.dtype]
         if not _may_leave_range(self.problem):
-            return judge_error(self.contraction, moved, size, accuracy)
+            return judge_error(self.contraction, iterate.step, iterate.size, accuracy)
         blank = (self.moments.squares == 0) & (self.moments.products[:, 1 + self.problem.features :, 0] == 0)
-        return judge_step(self.contraction, moved, size, blank, accuracy)
+        return judge_step(self.contraction, iterate.step, iterate.size, blank, accuracy)
 
 
 def _may_leave_range(problem: Problem) -> bool:
