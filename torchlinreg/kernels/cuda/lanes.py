@@ -56,9 +56,6 @@ def fit_lanes(
     each = tl.minimum(place, count - 1)
     anchor, nothing = anchor_row(anchors, each), tl.zeros((THREADS // G,), tl.float64)
     origin = _shift(locate(x, each, V), locate(y, each, 1), anchor, nothing, D, K, 1, INTERCEPT)
-    if out is not None:
-        ridge = nothing if ridges is None else tl.load(ridges + each)
-        _solve(out, place, place < count, totals, origin, total_used, ridge, noise, cutoff, D, K, INTERCEPT, FINAL)
     if partial is not None:
         block = partial[0] + (place * segments + segment) * ((1 + D + K) * (D + 2))
         tl.store(block + D + 1, total_used, place < count)
@@ -68,6 +65,9 @@ def fit_lanes(
         if segment == 0:
             for j in tl.static_range(D + K):
                 tl.store(partial[1] + place * (D + K) + j, origin[j], place < count)
+    if out is not None:
+        ridge = nothing if ridges is None else tl.load(ridges + each)
+        _solve(out, place, place < count, totals, origin, total_used, ridge, noise, cutoff, D, K, INTERCEPT, FINAL)
 
 
 @triton.jit

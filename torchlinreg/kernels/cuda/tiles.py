@@ -143,15 +143,15 @@ def _solve(
         gram -= x_sum[:, None] * x_mean[None, :]
         right -= y_sum[:, None] * x_mean[None, :]
     centred, origin = raw - x_mean * x_sum, shifts[0] + x_mean
-    centre, place = origin.to(out[0].dtype.element_ty), problem * targets + k
-    rounding = centre - shifts[0] - x_mean
 
+    place = problem * targets + k
     chosen = k < targets if products is None else _unsettled(out, problem, targets, Q)
     slopes, inside = out[0] + place[:, None] * features + c[None, :], chosen[:, None] & (c < features)[None, :]
     if products is not None:  # the right side of a step: the products with the centred columns, less the penalty's
         lines = products + place * (1 + features)
         residual_sum = tl.load(lines, chosen, 0.0)
-        right = tl.load(lines[:, None] + 1 + c[None, :], inside, 0.0) + residual_sum[:, None] * rounding[None, :]
+        right = tl.load(lines[:, None] + 1 + c[None, :], inside, 0.0)
+        right += residual_sum[:, None] * (origin - shifts[0] - x_mean)[None, :]
         if ridges is not None:
             right -= ridge * tl.load(slopes, inside, 0.0)
 
@@ -183,7 +183,9 @@ def _solve(
     explained = tl.sum(right * right * centred[None, :], 1)
     accepted = certify(out, design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff)
 
-    at_centre, rise = tl.sum(right * centre[None, :], 1), rise + tl.sum(right * rounding[None, :], 1)
+    centre = origin.to(out[0].dtype.element_ty)
+    at_centre = tl.sum(right * centre[None, :], 1)
+    rise += tl.sum(right * (centre - shifts[0] - x_mean)[None, :], 1)
     kept = store_target(out, place, chosen, accepted, rows, features, shifts[1], y_mean, at_centre, rise, FINAL)
     tl.store(out[2] + problem * features + c, centre, c < features)
     tl.store(slopes, tl.where(kept[:, None], right, float("nan")), inside)
