@@ -13,14 +13,14 @@ from typing import Annotated, Any
 
 import torch
 
-from ... import threads
+from ... import openmp, threads
 from ...devices import CPU
 from ...pages import on_huge_pages
 from ...problem import CHUNK
 from .. import routing
 from .job import JobRecord, integer_fields, record_type
 from .simd import LANES, fetch_add, integers
-from .stage import call_at, entry_point
+from .stage import call_at, entry_point, stage
 
 # Numba's calling convention puts places for the result and for an exception before the arguments.
 _Kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -52,7 +52,6 @@ class ScheduleRecord(ctypes.Structure):
 Schedule = Annotated[Any, record_type(ScheduleRecord)]
 
 
-@entry_point
 def work_through(schedule: Schedule) -> None:
     """What each thread runs. The record's first two fields are claimed atomically."""
     work, fresh = schedule.work + fetch_add(integers(schedule) + 1, 1) * schedule.work_bytes, True
@@ -62,6 +61,19 @@ def work_through(schedule: Schedule) -> None:
             return
         call_at(schedule.kernel, (schedule.job, work, task, fresh))
         fresh = False
+
+
+@cache
+def _thread_entry(leading_arguments: int) -> int:
+    """The address of `work_through`, with the arguments that the OpenMP runtime passes."""
+    if not leading_arguments:
+        return entry_point(work_through)
+    as_stage = stage(work_through)
+
+    def microtask(thread: int, member: int, schedule: Schedule) -> None:
+        as_stage(schedule)
+
+    return entry_point(microtask)
 
 
 class Launch:
@@ -86,9 +98,10 @@ class Launch:
         size = self.team * self.work_doubles
         work = _own.work if size < KEPT_WORK else new_doubles(size)
         shared = self.address, ctypes.addressof(job), work.data_ptr(), 8 * self.work_doubles
+        entry = _thread_entry(openmp.runtime.leading_arguments)
         for start in range(0, self.tasks, self.step):
             schedule = ScheduleRecord(start, 0, min(start + self.step, self.tasks), *shared)
-            threads.run(work_through.address, ctypes.addressof(schedule), self.team)
+            openmp.runtime.run(entry, ctypes.addressof(schedule), self.team)
 
 
 def run(name: str, job: ctypes.Structure, tasks: int, cost_each: float, work_doubles: int) -> None:
@@ -118,7 +131,7 @@ def address_of_stage(name: str) -> int:
 
 @cache
 def _load(name: str) -> tuple[int, Any]:
-    """Importing a kernel's module compiles it, or loads it from Numba's cache."""
+    """Importing a kernel's module compiles it, or loads it from the cache."""
     module, _, function = name.rpartition(".")
     address = getattr(importlib.import_module(f"{__package__}.{module}"), function).address
     return address, _Kernel(address)

@@ -6,39 +6,23 @@ assumes that numbers are finite.
 """
 
 import re
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from llvmlite import binding
 from numba import cfunc, njit, types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import intrinsic, lower_builtin
 
+from . import disk_cache
+
 _PLAIN = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.void}
-
-# Numba's cache notices changes to a function's own file only, but stages share constants, record
-# layouts and intrinsics. This digest is part of every cached name.
-_HERE = Path(__file__).parent
-_SOURCES = [*sorted(_HERE.glob("*.py")), *sorted(_HERE.glob("dense/*.py")), _HERE.parents[1] / "tolerances.py"]
-_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
-
-
-class _Captured:
-    """Stands in for a function that a stage has captured from an enclosing scope.
-
-    Numba's cache key is a pickle of the closure, and a function pickles differently in each process.
-    """
-
-    def __init__(self, function: Any) -> None:
-        cpu_target.typing_context.refresh()
-        self.function, self._numba_type_ = function, cpu_target.typing_context.resolve_value_type(function)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, ()
+# The compiled code, which is called by its address only.
+_libraries: list[Any] = []
 
 
 def stage(function: Any, variant: str = "", reorder: bool = False, **kinds: Any) -> Any:
@@ -47,14 +31,14 @@ def stage(function: Any, variant: str = "", reorder: bool = False, **kinds: Any)
     Other stages call the result by name, or with `call_at` by its `address`. `variant` tells apart
     several stages made from one function. `reorder` lets scalar sums vectorise.
     """
-    for cell in function.__closure__ or ():
-        if not isinstance(cell.cell_contents, int):
-            cell.cell_contents = _Captured(cell.cell_contents)
-    signature = _signature(function, kinds)
-    fastmath = {"contract", "reassoc"} if reorder else {"contract"}
-    options = dict(fastmath=fastmath, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    compiled = _compile(njit, function, variant, signature, options).overloads[signature.args]
-    symbol = f"{function.__module__}.{function.__qualname__}"
+    function.__qualname__ = function.__name__ + variant
+    symbol, signature = f"{function.__module__}.{function.__qualname__}", _signature(function, kinds)
+
+    def build() -> tuple[Any, str]:
+        fastmath = {"contract", "reassoc"} if reorder else {"contract"}
+        jit = njit(signature, error_model="numpy", fastmath=fastmath, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+        compiled = jit(function).overloads[signature.args]
+        return compiled.library, compiled.fndesc.llvm_func_name
 
     def handle() -> None:
         raise TypeError(f"{symbol} can only be called from compiled code")
@@ -64,11 +48,11 @@ def stage(function: Any, variant: str = "", reorder: bool = False, **kinds: Any)
         callee = cgutils.get_or_insert_function(builder.module, kind, symbol)
         return context.call_conv.call_function(builder, callee, signature.return_type, signature.args, values)[1]
 
-    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    address = _load_or_build(f"stage {symbol} {reorder}", build)
     binding.add_symbol(symbol, address)
     infer_global(handle, types.Function(make_concrete_template(symbol, handle, [signature])))
     lower_builtin(handle, *signature.args)(lower)
-    handle.__dict__.update(address=address, compiled=compiled, source=function)
+    handle.__dict__.update(address=address, source=function)
     return handle
 
 
@@ -77,9 +61,14 @@ def variant_name(*settings: Any) -> str:
     return re.sub(r"\W+", "_", re.sub(r"torch\.|\w+=|Source", "", str(settings)))
 
 
-def entry_point(function: Any) -> Any:
-    """Compile a function that C can call at its `address`."""
-    return _compile(cfunc, function, "", _signature(function, {}), {})
+def entry_point(function: Any) -> int:
+    """Compile a function that C can call, and return its address."""
+
+    def build() -> tuple[Any, str]:
+        compiled = cfunc(_signature(function, {}), error_model="numpy")(function)
+        return compiled._library, compiled.native_name
+
+    return _load_or_build(f"entry point {function.__module__}.{function.__qualname__}", build)
 
 
 def _indirect(result: Any) -> Any:
@@ -105,11 +94,15 @@ def _signature(function: Any, kinds: dict[str, Any]) -> Any:
     return result(*parameters)
 
 
-def _compile(jit: Callable[..., Any], function: Any, variant: str, signature: Any, options: dict[str, Any]) -> Any:
-    function.__qualname__ = f"{function.__name__}{variant}_{_DIGEST:08x}"
-    try:
-        return jit(signature, cache=True, error_model="numpy", **options)(function)
-    except RuntimeError as error:
-        if "no locator available" not in str(error):
-            raise
-        return jit(signature, error_model="numpy", **options)(function)  # no folder is writable
+@global_compiler_lock
+def _load_or_build(key: str, build: Callable[[], tuple[Any, str]]) -> int:
+    """The address of a function. `build` compiles it, and returns Numba's library and the function's name in it."""
+    if saved := disk_cache.load(key):
+        code, name = saved
+        rtsys.initialize(cpu_target.target_context)  # the code may refer to Numba's run-time library
+        library = cpu_target.target_context.codegen().unserialize_library(code)
+    else:
+        library, name = build()
+        disk_cache.save(key, (library.serialize_using_object_code(), name))
+    _libraries.append(library)
+    return library.get_pointer_to_function(name)
