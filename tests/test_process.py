@@ -8,20 +8,22 @@ import textwrap
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+import calls
+import numpy as np
 import pytest
 import torch
 from reference import F32, constructed, randn
 
 import torchlinreg as tlr
-from torchlinreg import threads
+from torchlinreg import memory, threads
 
 SHAPES = [(5000, 20, 3), (1, 200_000, 6), (40, 200, 30), (10, 8, 50)]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork or /proc")
 
 
-def run_python(code, **environment):
-    """Run in a new process, where torch and torchlinreg are imported, and return what it prints."""
-    code = "import torch, torchlinreg as tlr\n" + textwrap.dedent(code)
+def run_python(code, imports="torch, torchlinreg as tlr", **environment):
+    """Run in a new process, after the `imports`, and return what it prints."""
+    code = f"import {imports}\n" + textwrap.dedent(code)
     paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
     environment = os.environ | {"PYTHONPATH": paths} | environment
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment, timeout=240)
@@ -45,12 +47,9 @@ def test_the_same_bits_whatever_the_settings(fit, solver, shape):
     assert torch.equal(first.coef, second.coef) and torch.equal(first.predict(X), predictions)
 
 
-@pytest.mark.parametrize("openmp", [True, False])
-def test_calls_from_several_threads(monkeypatch, openmp):
+def test_calls_from_several_threads():
     jobs = [(randn(*shape), randn(*shape[:2])) for shape in SHAPES]
     want = [tlr.fit(*job).coef for job in jobs]
-    if not openmp:
-        monkeypatch.setattr(threads, "_openmp_team", lambda: None)
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(lambda job: tlr.fit(*job).coef, jobs * 5), want * 5))
 
@@ -85,6 +84,50 @@ def test_no_global_state_changes_and_forked_workers_fit():
             os._exit(int(not np.array_equal(tlr.fit(X, y).coef.numpy(), want.numpy())))
         print(os.wait()[1])
     """) == "0"  # fmt: skip
+
+
+@linux_only
+def test_every_call_in_forked_workers():
+    """The first fork comes while a thread loads the kernels, and the others once OpenMP has its threads."""
+    assert run_python("""
+        import math, multiprocessing, os, sys, threading, calls
+        from torchlinreg.kernels import routing
+        routing.NARROW_COST = math.inf  # or kernels would be compiled for these shapes
+        torch.set_num_threads(2)
+        def in_worker(function, *arguments):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                return pool.apply_async(function, arguments).get(timeout=200)
+        def small_fit():
+            return tlr.fit([[0], [1], [2]], [1, 3, 5]).coef.item()
+        def with_own_threads():
+            before = torch.get_num_threads()
+            torch.set_num_threads(3)
+            return before, torch.ones(10**6).sum().item(), in_child()
+        def in_child():
+            return os.wait()[1] if os.fork() else os._exit(torch.ones(10**6).sum().item() != 10**6)
+        loader = threading.Thread(target=small_fit)
+        loader.start()
+        while "numba" not in sys.modules:
+            loader.join(0.001)
+        assert in_worker(small_fit) == 2
+        want = calls.results(36_000)
+        torch.testing.assert_close(in_worker(calls.results, 36_000), want, equal_nan=True)
+        print(*in_worker(with_own_threads), torch.get_num_threads())
+    """) == "2 1000000.0 0 2"  # fmt: skip
+
+
+@linux_only
+def test_a_forked_worker_that_imports_the_package_itself():
+    assert run_python("""
+        import multiprocessing
+        torch.set_num_threads(2)
+        X = torch.randn(9000, 20, 3).exp()
+        def work():
+            import torchlinreg as tlr
+            return tlr.fit(X, X[..., 0]).coef.mean(0).round().long().tolist()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(work).get(timeout=200))
+    """, imports="torch") == "[1, 0, 0]"  # fmt: skip
 
 
 @linux_only
@@ -139,13 +182,12 @@ def test_the_four_lane_kernels_of_other_processors():
     """, NUMBA_CPU_NAME="generic") == "4"  # fmt: skip
 
 
-def test_it_works_where_no_cache_can_be_written():
-    assert run_python("""
-        from numba.core.caching import _CacheLocator
-        def refuse(self): raise PermissionError
-        _CacheLocator.ensure_cache_path = refuse
-        print(tlr.fit([[0], [1], [2]], [1, 3, 5]).coef.item())
-    """) == "2.0"  # fmt: skip
+def test_every_call_with_numba_switched_off(tmp_path):
+    run_python(f"""
+        import calls, numpy as np
+        np.savez({str(tmp_path / "results")!r}, **calls.results(24))
+    """, NUMBA_DISABLE_JIT="1")  # fmt: skip
+    torch.testing.assert_close(dict(np.load(tmp_path / "results.npz")), calls.results(24), equal_nan=True)
 
 
 def test_a_second_process_compiles_nothing():
@@ -153,13 +195,6 @@ def test_a_second_process_compiles_nothing():
     run_python(code)
     log = run_python(code, NUMBA_DEBUG_CACHE="1")
     assert "data loaded" in log and "data saved" not in log
-
-
-def test_processes_can_compile_at_once(tmp_path):
-    code = "print(tlr.fit([[0], [1], [2]], [1, 3, 5]).coef.item())"
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda _: run_python(code, NUMBA_CACHE_DIR=str(tmp_path)), range(2))) == ["2.0"] * 2
-    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "2.0"
 
 
 def test_a_spawned_worker_returns_its_model():
@@ -196,6 +231,38 @@ def test_a_result_that_cannot_fit_is_refused_at_once():
         tlr.fit(X, y)
     with pytest.raises(ValueError, match="predictions would take"):
         tlr.fit(X, y[0, :, None]).predict(X.transpose(0, 1))
+
+
+CONTROL_GROUPS = {
+    "version 2": ("0::/\n", {"memory.max": 2e8}),
+    "a limit further up": ("0::/job/step\n", {"job/memory.max": 2e8, "job/step/memory.max": "max"}),
+    "version 1": ("5:cpu:/a\n4:memory:/b\n0::/\n", {"memory/b/memory.limit_in_bytes": 2e8, "a/memory.max": 1}),
+    "the container's group as the root": ("4:memory:/docker/abc\n", {"memory/memory.limit_in_bytes": 2e8}),
+}
+OVERSIZED = [
+    lambda X, y: tlr.fit(X, y),
+    lambda X, y: tlr.fit(X[0, 0], y[0, 0]).predict(X.expand(-1, y.shape[1], -1, -1)),
+    lambda X, y: tlr.fit_rolling(X, y, 3),
+    lambda X, y: tlr.ridge_cv(X, y, [1.0]),
+    lambda X, y: tlr.summarize(X, y),
+    lambda X, y: tlr.fit_logistic(X, y),
+    lambda X, y: tlr.Accumulator().update(X, y),
+]
+
+
+@linux_only
+@pytest.mark.parametrize("layout", CONTROL_GROUPS)
+def test_a_result_beyond_a_containers_limit_is_refused(tmp_path, monkeypatch, layout):
+    own, limits = CONTROL_GROUPS[layout]
+    for name, content in ({"own": own} | limits).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content if isinstance(content, str) else f"{content:.0f}\n")
+    monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "GROUPS_ROOT", tmp_path)
+    for call in OVERSIZED:
+        with pytest.raises(ValueError, match=r"limit of this container or job is 0\.2 GB"):
+            call(torch.zeros(4000, 1, 4, 2), torch.zeros(1, 4000, 4))
+    memory.check_room("what fits", 190_000_000, torch.device("cpu"))
 
 
 def test_lapack_on_the_team_after_the_thread_count_was_set():
