@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import threads
-from .transforms import is_forward_mode, is_lazy, is_traced, never_compiled
+from .transforms import is_forward_mode, is_lazy, is_traced, outside_dynamo, refuse_tracing
 
 # A plan takes about a kilobyte, and holds no data.
 MAX_PLANS = 1024
@@ -31,7 +31,7 @@ def run(
     return None if is_traced() or is_forward_mode() else _run(tensors, settings, make, more)
 
 
-@never_compiled
+@outside_dynamo
 def _run(
     tensors: tuple[Tensor | None, ...], settings: tuple[Any, ...], make: Callable[[], Plan | None], more: Any
 ) -> Any:
@@ -47,6 +47,8 @@ def _run(
         ):
             form += t.dtype, t.shape, t.stride()
         else:
+            if type(t) is not Tensor and not t.is_meta:  # a kernel must not get a model of fake tensors
+                refuse_tracing("a call outside FakeTensorMode", t)
             return None
     plan = remember(tuple(form), make)
     return plan and plan(*tensors, *more)

@@ -11,6 +11,7 @@ from .classification import LinearClassifier
 from .extras import require
 from .inputs import ArrayLike, pick_columns, to_tensor
 from .model import DescentModel, LinearModel
+from .transforms import to_numpy
 
 __all__ = ["descent", "fit", "ridge_cv"]
 
@@ -111,4 +112,4 @@ def _axes(ax: Any) -> Any:
 
 
 def _numbers(tensor: Tensor) -> np.ndarray:
-    return tensor.double().numpy(force=True)
+    return to_numpy(tensor.double())

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import _get_dispatch_mode_pre_dispatch
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,9 +22,44 @@ def is_forward_mode() -> bool:
 
 def is_traced() -> bool:
     """Under `torch.compile`, `torch.func` or a tracer, where the data cannot be looked at."""
-    if torch.compiler.is_compiling() or is_transformed() or torch._C._is_tracing():
+    return torch.compiler.is_compiling() or is_transformed() or _is_under_tracer()
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the code may branch on this tensor's numbers."""
+    return not (tensor.is_meta or is_traced())
+
+
+def _is_under_tracer() -> bool:
+    """`make_fx`, `torch.jit.trace`, `torch.export` or `FakeTensorMode`. Unlike Dynamo they cannot leave a gap."""
+    if torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
         return True
-    return bool(torch._C._len_torch_dispatch_stack()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    if torch._C._is_torch_function_mode_enabled() and _get_dispatch_mode_pre_dispatch(_TRACING_MODES[0]):
+        return True
+    return torch._C._is_tracing()
+
+
+def _is_functionalized() -> bool:
+    """There `numpy()` returns memory that was never written."""
+    functorch = torch._C._functorch
+    return any(level.key() == functorch.TransformType.Functionalize for level in functorch.get_interpreter_stack())
+
+
+def refuse_tracing(what: str, *values: object) -> None:
+    """Raise under a tracer, or for a tensor without numbers. `torch.compile`, `vmap` and `grad` pass."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    if _is_under_tracer() or (is_transformed() and _is_functionalized()):
+        raise ValueError(
+            f"{what} does not support tracing by make_fx, jit.trace, export, functionalize or FakeTensorMode, "
+            "because it reads the numbers of its data; call it outside the traced code, and pass its result in"
+        )
+    for value in values:
+        if isinstance(value, Tensor) and (value.is_meta or isinstance(value, FakeTensor)):
+            raise ValueError(
+                f"{what} does not support tracing shapes with a {'meta' if value.is_meta else 'fake'} tensor, "
+                "because it reads the numbers of its data; pass a real tensor"
+            )
 
 
 def is_transformed() -> bool:
@@ -48,23 +85,42 @@ def in_memory(tensor: Tensor) -> Tensor:
 
 
 def never_compiled(function: Function) -> Function:
-    """Keep Dynamo out of code that looks at its data, or passes addresses: it frees a tensor after its last use.
+    """For code that looks at its data, or passes addresses: `torch.compile` leaves it out, and tracers are refused."""
+    public_name = ".".join(part for part in function.__qualname__.split(".") if not part.startswith("_"))
+    return outside_dynamo(function, refuse_as=public_name or "this call")
+
+
+def outside_dynamo(function: Function, refuse_as: str = "") -> Function:
+    """Dynamo frees a tensor after its last use, while a kernel may still have its address.
 
     `torch.compiler.disable` as a decorator would import Dynamo, which takes a second.
     """
 
-    @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        chosen = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return chosen(*arguments, **options)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(call)(*arguments, **options)
+        if refuse_as:
+            refuse_tracing(refuse_as, *arguments, *options.values())
+        return function(*arguments, **options)
 
-    return cast(Function, call)
+    call.__code__ = call.__code__.replace(co_name=function.__name__)  # Dynamo limits the compilations of each code
+    return cast(Function, functools.wraps(function)(call))
 
 
 def to_numpy(constant: Tensor) -> np.ndarray:
     """A tensor that has no derivative, such as labels. `torch.func.grad` wraps even those."""
+    refuse_tracing("a result in NumPy", constant)
     with torch._C._DisableFuncTorch():
         return constant.numpy(force=True)
+
+
+def below_autograd() -> Any:
+    """A context in which an operator goes straight to its kernel."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and is_forward_mode() and forward_ad.unpack_dual(value).tangent is not None
 
 
 def needs_derivative(value: object) -> bool:
@@ -72,4 +128,4 @@ def needs_derivative(value: object) -> bool:
         return False
     if value.requires_grad and torch.is_grad_enabled():
         return True
-    return is_forward_mode() and (is_traced() or forward_ad.unpack_dual(value).tangent is not None)
+    return is_forward_mode() and (is_traced() or has_tangent(value))

@@ -8,13 +8,13 @@ shows the fit and the rule to torch as opaque operators, and `autograd` ties all
 from ..problem import Problem
 from ..solution import Solution
 from ..solvers import ladder
-from ..transforms import is_traced, is_transformed, needs_derivative
+from ..transforms import can_read, is_transformed, needs_derivative, refuse_tracing
 from .autograd import differentiable_fit
 
 
 def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
     """`ladder.solve`, under whatever autograd or a transform is doing."""
-    if is_recording(problem) or is_traced():
+    if is_recording(problem) or not can_read(problem.X):
         return differentiable_fit(problem, solver, nan_policy)
     return ladder.solve(problem, solver, nan_policy)
 
@@ -24,7 +24,8 @@ def is_recording(problem: Problem) -> bool:
 
 
 def refuse(problem: Problem, what: str) -> None:
-    """Raise if the caller would expect a derivative of `what`, which has none, or has put it under `vmap`."""
+    """Raise if the caller would expect a derivative of `what`, which has none, or has put it under a transform."""
+    refuse_tracing(what, problem.X)
     for name in "X", "y", "weights", "ridge":
         if needs_derivative(getattr(problem, name)):
             raise ValueError(

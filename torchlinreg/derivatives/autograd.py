@@ -4,6 +4,7 @@ A `jvp` rule on an `autograd.Function` gives silent zeros under forward-over-for
 none here: while forward mode is active, the derivatives come from `replay`'s plain operations.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,16 @@ from torch import Tensor
 from ..problem import Problem
 from ..solution import Fitted, Solution
 from ..solvers import ladder
-from ..transforms import in_memory, is_batched, is_forward_mode, is_traced
+from ..transforms import (
+    below_autograd,
+    can_read,
+    has_tangent,
+    in_memory,
+    is_batched,
+    is_forward_mode,
+    is_traced,
+    is_transformed,
+)
 from . import batches, operators
 from .operators import Settings
 from .replay import replay
@@ -21,7 +31,8 @@ from .replay import replay
 def differentiable_fit(problem: Problem, solver: str, nan_policy: str) -> Solution:
     data, settings = operators.take_apart(problem, solver, nan_policy)
     if not is_forward_mode():
-        return Solution(*(_Fit.apply(*data, settings) if is_traced() else _EagerFit.apply(*data, settings, problem)))
+        eager = can_read(problem.X)
+        return Solution(*(_EagerFit.apply(*data, settings, problem) if eager else _Fit.apply(*data, settings)))
     solution = Solution(*operators.fit(*_detached(data), *settings))
     coef, intercept, offset = ((t - t.detach()).to(problem.dtype) for t in _replay(data, solution, settings))
     level = solution.level + torch.nn.functional.pad(offset[..., None], (1, 0))
@@ -100,6 +111,31 @@ class _Gradients(torch.autograd.Function):
 
         given = [gradient for gradient, need in zip(d_gradients, needs, strict=True) if need]
         return *_pull_back(first_order, inputs, ctx.needs_input_grad[:11], given), None, None
+
+
+def _attach(operator: Any, differentiable: Callable[..., Any]) -> None:
+    """A traced graph holds the bare operator, which autograd would silently take for a constant.
+
+    `torch.library.register_autograd` would still drop its tangents.
+    """
+
+    def with_autograd(*arguments: Any) -> Any:
+        backward = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in arguments)
+        if (backward and is_transformed()) or any(map(has_tangent, arguments)):
+            raise ValueError(
+                "a fit in a graph made by tracing has no derivative in forward mode or under torch.func; "
+                "use backward, or take the derivative of the function itself"
+            )
+        if backward:
+            return differentiable(*arguments)
+        with below_autograd():
+            return operator(*arguments)
+
+    torch.library.impl(operator.name(), "Autograd", with_autograd)
+
+
+_attach(operators.fit, lambda *given: _Fit.apply(*given[:4], Settings(*given[4:])))
+_attach(operators.gradients, lambda *given: _Gradients.apply(*given[:12], Settings(*given[12:])))
 
 
 def _replay(data: Any, solution: Solution, settings: Settings) -> tuple[Tensor, ...]:

@@ -1,7 +1,7 @@
 """The fit, its gradients and its inverse root as operators, which tracing and `vmap` cannot see into.
 
 Each takes X, y, weights and ridges with the same number of batch dimensions, then `Settings`.
-They have no derivatives of their own: `autograd` supplies those.
+`autograd` supplies their derivatives.
 """
 
 from collections.abc import Callable
@@ -34,6 +34,8 @@ class Settings(NamedTuple):
 
 def take_apart(problem: Problem, solver: str, nan_policy: str) -> tuple[tuple[Any, ...], Settings]:
     ridges, ridge = (problem.ridge, 0.0) if isinstance(problem.ridge, Tensor) else (None, problem.ridge)
+    if torch.compiler.is_dynamo_compiling() and ridge > 0:  # an operator's float is a constant of the graph
+        ridges, ridge = problem.X.new_ones([1] * problem.X.ndim, dtype=torch.float64) * ridge, 0.0
     device = "" if problem.device == problem.X.device else str(problem.device)
     single = problem.dtype is torch.float32
     settings = Settings(ridge, problem.intercept, problem.cutoff, single, solver, nan_policy, device)
