@@ -1,12 +1,17 @@
 """`torchlinreg.sklearn` against scikit-learn's own estimators and checks."""
 
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from reference import array, assert_close, exact, randn
-from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn import config_context, linear_model
+from sklearn.exceptions import UnsetMetadataPassedError
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -20,6 +25,7 @@ SETTINGS = [
     ("Ridge", dict(solver="svd")),
     ("RidgeCV", dict(alphas=ALPHAS)),
     ("RidgeCV", dict(alphas=ALPHAS, alpha_per_target=True)),
+    ("RidgeCV", dict(alphas=ALPHAS, scoring="neg_mean_squared_error", gcv_mode="svd")),
     ("RidgeCV", dict(alphas=ALPHAS[::3], cv=3)),
     ("RidgeCV", dict(cv=KFold(2, shuffle=True, random_state=0), scoring="neg_mean_absolute_error")),
 ]
@@ -76,6 +82,70 @@ def test_arrays_and_frames_that_skip_scikit_learns_conversion_are_still_checked(
         estimator.fit(X, y)
 
 
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        *(("LinearRegression", options) for options in (dict(tol=0), dict(tol=1e-12), dict(n_jobs=-1))),
+        *(("Ridge", dict(solver=s, tol=0.5, max_iter=1)) for s in ("lsqr", "sparse_cg", "sag", "saga", "lbfgs")),
+        ("RidgeCV", dict(gcv_mode="eigen")),
+    ],
+)
+def test_options_that_steer_scikit_learns_solvers_leave_the_exact_answer(name, options):
+    X, y = data(2)
+    assert_close(getattr(ours, name)(**options).fit(X, y).coef_, getattr(linear_model, name)().fit(X, y).coef_)
+
+
+@pytest.mark.parametrize("solver", ["auto", "cholesky", "svd", "lsqr", "sparse_cg", "sag", "saga"])
+def test_ridge_reports_its_solver(solver):
+    X, y = data(2)
+    got, want = (module.Ridge(solver=solver, tol=0.1).fit(X, y) for module in (ours, linear_model))
+    assert got.solver_ == want.solver_ and np.shape(got.n_iter_) == np.shape(want.n_iter_)
+
+
+def absolute_error(weighted):
+    return get_scorer("neg_mean_absolute_error").set_score_request(sample_weight=weighted)
+
+
+ROUTED = {
+    "leave one out": lambda: ({}, {}),
+    "folds": lambda: (dict(cv=3), {}),
+    "groups": lambda: (dict(cv=GroupKFold(3)), dict(groups=np.arange(40) % 5)),
+    "a weighted scorer": lambda: (dict(cv=3, scoring=absolute_error(True)), {}),
+    "an unweighted scorer": lambda: (dict(cv=3, scoring=absolute_error(False)), {}),
+}
+
+
+@pytest.mark.parametrize("case", ROUTED)
+@config_context(enable_metadata_routing=True)
+def test_metadata_routing(case):
+    (X, y), (options, metadata) = data(), ROUTED[case]()
+    metadata["sample_weight"] = array(0.5 + 2 * torch.rand(40))
+    found = []
+    for module in ours, linear_model:
+        ridge = module.RidgeCV(**options).set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        fitted = cross_validate(ridge, X, y, cv=2, params=metadata, return_estimator=True)["estimator"][0]
+        found.append([fitted.alpha_, fitted.best_score_, *fitted.coef_])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("cv", [None, 3])
+def test_metadata_that_nobody_asked_for_is_refused(cv):
+    X, y = data()
+    with pytest.raises(ValueError, match="enable_metadata_routing"):
+        ours.RidgeCV(cv=cv).fit(X, y, groups=np.arange(40))
+    with config_context(enable_metadata_routing=True), pytest.raises(UnsetMetadataPassedError):
+        ours.RidgeCV(cv=cv, scoring="neg_mean_squared_error").fit(X, y, np.ones(40))
+
+
+def test_estimators_pickled_by_version_0_1():
+    X, y, estimators = pickle.loads((Path(__file__).parent / "data/estimators_0_1.pickle").read_bytes())
+    assert [type(estimator).__name__ for estimator in estimators] == ["LinearRegression", "Ridge", "RidgeCV"]
+    for estimator in estimators:
+        want = getattr(linear_model, type(estimator).__name__)().fit(X, y).predict(X)
+        assert_close(estimator.predict(X), want)
+        assert_close(estimator.fit(X, y).predict(X), want)
+
+
 def test_an_alpha_for_each_target():
     X, y = data(3)
     assert_close(ours.Ridge([0, 1, 50]).fit(X, y).coef_, linear_model.Ridge(np.array([0, 1, 50])).fit(X, y).coef_)
@@ -103,16 +173,18 @@ def test_predictions_keep_their_digits_but_follow_changed_attributes():
     "name, options",
     [
         ("LinearRegression", dict(positive=True)),
-        ("LinearRegression", dict(n_jobs=4)),
-        ("LinearRegression", dict(tol=0.1)),
+        ("LinearRegression", dict(n_jobs="all")),
+        ("LinearRegression", dict(tol=2e-6)),
+        ("LinearRegression", dict(tol=-1.0)),
         ("LinearRegression", dict(device="abacus")),
-        ("Ridge", dict(solver="sag")),
-        ("Ridge", dict(max_iter=5)),
+        ("Ridge", dict(solver="liblinear")),
+        ("Ridge", dict(max_iter=0)),
+        ("Ridge", dict(tol="small")),
         ("Ridge", dict(alpha=-1)),
         ("Ridge", dict(alpha=[1, 2])),
         ("RidgeCV", dict(alphas=[])),
         ("RidgeCV", dict(scoring="r2")),
-        ("RidgeCV", dict(gcv_mode="eigen")),
+        ("RidgeCV", dict(gcv_mode="qr")),
         ("RidgeCV", dict(store_cv_results=True)),
         ("RidgeCV", dict(alpha_per_target=True, cv=3)),
         ("RidgeCV", dict(device="abacus")),

@@ -1,9 +1,12 @@
 """scikit-learn estimators on top of `fit` and `ridge_cv`. NumPy goes in, and NumPy comes out.
 
-They take scikit-learn's parameters, plus `device`. One that they cannot honour is refused by `fit`.
+They take scikit-learn's parameters, plus `device`. One that only steers scikit-learn's own solvers is
+met by the exact answer, and one that they cannot honour is refused by `fit`.
 """
 
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,7 +16,9 @@ from .extras import require
 require("sklearn", "sklearn", "torchlinreg.sklearn")
 
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import check_scoring, get_scorer
 from sklearn.model_selection import GridSearchCV, check_cv
+from sklearn.utils import metadata_routing as routing
 from sklearn.utils.validation import _check_sample_weight, assert_all_finite, check_is_fitted, validate_data
 
 from .arguments import to_problem
@@ -21,21 +26,39 @@ from .inputs import ArrayLike, is_pandas, to_tensor
 from .model import LinearModel
 from .regression import fit
 from .selection import ridge_cv
+from .transforms import refuse_tracing
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
 
 Device = torch.device | str | None
 _FLOATS = (np.float64, np.float32)
-_DIRECT = "the solution is direct, and as accurate as the data allows"
-_UNCONSTRAINED = ((False,), "coefficients cannot be constrained")
+# The default of `LinearRegression.tol`, below which scikit-learn takes a singular value for 0.
+_RANK_TOL = 1e-6
+# scikit-learn counts the steps of the first kind for each target.
+_COUNTED_SOLVERS, _OTHER_SOLVERS = ("lsqr", "sag", "saga"), ("auto", "cholesky", "svd", "sparse_cg", "lbfgs")
+
+
+class _Rule(NamedTuple):
+    """The values that a parameter may have, and what to say of any other."""
+
+    accepts: Callable[[Any], bool]
+    advice: str
+
+
+def _one_of(*allowed: Any, reason: str = "") -> _Rule:
+    advice = f"pass {' or '.join(map(repr, allowed))}"
+    return _Rule(lambda value: value in allowed, f"{reason}; {advice}" if reason else advice)
+
+
+_UNCONSTRAINED = _one_of(False, reason="coefficients cannot be constrained")
 
 
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    # parameter -> the values that can be honoured, and why no other can
-    _LIMITS: ClassVar[dict[str, tuple[tuple[Any, ...], str]]]
+    _RULES: ClassVar[dict[str, _Rule]]
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """`X @ coef_.T + intercept_`, taken from the mean of the training data to keep its digits."""
+        refuse_tracing(type(self).__name__, X)
         if not hasattr(self, "model_"):
             check_is_fitted(self)
         if (array := _floats(X, 2)) is None:
@@ -52,10 +75,10 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return predictions
 
     def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Any, Any, Any]:
-        for name, (allowed, reason) in self._LIMITS.items():
-            if (value := getattr(self, name)) not in allowed:
-                choices = " or ".join(map(repr, allowed))
-                raise ValueError(f"{name}={value!r} is not supported: {reason}; pass {name}={choices}")
+        refuse_tracing(type(self).__name__, X, y, weights)
+        for name, rule in self._RULES.items():
+            if not rule.accepts(value := getattr(self, name)):
+                raise ValueError(f"{name}={value!r} is not supported: {rule.advice}")
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
         design, targets = _floats(X, 2), _floats(y, 1, 2)
@@ -95,7 +118,9 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 class LinearRegression(_Regressor):
     """Least squares: minimises `sum(sample_weight * (X @ coef_.T + intercept_ - y)²)`.
 
-    `X` is never written to, whatever `copy_X` says. `device` is where to compute.
+    `X` is never written to, whatever `copy_X` says, and `torch.set_num_threads` sets the threads, whatever
+    `n_jobs` says. The rank is decided from the rounding of `X` for any `tol` up to the default. `device` is
+    where to compute.
 
     Attributes:
         coef_: (D,), or (K, D) for a `y` of shape (N, K).
@@ -109,14 +134,17 @@ class LinearRegression(_Regressor):
         array([7.])
     """
 
-    _LIMITS = {
+    _RULES = {
         "positive": _UNCONSTRAINED,
-        "tol": ((1e-6,), "the rank is decided from the rounding of X"),
-        "n_jobs": ((None,), "torch.set_num_threads sets the threads"),
+        "tol": _Rule(
+            lambda tol: isinstance(tol, float | Real) and 0 <= float(tol) <= _RANK_TOL,
+            f"the rank is decided from the rounding of X; pass 0 to {_RANK_TOL}, or use torchlinreg.fit with rcond",
+        ),
+        "n_jobs": _Rule(lambda jobs: jobs is None or isinstance(jobs, Integral), "pass None or a whole number"),
     }
 
     def __init__(
-        self, *, fit_intercept: bool = True, copy_X: bool = True, tol: float = 1e-6, n_jobs: int | None = None,
+        self, *, fit_intercept: bool = True, copy_X: bool = True, tol: float = _RANK_TOL, n_jobs: int | None = None,
         positive: bool = False, device: Device = None,
     ) -> None:  # fmt: skip
         self.fit_intercept, self.copy_X, self.tol, self.n_jobs = fit_intercept, copy_X, tol, n_jobs
@@ -134,15 +162,18 @@ class LinearRegression(_Regressor):
 class Ridge(_Regressor):
     """Least squares plus `alpha * sum(coef_²)`, with one `alpha` or one for each target.
 
-    It has the attributes of `LinearRegression` but `rank_`. As with scikit-learn's direct solvers,
-    nothing is random, so every `random_state` gives the same result.
+    The answer is exact, whatever `solver`, `tol`, `max_iter` and `random_state` say.
+
+    Attributes:
+        solver_: `solver`, with "cholesky" for "auto" as in scikit-learn.
+        n_iter_: 1, or (K,) ones for "lsqr", "sag" and "saga". The rest is as in `LinearRegression`, but `rank_`.
     """
 
-    _LIMITS = {
+    _RULES = {
         "positive": _UNCONSTRAINED,
-        "solver": (("auto", "cholesky", "svd"), _DIRECT),
-        "max_iter": ((None,), _DIRECT),
-        "tol": ((1e-4,), _DIRECT),
+        "solver": _one_of(*_OTHER_SOLVERS, *_COUNTED_SOLVERS),
+        "max_iter": _Rule(lambda n: n is None or (isinstance(n, Integral) and int(n) > 0), "pass None, or 1 or more"),
+        "tol": _Rule(lambda tol: isinstance(tol, float | Real) and float(tol) >= 0, "pass a number of at least 0"),
     }
 
     def __init__(
@@ -159,7 +190,8 @@ class Ridge(_Regressor):
         alpha, targets = _penalties("alpha", self.alpha), y.size // len(y)
         if len(alpha) not in (1, targets):
             raise ValueError(f"alpha has {len(alpha)} values, but y has {targets} targets; pass one, or one for each")
-        self.n_iter_ = 1
+        self.solver_ = "cholesky" if self.solver == "auto" else self.solver
+        self.n_iter_ = np.ones(targets, np.int32) if self.solver in _COUNTED_SOLVERS else 1
         ridge = alpha[0] if len(alpha) == 1 else alpha
         return self._fit(X, y, weights, ridge=ridge, solver="pinv" if self.solver == "svd" else "auto")
 
@@ -168,12 +200,13 @@ class RidgeCV(_Regressor):
     """`Ridge` with the best of `alphas`: by exact leave-one-out MSE, or by a grid search over `cv`.
 
     Attributes:
-        alpha_, best_score_: numbers, or (K,) with `alpha_per_target`. The rest is as in `Ridge`.
+        alpha_, best_score_: numbers, or (K,) with `alpha_per_target`.
+        coef_, intercept_, model_: as in `LinearRegression`.
     """
 
-    _LIMITS = {
-        "gcv_mode": ((None, "auto"), "the factorisation is chosen from the shape of X"),
-        "store_cv_results": ((False,), "only the mean error of each alpha is kept, in model_.cv_mse"),
+    _RULES = {
+        "gcv_mode": _one_of(None, "auto", "svd", "eigen"),
+        "store_cv_results": _one_of(False, reason="only the mean error of each alpha is kept, in model_.cv_mse"),
     }
 
     def __init__(
@@ -185,11 +218,30 @@ class RidgeCV(_Regressor):
         self.gcv_mode, self.store_cv_results, self.alpha_per_target = gcv_mode, store_cv_results, alpha_per_target
         self.device = device
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, **metadata: Any) -> Self:
+        """With scikit-learn's metadata routing, `metadata` such as `groups` goes to the splitter and the scorer."""
+        routing._raise_for_params(metadata, self, "fit")
         X, y, weights = self._checked(X, y, sample_weight)
         _refuse_non_finite(X, y)
         alphas = _penalties("alphas", self.alphas)
-        return (self._leave_one_out if self.cv is None else self._search)(X, y, weights, alphas)
+        if weights is not None:
+            metadata["sample_weight"] = weights
+        if self.cv is not None:
+            return self._search(X, y, weights, alphas, metadata)
+        if routing._routing_enabled():
+            routing.process_routing(self, "fit", **metadata)  # it refuses what nobody has asked for
+        return self._leave_one_out(X, y, weights, alphas)
+
+    def get_metadata_routing(self) -> Any:
+        router = routing.MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(scorer=self._scorer(), method_mapping=routing.MethodMapping().add(caller="fit", callee="score"))
+        return router.add(splitter=self.cv, method_mapping=routing.MethodMapping().add(caller="fit", callee="split"))
+
+    def _scorer(self) -> Any:
+        """The default score takes the weights without being asked to, as in scikit-learn."""
+        if self.scoring is None and routing._routing_enabled():
+            return get_scorer("r2").set_score_request(sample_weight=True)
+        return None if self.scoring is None else check_scoring(scoring=self.scoring)
 
     def _leave_one_out(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, alphas: np.ndarray) -> Self:
         if self.scoring not in (None, "neg_mean_squared_error"):
@@ -201,24 +253,29 @@ class RidgeCV(_Regressor):
             design, y, alphas, per_target=bool(self.alpha_per_target), intercept=self.fit_intercept, weights=weights
         )
         errors, chosen = model.cv_mse.cpu().double().numpy().reshape(len(alphas), -1), model.ridge.cpu().numpy()
-        errors = errors * (1.0 if weights is None else weights.mean())  # scikit-learn divides by N
+        if weights is not None and self.scoring is None:  # scikit-learn then divides by N, not by the total weight
+            errors = errors * weights.mean()
         chosen = alphas[np.abs(alphas[:, None] - chosen.reshape(-1)).argmin(0)]  # as given, not rounded to float32
         apart = self.alpha_per_target and y.ndim > 1
         self.alpha_ = chosen if apart and len(chosen) > 1 else float(chosen[0])
         self.best_score_ = -np.nanmin(errors if apart else errors.mean(1), 0)
         return self._keep(model, X, y)
 
-    def _search(self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, alphas: np.ndarray) -> Self:
+    def _search(
+        self, X: np.ndarray, y: np.ndarray, weights: ArrayLike, alphas: np.ndarray, metadata: dict[str, Any]
+    ) -> Self:
         if self.alpha_per_target:
             raise ValueError("alpha_per_target=True is not supported with a cv; pass cv=None")
-        folds = list(check_cv(self.cv).split(X, y))
-        scores = self._mean_r2(X, y, alphas, folds) if self.scoring is None and weights is None and folds else None
+        folds, scores = self.cv, None
+        if self.scoring is None and not metadata and (folds := list(check_cv(folds).split(X, y))):
+            scores = self._mean_r2(X, y, alphas, folds)
         if scores is None or not np.isfinite(scores).all():  # scikit-learn has its own rules for a constant y
             ridge = Ridge(fit_intercept=self.fit_intercept, device=self.device)
+            if routing._routing_enabled():
+                ridge.set_fit_request(sample_weight=True)
             search = GridSearchCV(
-                ridge, {"alpha": alphas}, cv=folds, scoring=self.scoring, error_score="raise", refit=False
-            )
-            search.fit(X, y, **({} if weights is None else {"sample_weight": weights}))
+                ridge, {"alpha": alphas}, cv=folds, scoring=self._scorer(), error_score="raise", refit=False
+            ).fit(X, y, **metadata)
             self.alpha_, self.best_score_ = float(search.best_params_["alpha"]), search.best_score_
         else:
             self.alpha_, self.best_score_ = float(alphas[scores.argmax()]), scores.max()
