@@ -12,7 +12,7 @@ from .devices import CPU, is_gpu
 from .inputs import HALF_OR_SINGLE, ArrayLike, check_row_indexes, to_tensor
 from .problem import Omit, Problem
 from .tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
-from .transforms import is_traced
+from .transforms import can_read, refuse_tracing
 
 NAN_POLICIES = ("raise", "omit", "propagate")
 
@@ -170,9 +170,13 @@ def _to_weights(value: ArrayLike, rows: int, device: torch.device) -> Tensor:
 def _to_ridge(value: ArrayLike, batch: tuple[int, ...], targets: int | None, device: torch.device) -> Tensor | float:
     if isinstance(value, int | float) and 0 <= value < math.inf:
         return float(value)
+    if torch.compiler.is_dynamo_compiling() and type(value) is np.ndarray:  # so it sees a NumPy number too
+        value = torch.as_tensor(value)
     ridge = to_tensor("ridge", value).double()
+    if ridge.is_meta and device.type != "meta":
+        refuse_tracing("a fit of real data", ridge)
     # The operator checks a traced ridge. One on a GPU spoils its problem if it is bad, and the ladder then names it.
-    if not is_traced() and not (is_gpu(ridge.device) and is_gpu(device)):
+    if can_read(ridge) and not (is_gpu(ridge.device) and is_gpu(device)):
         check_ridge(ridge)
     ridge = ridge.to(device, non_blocking=is_gpu(device))
     if ridge.ndim == 0:

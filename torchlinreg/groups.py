@@ -95,7 +95,7 @@ class GroupModel(LinearModel):
         columns = pandas.Index(["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))])
         if self._many_targets:
             columns = pandas.MultiIndex.from_product([range(coef.shape[1]), columns], names=["target", "term"])
-        return pandas.DataFrame(table.numpy(force=True), pandas.Index(self._flat_labels(), name="group"), columns)
+        return pandas.DataFrame(to_numpy(table), pandas.Index(self._flat_labels(), name="group"), columns)
 
     def __repr__(self) -> str:
         labels = np.array2string(np.asarray(self.labels), threshold=8, separator=", ", max_line_width=1000)

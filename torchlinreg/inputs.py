@@ -52,7 +52,7 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
     ):
         raise TypeError(
             f"{name} is a {type(value).__name__}, whose numbers are not in plain memory; pass a plain tensor, "
-            "with any mask as weights"
+            "with any mask as weights. A FakeTensor serves only while tracing, inside its mode"
         )
     if value.dtype not in _READABLE:
         cure = _SPLIT if value.is_complex() else f"pass {name}.float()"

@@ -12,7 +12,7 @@ from .arguments import NAN_POLICIES, check_choice, to_design, to_problem, to_ten
 from .inputs import ArrayLike, Names, pick_columns, to_tensor
 from .problem import Problem
 from .solution import Planes, Solution
-from .transforms import in_memory
+from .transforms import in_memory, refuse_tracing
 
 FORMAT_VERSION = 1
 
@@ -82,6 +82,7 @@ class LinearModel:
 
     def to_module(self) -> torch.nn.Linear:
         """A `torch.nn.Linear` with a copy of these weights."""
+        refuse_tracing("to_module")
         if self.batch_shape:
             raise ValueError(
                 f"to_module needs one model, but this is a batch of shape {tuple(self.batch_shape)}; "

@@ -18,7 +18,7 @@ from .problem import Omit, Problem
 from .screening import check_values
 from .solution import Planes, Solution
 from .solvers import windows
-from .transforms import never_compiled
+from .transforms import never_compiled, refuse_tracing
 
 
 class RollingModel(LinearModel):
@@ -114,6 +114,7 @@ class RollingModel(LinearModel):
         return LinearModel._from_leaves(leaves, (self.feature_names,))
 
     def _score(self, series: Problem, planes: Planes, lag: int, nan_policy: str, r2: bool) -> Tensor:
+        refuse_tracing("a score of a RollingModel", series.X)
         residuals = _evaluate(replace(series, dtype=torch.float64), planes, lag)
         check_values(series, nan_policy)
         lag, y = min(lag, series.rows), series.y.double().expand_as(residuals)

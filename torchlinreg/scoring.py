@@ -12,7 +12,7 @@ from .faults import raise_first_fault
 from .prediction import evaluate, is_recorded
 from .problem import Problem, spans
 from .solution import Planes
-from .transforms import in_memory, is_traced, needs_derivative
+from .transforms import can_read, in_memory, needs_derivative
 
 SCORES = "mse", "r2"
 
@@ -33,7 +33,7 @@ def score(problem: Problem, planes: Planes, nan_policy: str, r2: bool) -> Tensor
 
 def explain(problem: Problem, scores: Tensor, nan_policy: str) -> None:
     """Raise if data that `nan_policy` forbids is behind a score (B, K) that is not finite."""
-    checked = (nan_policy != "propagate" or problem.weights is not None) and not is_traced()
+    checked = (nan_policy != "propagate" or problem.weights is not None) and can_read(scores)
     if checked and not scores.isfinite().all():
         raise_first_fault(problem, ~scores.isfinite(), nan_policy, certain=False)
 

@@ -16,7 +16,7 @@ from .problem import Omit, Problem
 from .solvers import ladder, triangles
 from .solvers.stream import Stream, plan_pooling, solve_stream
 from .summaries import Triangle
-from .transforms import never_compiled
+from .transforms import never_compiled, refuse_tracing
 
 STATE_FORMAT_VERSION = 1
 
@@ -119,6 +119,7 @@ class Accumulator:
         )  # fmt: skip
         return self
 
+    @never_compiled
     def merge(self, other: "Accumulator") -> Self:
         """Add all the rows that `other` has seen. `other` does not change, and may be on another device."""
         if not isinstance(other, Accumulator):
@@ -147,6 +148,7 @@ class Accumulator:
         )
         return self
 
+    @never_compiled
     def all_reduce(self, group: "torch.distributed.ProcessGroup | None" = None) -> Self:
         """Merge the accumulators of all ranks of a `torch.distributed` group, which all must call it.
 
@@ -192,6 +194,7 @@ class Accumulator:
         solution = ladder.solve(problem, "auto", policy) if rows else solve_stream(problem, held.stream, batch)
         return LinearModel(solution, many_targets, held.names)
 
+    @never_compiled
     def state_dict(self) -> dict[str, Any]:
         """The settings and the statistic, as tensors and plain values that `torch.load` reads by default."""
         state = {"format_version": STATE_FORMAT_VERSION, "intercept": self.intercept, "nan_policy": self.nan_policy}
@@ -205,6 +208,7 @@ class Accumulator:
         """Replace the settings and the contents with those of `state`, on the device of its tensors."""
         if not isinstance(state, dict) or not {"format_version", "intercept", "nan_policy"} <= state.keys():
             raise ValueError("state is not an accumulator's; pass what Accumulator.state_dict() returned")
+        refuse_tracing("Accumulator.load_state_dict", *state.values())
         if state["format_version"] > STATE_FORMAT_VERSION:
             raise ValueError(
                 f"state was saved in format {state['format_version']}, and this torchlinreg "

@@ -11,7 +11,7 @@ from ..arguments import NAN_POLICIES, check_choice
 from ..inputs import ArrayLike, Names
 from ..model import LinearModel
 from ..solution import Solution
-from ..transforms import is_traced, needs_derivative
+from ..transforms import is_traced, needs_derivative, never_compiled, refuse_tracing
 from .losses import mean_loss
 
 
@@ -43,6 +43,8 @@ class LinearClassifier(LinearModel):
         """The labels, as (B, N) or (B, N, K), in the dtype that `y` had."""
         scores, classes = self.decision_function(X).detach(), self.classes
         visible = scores.is_cpu and not is_traced()  # then it costs nothing to wait and look at a number
+        if not visible and not classes.is_floating_point():
+            refuse_tracing(f"predict with labels of {classes.dtype}, unlike decision_function,", scores)
         missing = None if visible and not math.isnan(scores.sum()) else scores.isnan()
         if missing is not None and not classes.is_floating_point() and missing.any():
             raise ValueError(
@@ -69,6 +71,7 @@ class LinearClassifier(LinearModel):
         classes = self.classes
         return classes.tolist()[0] < 0 if classes.ndim == 1 else classes.is_signed() and bool((classes < 0).any())
 
+    @never_compiled
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
         def plan() -> "plans.Plan | None":
             problem, planes = self._data(X, y, weights, nan_policy)

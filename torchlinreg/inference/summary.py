@@ -12,6 +12,7 @@ from torch import Tensor
 from ..extras import require
 from ..inputs import ArrayLike, Names, is_pandas, to_tensor
 from ..model import LinearModel
+from ..transforms import never_compiled
 from . import table
 
 FORMAT_VERSION = 1
@@ -128,11 +129,13 @@ class Summary:
         return self._single(self._estimates.fvalue)
 
     @property
+    @never_compiled
     def f_pvalue(self) -> Tensor:
         parts = self.model._counts[..., 0], self._estimates.df_tests, self._estimates.fvalue
         tail = _special().fdtrc(*(part.numpy(force=True) for part in parts))
         return self.model._like_y(torch.as_tensor(tail, device=parts[0].device))
 
+    @never_compiled
     def conf_int(self, level: float = 0.95) -> Tensor:
         """Shaped like `params`, with a last axis for the lower and the upper end."""
         if not isinstance(level, numbers.Real) or not 0 < float(level) < 1:
@@ -143,6 +146,7 @@ class Summary:
         ends = params.addcmul(self._stderr[..., None], torch.as_tensor(quantiles, device=params.device))
         return (ends.transpose(-3, -2) if self.model._many_targets else ends.squeeze(-3)).to(self.model.coef.dtype)
 
+    @never_compiled
     def t_test(self, contrast: ArrayLike, value: float = 0.0) -> TTest:
         """Test whether `contrast @ params` equals `value`.
 
@@ -210,6 +214,7 @@ class Summary:
         self._intercept, self._target_names = state["intercept"], state["target_names"]
 
     @cached_property
+    @never_compiled
     def _stderr(self) -> Tensor:
         return self._stderr_of(*self._designs())
 
@@ -247,6 +252,7 @@ class Summary:
             raise ValueError("contrast holds NaN or infinity; pass finite factors")
         return contrast
 
+    @never_compiled
     def _pvalues(self, tvalues: Tensor) -> Tensor:
         # The lower tail keeps its digits where 1 - cdf would be 0.
         df_tests, size = self._estimates.df_tests.numpy(force=True), np.abs(tvalues.numpy(force=True))
