@@ -110,7 +110,9 @@ def store_strip(projection: Projection, work: Vectors, design: int, first: int) 
     centre, rest = doubles(projection.centre) + design * features, out + features
     for v in range(projection.width):
         sums, anchor = work + (job.at.coef + v * projection.lines), work[job.at.shift + v]
-        intercept = offset = sums[features] if facts[2] else splat(math.nan)
+        offset = sums[features] if facts[2] else splat(math.nan)
+        level = to_single(anchor + offset) if job.single else anchor + offset
+        intercept = offset = (anchor - level) + offset  # taken from the level, so that the two agree to the last digits
         for j in range(features):
             intercept -= sums[j] * centre[j]
         finite = intercept * 0.0 == 0.0
@@ -118,9 +120,8 @@ def store_strip(projection: Projection, work: Vectors, design: int, first: int) 
             fetch_add(integers(job) + UNSETTLED_COUNT, 1)
         for j in range(features):
             out[j] = where(finite, sums[j], math.nan)
-        level = to_single(anchor + offset) if job.single else anchor + offset
-        rest[0], rest[1] = where(finite, anchor + intercept, math.nan), level
-        rest[2] = where(finite, (anchor - level) + offset, math.nan)
+        rest[0], rest[1] = where(finite, level + intercept, math.nan), level
+        rest[2] = where(finite, offset, math.nan)
         rest[3], rest[4] = where(finite, float(facts[1]), float(UNSETTLED if facts[2] else 0)), splat(float(facts[2]))
         place = design * job.at.targets + first + v * LANES
         write(job.out_coef, job.single, place * features, features, LANES, out, features)
