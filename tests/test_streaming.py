@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -205,6 +206,46 @@ def test_a_refused_chunk_leaves_no_trace(pieces, dtype):
     assert torch.equal(accumulator.fit().coef, before.coef) and accumulator.fit().n_rows == 50
 
 
+@pytest.mark.parametrize("dtype, batch, size", [(F32, (), 5000), (F64, (), 20), (F64, (300,), 1)])
+def test_threads_share_an_accumulator(dtype, batch, size):
+    X, y = randn(*batch, 120 * size, 2, dtype=dtype), randn(*batch, 120 * size, dtype=dtype)
+    shared = tlr.Accumulator()
+
+    def add(turn, *piece):
+        shared.update(*piece) if turn % 5 else shared.merge(tlr.Accumulator().update(*piece))
+        shared.state_dict() if turn % 7 else shared.fit()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(120), X.split(size, -2), y.split(size, -1)))
+    assert_same_fit(shared.fit(), tlr.fit(X, y), 1e-6)
+
+
+@pytest.mark.parametrize("dtype, other", [(F64, F32), (F32, F64)])
+@pytest.mark.parametrize("absent", ["no rows", "no weight", "NaN in X", "NaN in y"])
+def test_the_dtype_of_a_piece_without_usable_rows_does_not_count(pieces, dtype, other, absent):
+    steps = torch.arange(100, dtype=dtype)[:, None]
+    real = 1.7e9 * (dtype is F64) + steps, steps * torch.tensor([2, 3])
+    X, y = randn(30, 1, dtype=other), randn(30, 2, dtype=other)
+    void = {
+        "no rows": (X[:0], y[:0]),
+        "no weight": (X, y, X[:, 0] * 0),
+        "NaN in X": (X * NAN, y),
+        "NaN in y": (X, y * NAN),
+    }
+
+    def holding(*pieces):
+        accumulator = tlr.Accumulator(nan_policy="omit")
+        for piece in pieces:
+            accumulator.update(*piece)
+        return accumulator
+
+    for first, second in (real, void[absent]), (void[absent], real):
+        saved = copy.copy(holding(first))
+        for each in holding(first, second), holding(first).merge(holding(second)), saved.update(*second):
+            assert each.fit().coef.dtype == dtype and each.fit().n_rows.tolist() == [100, 100]
+            assert_close(each.fit().coef, [[2, 3]], 1e-6)
+
+
 def test_bad_input():
     X, y = randn(9, 2), randn(9)
     accumulator = tlr.Accumulator().update(pd.DataFrame(X, columns=["a", "b"]), y)
@@ -214,7 +255,7 @@ def test_bad_input():
         ("nan_policy must be", lambda: tlr.Accumulator(nan_policy="drop")),
         ("same intercept", lambda: accumulator.merge(tlr.Accumulator(intercept=False))),
         ("same shapes", lambda: accumulator.merge(tlr.Accumulator().update(X[:, :1], y))),
-        ("same order", lambda: accumulator.merge(tlr.Accumulator().update(pd.DataFrame(X, columns=["b", "a"]), y))),
+        ("lacks the col", lambda: accumulator.merge(tlr.Accumulator().update(pd.DataFrame(X, columns=["b", "c"]), y))),
         ("upgrade", lambda: accumulator.load_state_dict(state | {"format_version": 99})),
         ("not an accumulator's", lambda: accumulator.load_state_dict({})),
         (r"state\['origin'\]", lambda: accumulator.load_state_dict(state | {"origin": state["origin"][:, 1:]})),

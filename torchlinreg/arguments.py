@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .alignment import match_ridge
+from .axes import NO_AXES, Axes
 from .devices import CPU, is_gpu
-from .inputs import HALF_OR_SINGLE, ArrayLike, check_row_indexes, to_tensor
+from .inputs import HALF_OR_SINGLE, ArrayLike, to_tensor
 from .problem import Omit, Problem
 from .tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
 from .transforms import is_traced
@@ -27,8 +29,12 @@ def to_problem(
     rcond: float | None = None,
     device: torch.device | str | None = None,
     many_targets: bool | None = None,
+    axes: Axes = NO_AXES,
 ) -> tuple[Problem, bool]:
-    """The problem, and whether `y` has an axis of targets (a model knows that beforehand)."""
+    """The problem, and whether `y` has an axis of targets (a model knows that beforehand).
+
+    Labelled data has been through `alignment.align`, which found the `axes` that a labelled ridge is matched with.
+    """
     check_choice("nan_policy", nan_policy, NAN_POLICIES)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, got {intercept!r}")
@@ -55,7 +61,7 @@ def to_problem(
         X, y = with_batch_dims(X, batch), with_batch_dims(y, batch)
         weights = None if weights is None else with_batch_dims(weights, batch)
     if type(ridge) is not float or not 0 <= ridge < math.inf:
-        ridge = _to_ridge(ridge, batch, targets if many_targets else None, home)
+        ridge = _to_ridge(match_ridge(ridge, axes, len(batch)), batch, targets if many_targets else None, home)
         if isinstance(ridge, Tensor):
             batch = broadcast_batches(X=X, y=y, weights=weights, ridge=ridge)
 
@@ -76,7 +82,6 @@ def to_tensors(
     """What is not a tensor yet joins those that are, or goes to `device`. Tensors pass unchecked."""
     if isinstance(X, Tensor) and isinstance(y, Tensor) and (weights is None or isinstance(weights, Tensor)):
         return X, y, weights
-    check_row_indexes(X=X, y=y, weights=weights)
     device = device or _home(X, y, weights)
     return (
         to_tensor("X", X, device),

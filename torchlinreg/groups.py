@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from . import derivatives, kernels, plans, prediction, scoring
-from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
-from .inputs import ArrayLike, Names, check_row_indexes, column_names, pick_columns, to_tensor
+from .alignment import align
+from .arguments import NAN_POLICIES, check_choice, to_problem
+from .axes import Axes, Axis
+from .inputs import ArrayLike
 from .labels import LabelTable, as_integers, dense_table, encode, look_up
 from .membership import Pairing
 from .memory import check_model
@@ -31,8 +33,8 @@ class GroupModel(LinearModel):
     _TENSORS = (*LinearModel._TENSORS, "_label_positions")
     _CONTEXT = (*LinearModel._CONTEXT, "_table")
 
-    def __init__(self, solution: Solution, many_targets: bool, feature_names: Names | None, labels: np.ndarray) -> None:
-        super().__init__(solution, many_targets, feature_names)
+    def __init__(self, solution: Solution, many_targets: bool, axes: Axes, labels: np.ndarray) -> None:
+        super().__init__(solution, many_targets, axes)
         self._table, self._label_positions = LabelTable(labels), torch.arange(len(labels), device=self.coef.device)
 
     @property
@@ -44,17 +46,14 @@ class GroupModel(LinearModel):
         """Each row of `X` (N, D) by the fit of its label in `groups` (N,), as (N,) or (N, K)."""
         if groups is None and not self.batch_shape:
             return super().predict(X)
-        check_row_indexes(X=X, groups=groups)
-        if not isinstance(X, Tensor):
-            X = to_tensor("X", pick_columns(X, self.feature_names), self.coef.device)
-        return self._pair("predictions", X, None, None, groups, "propagate")
+        X, groups = self._aligned(X=X, groups=groups)
+        return self._pair("predictions", self._design(X), None, None, groups, "propagate")
 
     def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike = None) -> Tensor:
         """`y - predict(X, groups)`, without the rounding of the prediction."""
         if groups is None and not self.batch_shape:
             return super().residuals(X, y)
-        check_row_indexes(X=X, y=y, groups=groups)
-        return self._pair("residuals", *self._tensors(X, y, None), groups, "propagate")
+        return self._pair("residuals", *self._with_groups(X, y, None, groups), "propagate")
 
     def mse(
         self,
@@ -68,8 +67,7 @@ class GroupModel(LinearModel):
         """Each group's weighted mean squared error, shaped like `intercept`; NaN for one with no rows here."""
         if groups is None and not self.batch_shape:
             return super().mse(X, y, weights=weights, nan_policy=nan_policy)
-        check_row_indexes(X=X, y=y, groups=groups, weights=weights)
-        return self._pair("mse", *self._tensors(X, y, weights), groups, nan_policy)
+        return self._pair("mse", *self._with_groups(X, y, weights, groups), nan_policy)
 
     def r2(
         self,
@@ -83,18 +81,18 @@ class GroupModel(LinearModel):
         """Each group's R², about its own mean, shaped like `intercept`."""
         if groups is None and not self.batch_shape:
             return super().r2(X, y, weights=weights, nan_policy=nan_policy)
-        check_row_indexes(X=X, y=y, groups=groups, weights=weights)
-        return self._pair("r2", *self._tensors(X, y, weights), groups, nan_policy)
+        return self._pair("r2", *self._with_groups(X, y, weights, groups), nan_policy)
 
     def to_frame(self) -> Any:
         """A DataFrame of the intercept and the slopes, by label. With K targets its columns are (target, term)."""
         import pandas
 
-        coef = self._flat_planes().coef
+        coef = self._flat(self._stored_planes()).coef
         table = torch.cat([self.intercept.reshape(*coef.shape[:2], 1), coef], -1).flatten(1)
         columns = pandas.Index(["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))])
         if self._many_targets:
-            columns = pandas.MultiIndex.from_product([range(coef.shape[1]), columns], names=["target", "term"])
+            targets = pandas.Index(self.target_names or range(coef.shape[1]), tupleize_cols=False)
+            columns = pandas.MultiIndex.from_product([targets, columns], names=["target", "term"])
         return pandas.DataFrame(table.numpy(force=True), pandas.Index(self._flat_labels(), name="group"), columns)
 
     def __repr__(self) -> str:
@@ -109,11 +107,20 @@ class GroupModel(LinearModel):
         super().__setstate__(state)
         self._table = LabelTable.from_state(state["labels"])
 
+    def _with_groups(
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, groups: ArrayLike
+    ) -> tuple[Tensor, Tensor, Tensor | None, ArrayLike]:
+        X, y, weights, groups = self._aligned(X=X, y=y, weights=weights, groups=groups)
+        return *self._converted(X, y, weights), groups
+
     def _flat_labels(self) -> np.ndarray:
         return self._table.values[to_numpy(self._label_positions.flatten())]
 
-    def _flat_planes(self) -> Planes:
-        return Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in self._planes()))
+    def _fit_axes(self) -> Axes:
+        return self._axes._replace(batch=(Axis(None, self.labels),)) if len(self.batch_shape) == 1 else self._axes
+
+    def _flat(self, planes: Planes) -> Planes:
+        return Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in planes))
 
     @cached_property
     def _dense_table(self) -> tuple[int, Tensor] | None:
@@ -126,16 +133,13 @@ class GroupModel(LinearModel):
         """`LinearModel._apply`, with each row's own fit."""
 
         def checked() -> Problem:
-            if y is None:
-                problem = to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
-            else:
-                problem = self._problem(X, y, weights, nan_policy)
+            problem = self._problem(X, y, weights, nan_policy)
             _refuse_batch(problem)
-            return replace(problem, dtype=self._line_up(problem)[0].dtype)
+            return replace(problem, dtype=self._line_up(problem, self._stored_planes())[0].dtype)
 
         def by_kernel(labels: Tensor, lowest: int, table: Tensor) -> Tensor | None:
-            def plan() -> plans.Plan | None:
-                problem, planes = checked(), self._planes()
+            def plan(planes: Planes) -> plans.Plan | None:
+                problem = checked()
                 if kind not in scoring.SCORES:
                     prediction.check_size(problem, planes)
                 if labels.shape != (problem.rows,) or len(self.batch_shape) != 1:
@@ -143,8 +147,8 @@ class GroupModel(LinearModel):
                 pairing = Pairing(self._counts, self._many_targets, lowest)
                 return kernels.backend_for(problem).plan_pairs(problem, planes, pairing, kind)
 
-            tensors = X, y, weights, self.coef, self._centre, self._level, self._counts, labels, table
-            return plans.run(tensors, ("groups", kind, lowest, nan_policy), plan)
+            settings = "groups", kind, lowest, nan_policy
+            return self._by_plan((X, y, weights), settings, plan, self._counts, labels, table)
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         if groups is None:
@@ -177,7 +181,7 @@ class GroupModel(LinearModel):
 
     def _evaluate(self, problem: Problem, fits: Tensor) -> Tensor:
         """In torch, each row is a problem of its own, with a copy of its group's planes."""
-        planes, results = self._flat_planes(), []
+        planes, results = self._flat(self._planes()), []
         numbers_each = 0 if prediction.is_recorded(problem, planes) else 4 * sum(t.shape[1:].numel() for t in planes)
         for rows in list(spans(problem.rows, numbers_each, problem.work_space)) or [slice(0)]:
             X, y = problem.X[rows, None], problem.y[rows, None]
@@ -186,7 +190,7 @@ class GroupModel(LinearModel):
         return self._like_y(torch.cat(results))
 
     def _score(self, problem: Problem, fits: Tensor, nan_policy: str, r2: bool) -> Tensor:
-        planes = self._flat_planes()
+        planes = self._flat(self._planes())
 
         def score(batch: Problem, members: Tensor) -> Tensor:
             return scoring.score(batch, Planes(*(t[members] for t in planes)), nan_policy, r2)
@@ -217,7 +221,7 @@ def fit_groups(
         y: (N,) or (N, K).
         groups: (N,) labels in any order: integers, strings, dates or categories. None may be missing.
         intercept, weights, nan_policy: as for `fit`.
-        ridge: a number, (G,) or (G, K), in the order of the sorted labels.
+        ridge: a number, (G,) or (G, K), in the order of the sorted labels, or a Series or frame indexed by them.
 
     Returns:
         A model with a batch of G fits, in the order of the sorted `model.labels`.
@@ -231,14 +235,14 @@ def fit_groups(
         >>> model.predict(X[2:], ["a", "b"])
         tensor([5., 3.])
     """
-    check_row_indexes(X=X, y=y, groups=groups, weights=weights)
+    (X, y, weights, groups), axes, _ = align(X=X, y=y, weights=weights, groups=groups)
     number = isinstance(ridge, float)  # any other ridge is checked once the groups are known
     problem, many_targets = to_problem(X, y, weights, ridge if number else 0.0, intercept, nan_policy)
     _refuse_batch(problem)
     labels, codes = encode("groups", groups, problem.rows, problem.device)
     if not number:
         by_group = problem.X.expand(len(labels), -1, -1), problem.y.expand(len(labels), -1, -1)
-        problem.ridge = to_problem(*by_group, ridge=ridge)[0].ridge
+        problem.ridge = to_problem(*by_group, ridge=ridge, axes=axes._replace(batch=(Axis(None, labels),)))[0].ridge
     if isinstance(problem.ridge, Tensor) and len(problem.ridge) not in (1, len(labels)):
         raise ValueError(f"ridge has {len(problem.ridge)} values, but groups has one label; pass a number")
     check_model(f"the model of {len(labels):,} groups", problem, len(labels))
@@ -251,7 +255,7 @@ def fit_groups(
     if any(part.centre.shape[1] > 1 for part in parts):
         parts = [part._replace(centre=part.centre.expand_as(part.coef)) for part in parts]
     solution = Solution(*(_in_order(fields, places) for fields in zip(*parts, strict=True)))
-    return GroupModel(solution, many_targets, column_names(X), labels)
+    return GroupModel(solution, many_targets, axes, labels)
 
 
 def _in_order(parts: Sequence[Tensor], places: Tensor | None) -> Tensor:

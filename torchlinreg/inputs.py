@@ -3,27 +3,24 @@
 import datetime
 import math
 import sys
-from collections.abc import Hashable
-from typing import Any, TypeAlias
+from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import torch
 from torch import Tensor
 
+from . import tables
 from .devices import CPU
+from .tables import ArrayLike as ArrayLike
+from .tables import is_pandas as is_pandas
 from .transforms import in_memory, is_traced
-
-# A tensor, a NumPy array, a pandas object or nested lists.
-ArrayLike: TypeAlias = Any
-Names: TypeAlias = tuple[Hashable, ...]
 
 HALF_OR_SINGLE = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
 _UNSIGNED = {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 _READABLE = HALF_OR_SINGLE | {torch.float64} | _SIGNED | _UNSIGNED
-_NEVER_PANDAS = {Tensor, np.ndarray, type(None)}
 
-_ENCODE = "encode it as numbers first, for example with pandas.get_dummies"
 _SPLIT = "fit the real and imaginary parts as separate columns"
 # NumPy's dtype.kind -> what such data is called, and the cure.
 _REFUSED = {
@@ -31,14 +28,14 @@ _REFUSED = {
     "M": ("dates", "subtract a start date and divide by a unit of time"),
     "m": ("time spans", "divide by a unit of time"),
     "V": ("a structured array", "use numpy.lib.recfunctions.structured_to_unstructured"),
-    **dict.fromkeys("SUT", ("text", _ENCODE)),
+    **dict.fromkeys("SUT", ("text", tables.ENCODE)),
 }
 
 
 def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -> Tensor:
     """`value` as a real, dense tensor. Anything but a tensor is put on `device`."""
     if not isinstance(value, Tensor):
-        plain = type(value) is np.ndarray and _is_plain(value.dtype)
+        plain = type(value) is np.ndarray and value.dtype.kind in "biuf"
         tensor = _from_numpy(value if plain else _to_numpy(name, value))
         return tensor if device is None or device == CPU else tensor.to(device)
     if value.layout is not torch.strided:
@@ -60,45 +57,11 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
     return in_memory(value)
 
 
-def is_pandas(value: object, *kinds: str) -> bool:
-    """Whether `value` is one of these pandas classes. It never imports pandas."""
-    if type(value) in _NEVER_PANDAS or (pandas := sys.modules.get("pandas")) is None:
-        return False
-    return isinstance(value, tuple([getattr(pandas, kind) for kind in kinds]))
-
-
-def column_names(X: ArrayLike) -> Names | None:
-    return tuple(X.columns.tolist()) if is_pandas(X, "DataFrame") else None
-
-
-def pick_columns(X: ArrayLike, names: Names | None) -> ArrayLike:
-    """The columns of a DataFrame that a model was fitted on, in the model's order."""
-    present = column_names(X)
-    if names is None or present is None or present == names:
-        return X
-    if missing := [name for name in names if name not in X.columns]:
-        raise ValueError(f"X lacks the columns {missing} that the model was fitted on; add them")
-    picked = X[list(names)]
-    if picked.shape[1] != len(names):
-        raise ValueError("X repeats a column name, so its columns cannot be matched; rename them")
-    return picked
-
-
-def check_row_indexes(**arguments: ArrayLike) -> None:
-    """Refuse pandas arguments whose rows are labelled differently."""
-    labelled = [(k, v.index) for k, v in arguments.items() if is_pandas(v, "DataFrame", "Series")]
-    for name, index in labelled[1:]:
-        first, wanted = labelled[0]
-        if not index.equals(wanted):
-            raise ValueError(
-                f"the row index of {name} differs from that of {first}; align them with "
-                f"{name}.loc[{first}.index], or pass {name}.to_numpy() to pair rows by position"
-            )
-
-
 def _to_numpy(name: str, value: ArrayLike) -> np.ndarray:
-    if is_pandas(value, "DataFrame", "Series", "Index", "Categorical"):
-        return _from_pandas(name, value)
+    if (table := tables.as_table(name, value)) is not None:
+        return _from_table(name, table)
+    if tables.holds_containers(value):
+        value = [_to_numpy(f"{name}[{i}]", item) for i, item in enumerate(value)]
     if hasattr(value, "tocsr"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
     try:
@@ -136,33 +99,15 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
     return np.fromiter(map(number, array.flat), np.float64, array.size).reshape(array.shape)
 
 
-def _from_pandas(name: str, value: Any) -> np.ndarray:
-    if value.ndim == 1:
-        if _is_plain(value.dtype):
-            return value.to_numpy()
-        return _from_column(name, sys.modules["pandas"].Series(value, copy=False))
-    dtypes = set(value.dtypes.tolist())
-    if all(map(_is_plain, dtypes)):
-        return value.to_numpy(np.result_type(*dtypes or [np.float64]))
-    columns = [_from_column(f"column {key!r} of {name}", column) for key, column in value.items()]
+def _from_table(name: str, table: tables.Table) -> np.ndarray:
+    if isinstance(table, nw.Series):
+        return _to_numpy(name, tables.column_values(name, table))
+    if (array := tables.numbers_at_once(table)) is not None:
+        return array
+    columns = [_from_table(f"column {key!r} of {name}", table.get_column(key)) for key in table.columns]
+    if nested := [key for key, column in zip(table.columns, columns, strict=True) if column.ndim > 1]:
+        raise TypeError(f"column {nested[0]!r} of {name} holds arrays; pass that column alone, or split it up")
     return np.stack(columns).T
-
-
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-
-
-def _from_column(name: str, column: Any) -> np.ndarray:
-    dtype = column.dtype
-    if is_pandas(dtype, "CategoricalDtype"):
-        raise TypeError(f"{name} is categorical, not real numbers; {_ENCODE}")
-    _check_kind(name, dtype.kind)
-    if dtype.kind == "O":
-        return _from_objects(name, column.to_numpy(object))
-    if not column.hasnans:
-        return column.to_numpy()
-    single = getattr(dtype, "numpy_dtype", dtype) in (np.float16, np.float32)
-    return column.to_numpy(np.float32 if single else np.float64, na_value=np.nan)
 
 
 def _from_numpy(array: np.ndarray) -> Tensor:

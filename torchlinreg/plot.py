@@ -6,10 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from . import regression
+from .alignment import align
 from .arguments import to_design
 from .classification import LinearClassifier
 from .extras import require
-from .inputs import ArrayLike, pick_columns, to_tensor
+from .inputs import ArrayLike, to_tensor
 from .model import DescentModel, LinearModel
 
 __all__ = ["descent", "fit", "ridge_cv"]
@@ -26,7 +27,8 @@ def fit(model: LinearModel, X: ArrayLike, y: ArrayLike, *, target: int | None = 
     Rows that hold NaN are left out. `target` picks one of K.
     """
     _check(model, isinstance(model, LinearModel) and not isinstance(model, LinearClassifier), "a regression")
-    design = to_design(pick_columns(X, model.feature_names), model.coef.device)
+    X, y = model._aligned(X=X, y=y)
+    design = to_design(X, model.coef.device)
     if design.ndim != 2:
         raise ValueError(f"X has shape {tuple(design.shape)}; pass the rows of one problem, as in X[0]")
     if (residuals := model.residuals(X, y)).ndim != model.coef.ndim:
@@ -42,7 +44,8 @@ def fit(model: LinearModel, X: ArrayLike, y: ArrayLike, *, target: int | None = 
     ax.plot(x, fitted, color="C1", zorder=3, label="fit")
     if few:
         ax.vlines(x, fitted, observed, color="0.7", linewidth=0.6, zorder=1, label="residuals")
-    name = getattr(y, "name", None) or (y.columns[target or 0] if hasattr(y, "columns") else "y")
+    names = model.target_names or align(X=X, y=y).axes.target.labels
+    name = names[target or 0] if names else getattr(y, "name", None) or "y"
     ax.set(xlabel=(model.feature_names or "x")[0] if single else f"predicted {name}", ylabel=name)
     ax.legend()
     return ax
@@ -54,6 +57,7 @@ def descent(model: DescentModel, X: ArrayLike, y: ArrayLike, *, ax: Any = None, 
     `X`, `y` and the `options` (`intercept`, `weights`, `ridge`, `nan_policy`) are those of the fit.
     """
     _check(model, isinstance(model, DescentModel), 'a model from solver="gd"')
+    X, y, options["weights"] = model._aligned(X=X, y=y, weights=options.get("weights"))
     closed = regression.fit(X, y, **options)
     if closed.intercept.shape != model.intercept.shape:
         raise ValueError("X and y hold other problems or targets than the model; index them as you did the model")

@@ -35,16 +35,25 @@ def line_up(problem: Problem, planes: Planes) -> tuple[Problem, Planes]:
 def _with_common_centre(X: Tensor, planes: Planes) -> Planes:
     """In torch, models that share an X get one centre, or X would be copied for each of them.
 
-    It is that of theirs which lies nearest to zero, so that no model's is spoilt by another's outlier.
+    It is that of theirs which lies nearest to zero, so that no model's is spoilt by another's outlier, but within the
+    range of X, so that none is spoilt by another's data near zero. Models without an answer have no say.
     """
     coef, centre, level = planes
-    common = centre
-    for axis in range(X.ndim - 2):
-        if X.shape[axis] == 1 and centre.shape[axis] > 1:
-            common = common.take_along_dim(common.abs().nan_to_num(math.inf).argmin(axis, keepdim=True), axis)
-    if common is centre:
+    axes = [axis for axis in range(X.ndim - 2) if X.shape[axis] == 1 and centre.shape[axis] > 1]
+    if not (axes and X.shape[-2]):
         return planes
-    rise = ((common.double() - centre).nan_to_num(0.0, 0.0, 0.0) * coef).sum(-1, keepdim=True)
+    answered = level[..., 1:].isfinite()
+    common = centre.double().where(answered if centre.shape[-2] > 1 else answered.any(-2, keepdim=True), math.inf)
+    for axis in axes:
+        common = common.take_along_dim(common.abs().argmin(axis, keepdim=True), axis)
+    X = X.detach()
+    finite = X.isfinite()
+    lowest, highest = (
+        X.where(finite, math.inf).amin(-2, keepdim=True),
+        X.where(finite, -math.inf).amax(-2, keepdim=True),
+    )
+    common = common.nan_to_num(0.0, 0.0, 0.0).clamp(lowest.double(), highest.double()).nan_to_num(0.0, 0.0, 0.0)
+    rise = ((common - centre).nan_to_num(0.0, 0.0, 0.0) * coef).sum(-1, keepdim=True)
     return Planes(coef, common, level + torch.nn.functional.pad(rise, (1, 0)))
 
 

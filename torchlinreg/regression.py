@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import derivatives, plans
+from .alignment import align
 from .arguments import check_choice, lacks_feature_axis, to_problem, to_tensors, warn_if_feature_axis_is_missing
+from .axes import Axes
 from .faults import name_problem
-from .inputs import ArrayLike, Names, column_names
+from .inputs import ArrayLike
 from .memory import check_model
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
@@ -38,7 +39,8 @@ def fit(
     argument has none or all of them, and sizes of 1 broadcast, so a shared design is `X[None]`.
 
     Args:
-        X: (B, N, D): a tensor, a NumPy array, a DataFrame or nested lists.
+        X: (B, N, D): a tensor, a NumPy array, a data frame, a DataArray or nested lists.
+            Arguments that have labels are matched by them.
         y: (B, N) if it has fewer dimensions than `X`, and otherwise (B, N, K) for K targets.
         intercept: whether to fit one. It is never penalised.
         weights: (B, N), finite and at least 0, or a bool mask. A row of weight 0 is absent,
@@ -71,9 +73,9 @@ def fit(
     """
     if not isinstance(solver, GradientDescent):
         check_choice("solver", solver, SOLVERS)
-    names = None if isinstance(X, Tensor) else column_names(X)
+    (X, y, weights), axes, _ = align(X=X, y=y, weights=weights)
     X, y, weights = to_tensors(X, y, weights)
-    arguments = X, y, weights, ridge, intercept, nan_policy, rcond, device
+    arguments = X, y, weights, ridge, intercept, nan_policy, rcond, device, None, axes
     simple = type(nan_policy) is str and type(intercept) is bool and type(ridge) in (float, int)
     if simple and rcond is device is None and isinstance(solver, str):
         planned = plans.run((X, y, weights), (solver, nan_policy, intercept, ridge), lambda: _plan(solver, *arguments))
@@ -81,16 +83,16 @@ def fit(
             solution, settled = planned
             if not settled:
                 solution = ladder.resume(to_problem(*arguments)[0], solution, solver, nan_policy)
-            return LinearModel(solution, y.ndim >= X.ndim, names)
+            return LinearModel(solution, y.ndim >= X.ndim, axes)
 
     problem, many_targets = _checked(*arguments)
     if many_targets:
         warn_if_feature_axis_is_missing(problem, frames=1)
     if isinstance(solver, str) and solver != "gd":
-        return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, names)
+        return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, axes)
     derivatives.refuse(problem, "gradient descent")
     settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
-    return _fit_by_descent(problem, settings, nan_policy, many_targets, names)
+    return _fit_by_descent(problem, settings, nan_policy, many_targets, axes)
 
 
 def _checked(*arguments: Any) -> tuple[Problem, bool]:
@@ -107,10 +109,10 @@ def _plan(solver: str, *arguments: Any) -> plans.Plan | None:
 
 @never_compiled
 def _fit_by_descent(
-    problem: Problem, settings: GradientDescent, nan_policy: str, many_targets: bool, names: Names | None
+    problem: Problem, settings: GradientDescent, nan_policy: str, many_targets: bool, axes: Axes
 ) -> DescentModel:
     solution, losses, converged = descent.solve(problem, settings, nan_policy)
-    model = DescentModel(solution, many_targets, names, losses, converged)
+    model = DescentModel(solution, many_targets, axes, losses, converged)
     if settings.max_steps is None and not converged.all():
         missed = (~converged).flatten().nonzero()[:, 0]
         which = f" for {len(missed)} of {problem.count} problems, first {name_problem(missed[0], problem.batch)}"

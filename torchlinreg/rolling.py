@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from . import derivatives, kernels, plans, prediction, scoring
-from .arguments import NAN_POLICIES, check_choice, to_design, to_problem
-from .inputs import ArrayLike, Names, column_names, pick_columns, to_tensor
+from .alignment import align, check_time_order
+from .arguments import NAN_POLICIES, check_choice, to_problem
+from .axes import Axes, Axis, same_labels
+from .inputs import ArrayLike
 from .membership import Pairing
 from .memory import check_model
 from .model import LinearModel
@@ -19,6 +21,8 @@ from .screening import check_values
 from .solution import Planes, Solution
 from .solvers import windows
 from .transforms import never_compiled
+
+_WHOLE_SERIES = "pass the whole series that was fitted, or predict new rows with the last fit, model[..., -1]"
 
 
 class RollingModel(LinearModel):
@@ -33,15 +37,13 @@ class RollingModel(LinearModel):
 
     _CONTEXT = (*LinearModel._CONTEXT, "min_rows")
 
-    def __init__(self, solution: Solution, many_targets: bool, feature_names: Names | None, min_rows: int) -> None:
-        super().__init__(solution, many_targets, feature_names)
+    def __init__(self, solution: Solution, many_targets: bool, axes: Axes, min_rows: int) -> None:
+        super().__init__(solution, many_targets, axes)
         self.min_rows = min_rows
 
     def predict(self, X: ArrayLike, lag: int = 0) -> Tensor:
         """Row t of `X` (B, N, D) by entry t - `lag`, as (B, N) or (B, N, K). `lag=1` is out of sample."""
-        if not isinstance(X, Tensor):
-            X = to_tensor("X", pick_columns(X, self.feature_names), self.coef.device)
-        return self._pair("predictions", X, None, None, lag, "propagate")
+        return self._pair("predictions", self._design(X), None, None, lag, "propagate")
 
     def residuals(self, X: ArrayLike, y: ArrayLike, lag: int = 0) -> Tensor:
         """`y - predict(X, lag)`, without the rounding of the prediction."""
@@ -63,7 +65,7 @@ class RollingModel(LinearModel):
         picked = super().__getitem__(index)
         if _keeps_last_axis(index, len(self.batch_shape)):
             return picked
-        return LinearModel._from_leaves(picked._leaves(), (self.feature_names,))
+        return LinearModel._from_leaves(picked._leaves(), (picked._axes,))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"min_rows": self.min_rows}
@@ -72,46 +74,47 @@ class RollingModel(LinearModel):
         super().__setstate__(state)
         self.min_rows = state["min_rows"]
 
+    def _aligned(self, **data: ArrayLike) -> list[ArrayLike]:
+        *batch, (_, fitted) = self._axes.batch or (Axis(),)
+        values, _, indexes = align(self._axes._replace(batch=tuple(batch)), self._many_targets, **data)
+        check_time_order(indexes, "a rolling model")
+        for name, index in indexes.items() if fitted is not None else ():
+            if not same_labels(index, fitted):
+                raise ValueError(f"the row index of {name} differs from that of the fit; {_WHOLE_SERIES}")
+        return values
+
     def _pair(
         self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, lag: int, nan_policy: str
     ) -> Tensor:
         """`LinearModel._apply`, with each row's own fit."""
 
-        def plan() -> plans.Plan | None:
-            series, planes = self._series(X, y, weights, nan_policy)
+        def plan(planes: Planes) -> plans.Plan | None:
+            series, planes = self._series(self._problem(X, y, weights, nan_policy), planes)
             counts = self._counts[(None,) * (planes.coef.ndim - self._counts.ndim)]
             pairing = Pairing(counts, self._many_targets, lag=lag, min_rows=max(self.min_rows, 1))
             return kernels.backend_for(series).plan_pairs(series, planes, pairing, kind)
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
-        lag, tensors = _to_count("lag", lag, 0), (X, y, weights, self.coef, self._centre, self._level, self._counts)
-        if (result := plans.run(tensors, ("windows", kind, lag, self.min_rows, nan_policy), plan)) is not None:
+        lag = _to_count("lag", lag, 0)
+        settings = "windows", kind, lag, self.min_rows, nan_policy
+        if (result := self._by_plan((X, y, weights), settings, plan, self._counts)) is not None:
             return result
-        series, planes = self._series(X, y, weights, nan_policy)
+        series, planes = self._series(self._problem(X, y, weights, nan_policy), self._planes())
         if kind in scoring.SCORES:
             return self._like_y(self._score(series, planes, lag, nan_policy, r2=kind == "r2"))
         return self._like_y(_evaluate(series, planes, lag))
 
-    def _series(self, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> tuple[Problem, Planes]:
+    def _series(self, series: Problem, planes: Planes) -> tuple[Problem, Planes]:
         """The checked data and the planes, with the same batch dimensions before that of time."""
-        if y is None:
-            series = to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
-        else:
-            series = self._problem(X, y, weights, nan_policy)
         if series.rows != self.batch_shape[-1]:
             raise ValueError(
                 f"X has {series.rows} rows, but the model has an entry for each of {self.batch_shape[-1]}; "
-                "pass the whole series, or predict new rows with the last fit, model[..., -1]"
+                f"{_WHOLE_SERIES}"
             )
-        series, like = self._without_time()._line_up(series)
+        one_time = (t.new_empty(()).expand(t.shape[:-3] + t.shape[-2:]) for t in planes)  # shapes, with no numbers
+        series, like = self._line_up(series, Planes(*one_time))
         prediction.check_size(series, like)
-        return series, Planes(*(t[(None,) * (like.coef.ndim + 1 - t.ndim)] for t in self._planes()))
-
-    def _without_time(self) -> LinearModel:
-        """A model of the right shape for one time, with no numbers behind it."""
-        axis = len(self.batch_shape) - 1
-        leaves = (t.new_empty(()).expand(t.shape[:axis] + t.shape[axis + 1 :]) for t in self._leaves())
-        return LinearModel._from_leaves(leaves, (self.feature_names,))
+        return series, Planes(*(t[(None,) * (like.coef.ndim + 1 - t.ndim)] for t in planes))
 
     def _score(self, series: Problem, planes: Planes, lag: int, nan_policy: str, r2: bool) -> Tensor:
         residuals = _evaluate(replace(series, dtype=torch.float64), planes, lag)
@@ -163,7 +166,7 @@ def fit_rolling(
     `window` rows that end at row t. The time does not grow with the window.
 
     Args:
-        X: (B, N, D), with the rows in order of time.
+        X: (B, N, D), with the rows in order of time. An index of times that decreases is refused.
         y: (B, N) or (B, N, K).
         window: how many rows a window spans, absent ones included. None takes all rows up to t.
         min_rows: an entry with fewer usable rows is NaN with rank 0. The default is `window`, or
@@ -182,7 +185,9 @@ def fit_rolling(
         >>> model.predict(X, lag=1)
         tensor([nan, nan,  2.,  7., 14.])
     """
-    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy)
+    (X, y, weights), axes, indexes = align(X=X, y=y, weights=weights)
+    check_time_order(indexes, "fit_rolling")
+    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
     derivatives.refuse(problem, "fit_rolling")
     window = None if window is None else _to_count("window", window, 1)
     if min_rows is None:
@@ -193,9 +198,11 @@ def fit_rolling(
     check_model("the model", problem, problem.count * problem.rows)
     check_values(problem, nan_policy)
 
-    return RollingModel(
-        windows.solve(problem, window or problem.rows, min_rows), many_targets, column_names(X), min_rows
-    )
+    # Time becomes the last batch dimension. Its labels are kept, unless the series in a list each have their own.
+    index = next(iter(indexes.values()), None)
+    time = Axis(None, index if all(same_labels(index, other) for other in indexes.values()) else None)
+    axes = Axes.of_roles(axes._replace(batch=(*axes.batch, time)).by_role())
+    return RollingModel(windows.solve(problem, window or problem.rows, min_rows), many_targets, axes, min_rows)
 
 
 def _to_count(name: str, value: Any, least: int) -> int:

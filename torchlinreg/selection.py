@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from . import derivatives, kernels
+from .alignment import align
 from .arguments import to_problem
-from .inputs import ArrayLike, Names, check_row_indexes, column_names, to_tensor
+from .axes import Axes
+from .inputs import ArrayLike, to_tensor
 from .labels import encode
 from .memory import check_model
 from .model import LinearModel
@@ -32,10 +34,8 @@ class RidgeCVModel(LinearModel):
 
     _TENSORS = (*LinearModel._TENSORS, "ridge", "_cv_mse")
 
-    def __init__(
-        self, solution: Solution, many_targets: bool, feature_names: Names | None, ridge: Tensor, errors: Tensor
-    ) -> None:
-        super().__init__(solution, many_targets, feature_names)
+    def __init__(self, solution: Solution, many_targets: bool, axes: Axes, ridge: Tensor, errors: Tensor) -> None:
+        super().__init__(solution, many_targets, axes)
         self.ridge, self._cv_mse = self._like_y(ridge), self._like_y(errors)
 
     @property
@@ -82,8 +82,8 @@ def ridge_cv(
         >>> tlr.ridge_cv(X, y, [0.5, 1000.0]).ridge.tolist()
         [0.5, 1000.0]
     """
+    (X, y, weights, folds), axes, _ = align(X=X, y=y, weights=weights, folds=folds)
     problem, many_targets = to_problem(X, y, weights, 0.0, intercept, nan_policy)
-    check_row_indexes(X=X, y=y, folds=folds)
     if not isinstance(per_target, bool):
         raise TypeError(f"per_target must be True or False, got {per_target!r}")
     candidates = _to_ridges(ridges, problem.device)
@@ -94,9 +94,7 @@ def ridge_cv(
     held_out = None if folds is None else _to_folds(folds, problem)
     with _progress(progress, problem.count * problem.rows * problem.targets) as report:
         solution, chosen, errors = validation.solve(problem, candidates, held_out, per_target, nan_policy, report)
-    return RidgeCVModel(
-        solution, many_targets, column_names(X), chosen.to(problem.dtype).contiguous(), errors.to(problem.dtype)
-    )
+    return RidgeCVModel(solution, many_targets, axes, chosen.to(problem.dtype).contiguous(), errors.to(problem.dtype))
 
 
 def _to_ridges(value: ArrayLike, device: torch.device) -> Tensor:

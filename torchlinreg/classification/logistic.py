@@ -3,9 +3,10 @@
 import torch
 
 from .. import kernels
+from ..alignment import align
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..faults import name_problem
-from ..inputs import ArrayLike, column_names
+from ..inputs import ArrayLike
 from ..model import ConvergenceError
 from ..transforms import never_compiled
 from . import newton
@@ -55,15 +56,16 @@ def fit_logistic(
         >>> model.predict_proba([[0], [1]]), model.predict([[0], [1]])
         (tensor([0.3333, 0.7500], dtype=torch.float64), tensor([0, 1]))
     """
-    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy)
+    (X, y, weights), axes, _ = align(X=X, y=y, weights=weights)
+    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     check_fit(problem, "fit_logistic")
-    apart, names = problem.target_by_target() if many_targets else problem, column_names(X)
+    apart = problem.target_by_target() if many_targets else problem
     first, negative = kernels.backend_for(apart).fused_logistic(apart) or (None, None)
     if first is not None and negative is not None:
         return LogisticModel(
-            first.targets_rejoined() if many_targets else first, many_targets, names, problem.y.dtype, negative
+            first.targets_rejoined() if many_targets else first, many_targets, axes, problem.y.dtype, negative
         )
 
     # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
@@ -80,7 +82,7 @@ def fit_logistic(
         running &= first.rank[:, 0] != problem.features
     outcomes = newton.solve(start, running, problem.dtype)
     converged = outcomes == Outcome.CONVERGED
-    model = LogisticModel(start.finish(problem.dtype), many_targets, names, problem.y.dtype, start.negative, converged)
+    model = LogisticModel(start.finish(problem.dtype), many_targets, axes, problem.y.dtype, start.negative, converged)
     if not converged.all():
         failed = torch.nonzero(~converged)[:, 0]
         where = f" in problem {name_problem(failed[0] // problem.targets, problem.batch)}" if problem.batch else ""

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .. import kernels, plans
 from ..arguments import NAN_POLICIES, check_choice
-from ..inputs import ArrayLike, Names
+from ..axes import Axes
+from ..inputs import ArrayLike
 from ..model import LinearModel
-from ..solution import Solution
+from ..solution import Planes, Solution
 from ..transforms import is_traced, needs_derivative
 from .losses import mean_loss
 
@@ -26,10 +27,10 @@ class LinearClassifier(LinearModel):
     _TENSORS = (*LinearModel._TENSORS, "classes", "converged")
 
     def __init__(
-        self, solution: Solution, many_targets: bool, feature_names: Names | None,
+        self, solution: Solution, many_targets: bool, axes: Axes,
         label_dtype: torch.dtype, negative: int, converged: Tensor | None = None,
     ) -> None:  # fmt: skip
-        super().__init__(solution, many_targets, feature_names)
+        super().__init__(solution, many_targets, axes)
         classes = torch.tensor([negative, 1], dtype=label_dtype, device=self.coef.device)
         self.classes = classes.repeat(*self.batch_shape, 1) if self.batch_shape else classes
         shape = self.intercept.shape
@@ -70,18 +71,18 @@ class LinearClassifier(LinearModel):
         return classes.tolist()[0] < 0 if classes.ndim == 1 else classes.is_signed() and bool((classes < 0).any())
 
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
-        def plan() -> "plans.Plan | None":
-            problem, planes = self._data(X, y, weights, nan_policy)
+        def plan(planes: Planes) -> "plans.Plan | None":
+            problem, planes = self._line_up(self._problem(X, y, weights, nan_policy), planes)
             return kernels.backend_for(problem).plan_loss(problem, planes, self._many_targets, entropy, signed)
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         X, y, weights = self._tensors(X, y, weights)
         signed = self.classes.is_cpu and self._has_minus_one()
-        tensors = X, y, weights, self.coef, self._centre, self._level
-        planned = plans.run(tensors, ("loss", entropy, signed, nan_policy), plan)
+        planned = self._by_plan((X, y, weights), ("loss", entropy, signed, nan_policy), plan)
         if planned and planned[1]:  # all are finite
             return planned[0]
-        return self._like_y(mean_loss(*self._data(X, y, weights, nan_policy), nan_policy, entropy))
+        problem, planes = self._line_up(self._problem(X, y, weights, nan_policy), self._planes())
+        return self._like_y(mean_loss(problem, planes, nan_policy, entropy))
 
 
 class LogisticModel(LinearClassifier):

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
+from ..alignment import align
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
-from ..inputs import ArrayLike, column_names
+from ..inputs import ArrayLike
 from ..pages import on_huge_pages
 from ..problem import Problem, spans
 from ..solvers.orthogonal import inverse_root
@@ -63,6 +64,7 @@ def fit_perceptron(
         raise TypeError(f"max_steps must be an integer, got {max_steps!r}")
     if max_steps < 0:
         raise ValueError(f"max_steps must be at least 0, got {max_steps}")
+    (X, y, weights), axes, _ = align(X=X, y=y, weights=weights)
     problem, many_targets = to_problem(X, y, weights, intercept=intercept, nan_policy=nan_policy)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
@@ -81,7 +83,7 @@ def fit_perceptron(
         best = _moved(planes, inverse, pocket)
         coef[index], level[index], converged[index] = best.coef, best.level, errors == 0
     solution = start.finish(problem.dtype)
-    return LinearClassifier(solution, many_targets, column_names(X), problem.y.dtype, start.negative, converged)
+    return LinearClassifier(solution, many_targets, axes, problem.y.dtype, start.negative, converged)
 
 
 def _whitening(problem: Problem, full_rank: bool) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import kernels
+from ..alignment import align, check_time_order
 from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..derivatives import refuse
-from ..inputs import ArrayLike, check_row_indexes, column_names
+from ..inputs import ArrayLike
 from ..memory import check_room
 from ..model import LinearModel
 from ..problem import Omit, Problem
@@ -58,7 +59,7 @@ def summarize(
         cov: "classical"; "HC0" to "HC3" for unequal variances; "cluster" for errors that are
             correlated within `clusters`; or "HAC" for errors correlated over up to `lags` rows.
         clusters: (N,) or (B, N) labels: numbers, strings, dates or categories.
-        lags: the width of Bartlett's kernel.
+        lags: the width of Bartlett's kernel. An index of times that decreases is then refused.
 
     Example:
         >>> import torchlinreg as tlr
@@ -66,12 +67,13 @@ def summarize(
         >>> s.params, s.stderr
         (tensor([0.7000, 2.2000], dtype=torch.float64), tensor([0.7937, 0.4243], dtype=torch.float64))
     """
-    if clusters is not None:
-        check_row_indexes(X=X, y=y, weights=weights, clusters=clusters)
+    (X, y, weights, clusters), axes, indexes = align(X=X, y=y, weights=weights, clusters=clusters)
     problem, many_targets = to_problem(X, y, weights, intercept=intercept, nan_policy=nan_policy)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     covariance = to_covariance(problem, cov, clusters, lags)
+    if lags:
+        check_time_order(indexes, 'cov="HAC"')
     refuse(problem, "summarize")
     terms, fits = problem.features + 1, problem.count * problem.targets
     matrices = 2 * problem.count // _sharing(problem, cov) + fits * (cov != "classical")
@@ -87,15 +89,15 @@ def summarize(
     fused, stderr = _fused(lined_up, covariance), None
     if fused and fused.settled:
         solution, estimates, stderr, _ = fused
-        model = LinearModel(solution.targets_rejoined() if apart else solution, many_targets, column_names(X))
+        model = LinearModel(solution.targets_rejoined() if apart else solution, many_targets, axes)
     else:
         solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
-        model = LinearModel(solution, many_targets, column_names(X)).to(problem.dtype)
+        model = LinearModel(solution, many_targets, axes).to(problem.dtype)
         estimates = _complete(lined_up, solution.targets_apart() if apart else solution, covariance, fused)
     if apart:
         estimates = Estimates(*(part.squeeze(len(problem.batch) + 1) for part in estimates))
         stderr = None if stderr is None else stderr.squeeze(-2)
-    return Summary(model, estimates, cov, problem.intercept, column_names(y), stderr)
+    return Summary(model, estimates, cov, problem.intercept, stderr)
 
 
 def _sharing(problem: Problem, cov: str) -> int:

@@ -1,18 +1,16 @@
 """`cov`, `clusters` and `lags`, checked and turned into an estimator of `sandwich`."""
 
 import numbers
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..arguments import broadcast_batches, check_choice, with_batch_dims
-from ..inputs import ArrayLike, is_pandas
-from ..labels import encode
+from ..inputs import ArrayLike
+from ..labels import encode_all
 from ..problem import Problem
 from .sandwich import Autocorrelated, Clustered, Leveraged, Rescaled, Sandwich
 
@@ -60,11 +58,9 @@ def to_covariance(problem: Problem, cov: str, clusters: ArrayLike, lags: int | N
 
 def _to_codes(clusters: ArrayLike, problem: Problem) -> tuple[Tensor, int]:
     """The labels as numbers from 0, with -1 for a missing one, and a bound above those numbers."""
-    if not hasattr(clusters, "shape"):
-        array = np.asarray(clusters)  # which turns NaN into text, if any label is text
-        clusters = np.array(clusters, object) if array.dtype.kind == "U" else array
-    shape = tuple(clusters.shape)
-    if shape[-1:] != (problem.rows,) or is_pandas(clusters, "DataFrame"):
+    distinct, codes = encode_all("clusters", clusters, problem.X.device)
+    shape, size = tuple(codes.shape), len(distinct)
+    if shape[-1:] != (problem.rows,):
         raise ValueError(
             f"clusters has shape {shape}, but X has {problem.rows} rows; "
             f"pass one label for each row, as (..., {problem.rows}) or a Series"
@@ -75,23 +71,8 @@ def _to_codes(clusters: ArrayLike, problem: Problem) -> tuple[Tensor, int]:
             raise ValueError(
                 f"clusters has the batch dimensions {shape[:-1]}, but the data has {problem.batch}; expand y to them"
             )
-        clusters = clusters.reshape(-1)
-    missing, device = _missing(clusters), problem.X.device
-    known = clusters[~missing] if missing.any() else clusters
-    distinct, codes = encode("clusters", known, len(known), device)
-    if known is not clusters:
-        codes = codes.new_full(missing.shape, -1).masked_scatter_(torch.as_tensor(~missing, device=device), codes)
-    codes, size = codes.reshape(shape), len(distinct)
     if size > problem.rows:  # the problems have labels of their own, so each is numbered apart
         ordered, order = codes.sort(-1)
         ranks = (ordered.diff(prepend=torch.full_like(ordered[..., :1], -1)) != 0).cumsum(-1) - 1
         codes, size = torch.empty_like(ranks).scatter_(-1, order, ranks), int(ranks.max()) + 1
     return with_batch_dims(codes.unsqueeze(-1), problem.batch), max(size, 1)
-
-
-def _missing(labels: ArrayLike) -> ArrayLike:
-    if isinstance(labels, Tensor):
-        return labels.isnan()
-    pandas = sys.modules.get("pandas")
-    missing = pandas.isna(labels) if pandas else (labels != labels) | (labels == np.array(None))
-    return np.asarray(missing) | np.ma.getmaskarray(labels) if np.ma.isMaskedArray(labels) else np.asarray(missing)

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..axes import Axis, Names
 from ..extras import require
-from ..inputs import ArrayLike, Names, is_pandas, to_tensor
+from ..inputs import ArrayLike
 from ..model import LinearModel
+from ..storage import FORMAT_VERSION, check_format
 from . import table
-
-FORMAT_VERSION = 1
+from .contrasts import to_contrast
 
 # However uncertain a contrast is, no more than this share of it may lie in the null space.
 MAX_LEAK = 1e-2
@@ -65,17 +66,16 @@ class Summary:
     """
 
     def __init__(
-        self, model: LinearModel, estimates: Estimates, cov: str, intercept: bool, target_names: Names | None,
-        stderr: Tensor | None = None,
-    ) -> None:  # fmt: skip
+        self, model: LinearModel, estimates: Estimates, cov: str, intercept: bool, stderr: Tensor | None = None
+    ) -> None:
         self.model, self.cov = model, cov
-        self._estimates, self._intercept, self._target_names = estimates, intercept, target_names
+        self._estimates, self._intercept = estimates, intercept
         if stderr is not None:
             self._stderr = stderr
 
     @property
     def names(self) -> Names:
-        """Of the parameters: "intercept", then a DataFrame's columns or "x0", "x1" and so on."""
+        """Of the parameters: "intercept", then a frame's columns or "x0", "x1" and so on."""
         features = self._estimates.null.shape[-1]
         return ("intercept",) * self._intercept + (self.model.feature_names or tuple(f"x{j}" for j in range(features)))
 
@@ -147,11 +147,12 @@ class Summary:
         """Test whether `contrast @ params` equals `value`.
 
         Args:
-            contrast: (P,), or (M, P) for M separate tests, or a dict from `names` to factors.
+            contrast: (P,), or (M, P) for M separate tests. A dict, a Series or a frame's columns
+                are matched with `names`, and the parameters that they leave out have the factor 0.
         """
         if not isinstance(value, numbers.Real):
             raise TypeError(f"value must be a number, got {value!r}")
-        contrast = self._to_contrast(contrast)
+        contrast = to_contrast(contrast, self.names, self._intercept).to(self._estimates.params)
         lines = torch.atleast_2d(contrast)
         effect = self._estimates.params @ lines.mT
         root, null, reach = self._designs()
@@ -181,7 +182,7 @@ class Summary:
         axes = (torch.arange(size, device=model.coef.device) for size in batch)
         chosen = tuple(grid[index] for grid in torch.meshgrid(*axes, indexing="ij"))
         estimates = Estimates(*(part[chosen] for part in self._estimates))
-        return Summary(model, estimates, self.cov, self._intercept, self._target_names)
+        return Summary(model, estimates, self.cov, self._intercept)
 
     def __repr__(self) -> str:
         batch, targets = tuple(self.model.batch_shape), self._target_labels()
@@ -198,16 +199,15 @@ class Summary:
 
     def __getstate__(self) -> dict[str, Any]:
         estimates = {name: part.clone() for name, part in self._estimates._asdict().items()}
-        return dict(
-            format_version=FORMAT_VERSION, model=self.model, estimates=estimates,
-            cov=self.cov, intercept=self._intercept, target_names=self._target_names,
-        )  # fmt: skip
+        settings = dict(format_version=FORMAT_VERSION, cov=self.cov, intercept=self._intercept)
+        return settings | dict(model=self.model, estimates=estimates)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"this summary has the newer format {state['format_version']}; upgrade torchlinreg")
+        check_format(state, "this summary")
         self.model, self.cov, self._estimates = state["model"], state["cov"], Estimates(**state["estimates"])
-        self._intercept, self._target_names = state["intercept"], state["target_names"]
+        self._intercept = state["intercept"]
+        if state["format_version"] == 1 and self.model._many_targets:  # the summary had these names, not its model
+            self.model._axes = self.model._axes._replace(target=Axis(None, state["target_names"]))
 
     @cached_property
     def _stderr(self) -> Tensor:
@@ -229,24 +229,6 @@ class Summary:
             known = known & ((root @ of.blind * root).sum(-1) <= BLIND_SHARE * classical)
         return (variance.sqrt() * reach[..., 0] * of.scale[..., None]).where(known, math.nan)
 
-    def _to_contrast(self, contrast: ArrayLike) -> Tensor:
-        names = self.names
-        if isinstance(contrast, dict) or is_pandas(contrast, "Series"):
-            if unknown := [name for name, _ in contrast.items() if names.count(name) != 1]:
-                raise ValueError(f"contrast names {unknown}, but the parameters are {list(names)}; use each name once")
-            contrast = [contrast.get(name, 0.0) for name in names]
-        contrast = to_tensor("contrast", contrast).to(self._estimates.params)
-        if contrast.ndim not in (1, 2) or contrast.shape[-1] != len(names):
-            raise ValueError(
-                f"contrast has shape {tuple(contrast.shape)}; pass ({len(names)},) or (M, {len(names)}), "
-                f"with a factor for each parameter{', the intercept first' * self._intercept}"
-            )
-        if contrast.requires_grad and torch.is_grad_enabled():
-            raise ValueError("contrast requires grad, but a test cannot be differentiated; pass contrast.detach()")
-        if not contrast.isfinite().all():
-            raise ValueError("contrast holds NaN or infinity; pass finite factors")
-        return contrast
-
     def _pvalues(self, tvalues: Tensor) -> Tensor:
         # The lower tail keeps its digits where 1 - cdf would be 0.
         df_tests, size = self._estimates.df_tests.numpy(force=True), np.abs(tvalues.numpy(force=True))
@@ -262,7 +244,7 @@ class Summary:
         }
 
     def _target_labels(self) -> Any:
-        return self._target_names or range(self._estimates.params.shape[-2])
+        return self.model.target_names or range(self._estimates.params.shape[-2])
 
     def _single(self, by_target: Tensor) -> Tensor:
         return self.model._like_y(by_target).to(self.model.coef.dtype)

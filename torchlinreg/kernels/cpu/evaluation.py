@@ -1,9 +1,9 @@
 """The kernel for a model's predictions, residuals and scores. It reads the data once."""
 
-from .evaluation_job import LEVEL, OPERAND_COUNT, OUT, RESIDUALS, WEIGHTS, Evaluation, Y
+from .evaluation_job import CENTRE, COEF, INTERCEPT, LEVEL, OPERAND_COUNT, OUT, RESIDUALS, WEIGHTS, Evaluation, Y
 from .job import VECTOR_BYTES
 from .simd import LANES, Vectors, address_of, doubles, integers
-from .stage import call_at, stage
+from .stage import ask_at, call_at, stage
 
 
 @stage
@@ -43,6 +43,13 @@ def evaluate(job: Evaluation, work: Vectors, task: int, fresh: bool) -> None:
     for item in range(task * job.task_size, min((task + 1) * job.task_size, job.items)):
         block, segment = divmod(item, job.segments)
         lines, start = locate(job, work, block), segment * job.segment_rows
+        if job.intercept and segment == 0:
+            fits = bases[COEF], bases[CENTRE], bases[LEVEL], bases[INTERCEPT]
+            steps = job.coef_line, job.centre_line, job.level_line, job.intercept_line
+            if ask_at(job.any_edited, (*fits, *steps, lines, job.features, job.tolerance)):
+                job.edited = 1
+        if job.edited:
+            return
         level, stop = address_of(work + job.at_level), min(start + job.segment_rows, job.rows)
         call_at(job.copy_model, (bases[LEVEL], job.level_line, job.level_step, level, 16, lines, 2))
         for row in range(start, stop, job.tile_rows):

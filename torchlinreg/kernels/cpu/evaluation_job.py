@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 from .job import integer_fields, record_type
 
-OPERANDS = "x", "y", "weights", "coef", "centre", "level", "out"
-X, Y, WEIGHTS, COEF, CENTRE, LEVEL, OUT = range(len(OPERANDS))
+OPERANDS = "x", "y", "weights", "coef", "centre", "level", "intercept", "out"
+X, Y, WEIGHTS, COEF, CENTRE, LEVEL, INTERCEPT, OUT = range(len(OPERANDS))
 OPERAND_COUNT = len(OPERANDS)
 PREDICTIONS, RESIDUALS, MSE, R2 = range(4)
 # What a score keeps of some rows: the squared errors and the weight; for R² also those of `scores.join`.
@@ -31,8 +31,11 @@ class EvaluationRecord(ctypes.Structure):
         # An item is one segment of the rows of one block of lines. `partials` has room for each one's sums.
         "tile_lines tile_rows depth blocks segments segment_rows items task_size partials partial_size "
         # The work space, in vectors. It starts with the operands' addresses for the current item.
-        "step at_level at_rise at_y at_weights at_sums at_lanes at_x at_coef at_centre"
+        "step at_level at_rise at_y at_weights at_sums at_lanes at_x at_coef at_centre "
+        # If there is an intercept, the stage `any_edited` looks at each line, and `edited` ends the job.
+        "any_edited edited"
     )
+    _fields_ += [("tolerance", ctypes.c_double)]
 
 
 Evaluation = Annotated[Any, record_type(EvaluationRecord)]

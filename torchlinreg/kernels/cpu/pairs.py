@@ -16,10 +16,10 @@ from .copying import reader_for
 from .evaluation_job import MSE, R2, RESIDUALS
 from .job import integer_fields, record_type
 from .simd import LANES, Doubles, Vectors, address_of, doubles, integers, singles, sum_lanes
-from .stage import call_at, stage, variant_name
+from .stage import ask_at, call_at, stage, variant_name
 
-OPERANDS = "x", "y", "weights", "coef", "centre", "level", "counts"
-X, Y, WEIGHTS, COEF, CENTRE, LEVEL, COUNTS, OPERAND_COUNT = range(8)
+OPERANDS = "x", "y", "weights", "coef", "centre", "level", "intercept", "counts"
+X, Y, WEIGHTS, COEF, CENTRE, LEVEL, INTERCEPT, COUNTS, OPERAND_COUNT = range(9)
 # A tally: of y it has an anchor from the heavier rows, the mean less that, and the squares about the mean.
 WEIGHT, ERRORS, ANCHOR, MEAN, SPREAD, TALLY = range(6)
 # Up to this many features, scalars multiply faster than vectors.
@@ -31,17 +31,19 @@ class PairsRecord(ctypes.Structure):
 
     `axes` points to the size and the operands' steps of each batch dimension, innermost first. With
     `labels`, a row's fit is `table[label - lowest]`; else it is the row's own number less `lag`.
-    `declined` is set for an unknown label, and for a score of data that is not finite.
+    `declined` is set for an unknown label, and for a score of data that is not finite. If there is an
+    intercept, the stage `any_edited` looks at the fits, and `edited` ends the job.
     """
 
     _fields_ = integer_fields(
         f"{' '.join(OPERANDS)} {' '.join(f'{name}_row {name}_column' for name in OPERANDS)} axes axis_count "
         "kind omit features targets rows lag min_rows labels lowest table table_size "
-        "find_rises copy_x copy_y copy_weights copy_out out out_item declined "
+        "find_rises copy_x copy_y copy_weights copy_out out out_item declined any_edited edited "
         "tile_rows segments segment_rows items task_size slots tallies "
         # The work space, in doubles. It starts with the addresses of the operands for the current series.
         "at_x at_fits at_weights at_y at_rise at_base"
     )
+    _fields_ += [("tolerance", ctypes.c_double)]
 
 
 Pairs = Annotated[Any, record_type(PairsRecord)]
@@ -208,6 +210,32 @@ def load_rows(job: Pairs, work: Doubles, row: int, rows: int) -> None:
 
 
 @stage
+def check_fits(job: Pairs, work: Doubles, first: int, count: int) -> None:
+    bases, steps = integers(work), (job.coef_row, job.centre_row, job.level_row, job.intercept_row)
+    for k in range(job.targets):
+        fits = (
+            bases[COEF] + first * job.coef_row + k * job.coef_column,
+            bases[CENTRE] + first * job.centre_row + k * job.centre_column,
+            bases[LEVEL] + first * job.level_row + k * job.level_column,
+            bases[INTERCEPT] + first * job.intercept_row + k * job.intercept_column,
+        )
+        if ask_at(job.any_edited, (*fits, *steps, count, job.features, job.tolerance)):
+            job.edited = 1
+
+
+@stage
+def check_tile(job: Pairs, work: Doubles, row: int, rows: int) -> None:
+    """Look for edits in the fits that these rows take. Groups that are fewer than the rows are all checked at once."""
+    if not job.labels:
+        check_fits(job, work, max(row - job.lag, 0), min(rows, row + rows - job.lag))
+    elif job.rows < job.slots:
+        for n in range(rows):
+            check_fits(job, work, max(integers(work)[job.at_fits + n], 0), 1)
+    elif row == 0:
+        check_fits(job, work, 0, job.slots)
+
+
+@stage
 def pair_rows(job: Pairs, work: Doubles, task: int, fresh: bool) -> None:
     """A task is `task_size` consecutive items."""
     bases, rise, base, y = integers(work), work + job.at_rise, work + job.at_base, work + job.at_y
@@ -227,6 +255,10 @@ def pair_rows(job: Pairs, work: Doubles, task: int, fresh: bool) -> None:
         for row in range(segment * job.segment_rows, stop, job.tile_rows):
             rows = min(job.tile_rows, stop - row)
             load_rows(job, work, row, rows)
+            if job.intercept:
+                check_tile(job, work, row, rows)
+            if job.edited:
+                return
             call_at(job.find_rises, (job, work, rows))
             if job.kind >= MSE:
                 weigh_rows(job, work, rows)

@@ -2,11 +2,12 @@
 
 import ctypes
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .... import plans, threads
+from .... import edits, plans, threads
 from ....devices import CPU
 from ....pages import on_huge_pages
 from ....problem import Problem
@@ -14,6 +15,7 @@ from ....solution import Planes
 from ... import routing
 from .. import evaluation_job
 from ..copying import copy_for
+from ..edits import edit_check_for
 from ..evaluation_job import OPERANDS, SUMS, EvaluationRecord
 from ..job import round_up
 from ..schedule import Launch, address_of_stage, new_doubles, task_size
@@ -33,19 +35,36 @@ def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> tuple[Tensor,
     planes = Planes(*[t if t.stride(-1) == 1 else t.contiguous() for t in planes])
     form = form_of(problem, (problem.X, problem.y, problem.weights, *planes), kind, problem.index is None)
     plan = plans.remember(form, lambda: plan_evaluation(problem, planes, kind, many_targets=True))
-    return plan(problem.X, problem.y, problem.weights, *planes) if plan else None
+    return plan(problem.X, problem.y, problem.weights, *planes, None) if plan else None
 
 
 def plan_evaluation(problem: Problem, planes: Planes, kind: str, many_targets: bool) -> "EvaluationPlan | None":
     coef, centre, level = planes
-    contiguous = problem.features == 1 or coef.stride(-1) == centre.stride(-1) == 1
+    contiguous = level.stride(-1) == 1 and (problem.features == 1 or coef.stride(-1) == centre.stride(-1) == 1)
     if not (contiguous and coef.dtype == centre.dtype == level.dtype and problem.index is None):
         return None
     return EvaluationPlan(problem, planes, kind, many_targets) if problem.count * problem.rows * coef.numel() else None
 
 
+def intercepts_like(level: Tensor) -> Tensor:
+    """(B, K, 1), with the steps of the contiguous `intercept` that a plan may be given."""
+    return torch.empty(size=(*level.shape[:-1], 1), dtype=level.dtype, device="meta")
+
+
+def plan_edit_check(job: Any, coef: Tensor, steps: tuple[int, ...]) -> None:
+    """`steps` lead from one fit to the next in the coef, centre, level and intercept."""
+    features, item = coef.shape[-1], coef.itemsize
+    packed = steps == (features * item, features * item, 2 * item, item) and features <= routing.MAX_PACKED_FEATURES
+    packed &= coef.numel() >= routing.MIN_PACKED_ROWS * features
+    job.any_edited = edit_check_for(coef.dtype, features * packed).address
+    job.tolerance = edits.tolerance(coef.dtype, features)
+
+
 class EvaluationPlan:
-    """The launches for tensors that have the dtypes, shapes and strides of these."""
+    """The launches for tensors that have the dtypes, shapes and strides of these.
+
+    Given a contiguous `intercept` as well, it returns `EDITED` if the planes do not agree with that.
+    """
 
     def __init__(self, problem: Problem, planes: Planes, kind: str, many_targets: bool) -> None:
         self.scoring, self.dtype, targets = kind in ("mse", "r2"), problem.dtype, planes.coef.shape[-2]
@@ -55,6 +74,7 @@ class EvaluationPlan:
         count = self._describe(problem, planes)
         cost = self._choose_tiles(problem.X.dtype, planes.coef.dtype)
         job.use_tile = address_of_stage("scores.score_tile" if self.scoring else "evaluation.write_tile")
+        plan_edit_check(job, planes.coef, (job.coef_line, job.centre_line, job.level_line, job.intercept_line))
         size = self._allot()
 
         job.blocks = -(-job.lines // job.tile_lines)
@@ -73,12 +93,15 @@ class EvaluationPlan:
             self.finish = Launch("scores.finish_scores", blocks, job.segments * job.tile_lines, 2 * LANES)
 
     def __call__(
-        self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor
-    ) -> tuple[Tensor, bool]:
+        self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor,
+        intercept: Tensor | None,
+    ) -> Any:  # fmt: skip
         job = EvaluationRecord.from_buffer_copy(self.job)
         out = on_huge_pages(torch.empty(size=self.shape, dtype=self.dtype, device=CPU))
         job.x, job.out = X.data_ptr(), out.data_ptr()
         job.coef, job.centre, job.level = coef.data_ptr(), centre.data_ptr(), level.data_ptr()
+        if intercept is not None:
+            job.intercept = intercept.data_ptr()
         if y is not None and job.copy_y:
             job.y = y.data_ptr()
         if weights is not None and self.scoring:
@@ -87,16 +110,19 @@ class EvaluationPlan:
             partials = new_doubles(self.partials)
             job.partials = partials.data_ptr()
         self.launch(job)
+        if job.edited:
+            return edits.EDITED
         if self.partials:
             self.finish(job)
         return out, not job.unsettled
 
     def _describe(self, problem: Problem, planes: Planes) -> int:
         """Fill in the operands. Returns the product of the batch dimensions that are not the lines."""
-        job, (X, y, weights), (coef, centre, level) = self.job, (problem.X, problem.y, problem.weights), planes
+        job, (X, y, weights), (coef, _, level) = self.job, (problem.X, problem.y, problem.weights), planes
         targets, item = coef.shape[-2], problem.dtype.itemsize
-        by_target = [0, _step(y, -1), 0, _step(coef, -2), _step(centre, -2), _step(level, -2), item]
-        axes = batch_steps(problem.batch, [X, y, weights, *planes])
+        model = *planes, intercepts_like(level)
+        by_target = [0, _step(y, -1), 0, *(_step(part, -2) for part in model), item]
+        axes = batch_steps(problem.batch, [X, y, weights, *model])
         job.out_row = out_step = item * targets
         out_step *= 1 if self.scoring else problem.rows
         for axis in axes:
@@ -105,7 +131,7 @@ class EvaluationPlan:
         (job.lines, *steps), *axes = joined_axes([[targets, *by_target], *axes]) or [[1, *by_target]]
         for name, step in zip(OPERANDS, steps, strict=True):
             setattr(job, f"{name}_line", step)
-        self.axes = (ctypes.c_int64 * (8 * len(axes)))(*(number for axis in axes for number in axis))
+        self.axes = (ctypes.c_int64 * ((1 + len(OPERANDS)) * len(axes)))(*(number for axis in axes for number in axis))
         job.axes, job.axis_count = ctypes.addressof(self.axes), len(axes)
         job.x_row, job.x_column, job.y_row = _step(X, -2), _step(X, -1) or X.itemsize * (X.shape[-1] == 1), _step(y, -2)
         job.level_step, job.model_item = _step(level, -1), coef.itemsize

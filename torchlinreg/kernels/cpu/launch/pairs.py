@@ -1,12 +1,14 @@
 """Launch the kernel for the predictions, residuals and scores of groups and windows."""
 
 import ctypes
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .... import threads
 from ....devices import CPU
+from ....edits import EDITED
 from ....membership import Pairing
 from ....pages import on_huge_pages
 from ....problem import Problem
@@ -18,6 +20,7 @@ from ..job import round_up
 from ..schedule import Launch, new_doubles, task_size
 from ..simd import LANES
 from .describe import batch_steps, joined_axes
+from .evaluation import intercepts_like, plan_edit_check
 
 # The numbers of a tile (16 KB).
 TILE_NUMBERS = 2048
@@ -37,7 +40,7 @@ def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) ->
 
 
 class PairsPlan:
-    """The launches for tensors that have the dtypes, shapes and strides of these."""
+    """The launches for tensors that have the dtypes, shapes and strides of these. See `EvaluationPlan` for edits."""
 
     def __init__(self, problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
         from .. import pairs
@@ -54,7 +57,7 @@ class PairsPlan:
             pairing.lowest or 0,
         )
 
-        data, model = (problem.X, problem.y, problem.weights), (*planes, pairing.counts)
+        data, model = (problem.X, problem.y, problem.weights), (*planes, intercepts_like(planes.level), pairing.counts)
         for name, tensor in zip(pairs.OPERANDS, (*data, *model), strict=True):
             if tensor is not None:
                 axes = (-2, -1) if name in pairs.OPERANDS[: len(data)] else (-3, -2)
@@ -68,6 +71,7 @@ class PairsPlan:
         job.find_rises = pairs.rises_for(
             planes.coef.dtype, features * (features <= pairs.MAX_FEW), int(targets == 1)
         ).address
+        plan_edit_check(job, planes.coef, (job.coef_row, job.centre_row, job.level_row, job.intercept_row))
 
         job.tile_rows = round_up(TILE_NUMBERS // (features + 3 * targets + 2) or 1, LANES)
         size = LANES * 2
@@ -92,12 +96,14 @@ class PairsPlan:
 
     def __call__(
         self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor,
-        counts: Tensor, labels: Tensor | None = None, table: Tensor | None = None,
-    ) -> Tensor | None:  # fmt: skip
+        intercept: Tensor | None, counts: Tensor, labels: Tensor | None = None, table: Tensor | None = None,
+    ) -> Any:  # fmt: skip
         job = type(self.job).from_buffer_copy(self.job)
         out = on_huge_pages(torch.empty(self.shape, dtype=self.dtype, device=CPU))
         job.x, job.out, job.counts = X.data_ptr(), out.data_ptr(), counts.data_ptr()
         job.coef, job.centre, job.level = coef.data_ptr(), centre.data_ptr(), level.data_ptr()
+        if intercept is not None:
+            job.intercept = intercept.data_ptr()
         if y is not None:
             job.y, job.weights = y.data_ptr(), 0 if weights is None else weights.data_ptr()
         if labels is not None and table is not None:
@@ -106,6 +112,8 @@ class PairsPlan:
             tallies = new_doubles(self.tallies)
             job.tallies = tallies.data_ptr()
         self.launch(job)
+        if job.edited:
+            return EDITED
         if self.scoring:
             self.finish(job)
         return None if job.declined else out
