@@ -373,6 +373,14 @@ def test_group_labels_in_every_library(kind):
     assert_close(*errors)
 
 
+def test_labels_in_other_forms():
+    (X, Y), days = table(), DAYS[np.arange(24) % 3]
+    assert saved(tlr.fit_groups(X, Y.u, pa.array(days).dictionary_encode())).labels.tolist() == DAYS[:3].tolist()
+    assert tlr.fit_groups(X, Y.u, pd.MultiIndex.from_arrays([SHOPS, days.day])).labels[2] == ("r", 3)
+    with pytest.raises(ValueError, match="missing label at row 0"):
+        tlr.fit_groups(X, Y.u, pl.Series([None] * 24, dtype=pl.Categorical))
+
+
 def test_ordered_categories_keep_their_order():
     (X, Y), order = table(), ["q", "z", "r", "p"]
     ordered = pd.Categorical(SHOPS, order, ordered=True)

@@ -67,13 +67,8 @@ def match_ridge(ridge: ArrayLike, known: Axes, batch_dims: int) -> ArrayLike:
         return ridge
     dims, axes, targets = len(shape_of(ridge)), axes_of("ridge", ridge), known.target.labels
     labels = keys(axes[0].labels) if dims == 1 and axes and axes[0].labels is not None else ()
-    if (
-        batch_dims
-        and not known.batch
-        and targets
-        and set(keys(targets)) <= set(labels)
-        and not are_placeholders(labels)
-    ):
+    names_targets = targets and set(keys(targets)) <= set(labels) and not are_placeholders(labels)
+    if names_targets and batch_dims and not known.batch:
         return np.asarray(match_values("ridge", ridge, known, ("target",)))[(None,) * batch_dims]
     return match_values("ridge", ridge, known, (*batch_roles(batch_dims), "target")[:dims])
 

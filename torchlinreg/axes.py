@@ -100,7 +100,7 @@ def match_labels(
 
     With `extras` the argument may have more labels. Targets, and with `lenient` problems, may have placeholders.
     """
-    if present is None or wanted is None or same_labels(present, wanted):
+    if present is None or wanted is None or same_labels(present, wanted) or keys(present) == keys(wanted):
         return present if wanted is None else wanted, None
     have, want, what = keys(present), keys(wanted), noun_for(role)
     if role == "target" and are_placeholders(want, have):

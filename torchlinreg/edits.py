@@ -27,7 +27,7 @@ def tolerance(dtype: torch.dtype, features: int) -> float:
     return torch.finfo(dtype).eps + (2 + math.sqrt(features)) * EPS64
 
 
-def as_shown(stored: Planes, intercept: Tensor, fitted_intercept: Tensor | None = None) -> Planes:
+def as_shown(stored: Planes, intercept: Tensor, fitted_intercept: Tensor | None) -> Planes:
     """The planes with the slopes `stored.coef` and this `intercept` (B, K). The host never waits for a GPU.
 
     Gradients go to those two. Only a differentiable fit takes them through its own level, where they do not cancel far

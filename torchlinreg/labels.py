@@ -89,14 +89,11 @@ def look_up(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The position in `known` of each label, or -1."""
     if not len(known):
         return np.full(len(wanted), -1)
+    kinds = {wanted.dtype.kind, known.dtype.kind}
     try:
-        if "M" in (wanted.dtype.kind, known.dtype.kind) and "O" in (wanted.dtype.kind, known.dtype.kind):
+        if kinds == {"M", "O"}:
             wanted, known = wanted.astype("M8[us]"), known.astype("M8[us]")
-        elif wanted.dtype != known.dtype and {wanted.dtype.kind, known.dtype.kind} in (
-            {"i", "u"},
-            {"i", "f"},
-            {"u", "f"},
-        ):
+        elif len(kinds) > 1 and kinds <= set("iuf"):
             wanted, known = wanted.astype(object), known.astype(object)  # NumPy would compare them in float64
         order = known.argsort(kind="stable")
         positions = order[np.searchsorted(known[order], wanted).clip(max=len(known) - 1)]
@@ -179,8 +176,7 @@ def _encode_categories(name: str, categories: tables.Categories, device: torch.d
     codes = to_numpy(ranks)
     if len(used) and used[0] < 0:
         used, codes = used[1:], codes - 1
-    values = categories.values
-    labels = (_to_array(name, values) if isinstance(values, list) else values.to_numpy())[used]
+    labels = categories.values[used]
     if not categories.ordered:
         labels, codes = _sorted(name, labels, codes)
     return Encoded(labels, torch.from_numpy(codes).to(device))

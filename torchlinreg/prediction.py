@@ -46,13 +46,10 @@ def _with_common_centre(X: Tensor, planes: Planes) -> Planes:
     common = centre.double().where(answered if centre.shape[-2] > 1 else answered.any(-2, keepdim=True), math.inf)
     for axis in axes:
         common = common.take_along_dim(common.abs().argmin(axis, keepdim=True), axis)
-    X = X.detach()
-    finite = X.isfinite()
-    lowest, highest = (
-        X.where(finite, math.inf).amin(-2, keepdim=True),
-        X.where(finite, -math.inf).amax(-2, keepdim=True),
-    )
-    common = common.nan_to_num(0.0, 0.0, 0.0).clamp(lowest.double(), highest.double()).nan_to_num(0.0, 0.0, 0.0)
+    common = common.nan_to_num(0.0, 0.0, 0.0)
+    if X.dtype.is_signed:  # torch has no extremes of unsigned integers
+        lowest, highest = (extreme(X.detach(), -2, keepdim=True).double() for extreme in (torch.amin, torch.amax))
+        common = common.fmax(lowest).fmin(highest).nan_to_num(0.0, 0.0, 0.0)
     rise = ((common - centre).nan_to_num(0.0, 0.0, 0.0) * coef).sum(-1, keepdim=True)
     return Planes(coef, common, level + torch.nn.functional.pad(rise, (1, 0)))
 

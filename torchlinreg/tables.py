@@ -24,7 +24,7 @@ ENCODE = "encode it as numbers first, for example with pandas.get_dummies"
 
 
 class Categories(NamedTuple):
-    values: Any  # the distinct labels, some of which may not occur
+    values: np.ndarray  # the distinct labels, some of which may not occur
     codes: np.ndarray  # (N,): each row's position in `values`, or -1 where it has no label
     ordered: bool
 
@@ -134,14 +134,19 @@ def categories_of(column: "nw.Series[Any]") -> Categories | None:
         if isinstance(native.dtype, np.dtype):
             return None
         found = sys.modules["pandas"].Categorical(native)
-        return Categories(found.categories, found.codes, found.ordered)
+        return Categories(found.categories.to_numpy(), found.codes, found.ordered)
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
         return None
-    ordered = dtype == nw.Enum or (column.implementation.is_pyarrow() and nw.is_ordered_categorical(column))
-    distinct = column.cat.get_categories() if ordered else column.unique()
-    labels = [label for label in distinct.to_list() if label is not None]
-    codes = column.replace_strict(labels, range(len(labels)), return_dtype=nw.Int64).fill_null(-1)
-    return Categories(labels, codes.to_numpy(), ordered)
+    if ordered := dtype == nw.Enum:
+        distinct = column.unique().sort()
+    else:
+        ordered = column.implementation.is_pyarrow() and nw.is_ordered_categorical(column)
+        distinct = column.cat.get_categories() if ordered else column.unique()
+    labels = {place: label for place, label in enumerate(distinct.to_list()) if label is not None}
+    if not labels:
+        return None
+    codes = column.replace_strict(list(labels.values()), list(labels), return_dtype=nw.Int64).fill_null(-1)
+    return Categories(distinct.to_numpy(), codes.to_numpy(), ordered)
 
 
 def _numpy_kinds(dtype: Any) -> str:
