@@ -22,10 +22,11 @@ from sklearn.utils import metadata_routing as routing
 from sklearn.utils.validation import _check_sample_weight, assert_all_finite, check_is_fitted, validate_data
 
 from .arguments import to_problem
-from .inputs import ArrayLike, is_pandas, to_tensor
+from .inputs import ArrayLike, to_tensor
 from .model import LinearModel
 from .regression import fit
 from .selection import ridge_cv
+from .tables import is_pandas
 from .transforms import refuse_tracing
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]

@@ -82,7 +82,10 @@ class Backend(Protocol):
         """
 
     def plan_evaluation(self, problem: Problem, planes: Planes, kind: str, many_targets: bool) -> Plan | None:
-        """The same as a function of (X, y, weights, *planes), for `plans`. It has K only if `many_targets`."""
+        """The same as a function of (X, y, weights, *planes, intercept), for `plans`. It has K only if `many_targets`.
+
+        Given an intercept, it returns `edits.EDITED` if the planes disagree with it.
+        """
 
     def sort_rows(self, codes: Tensor, groups: int) -> Sorted:
         """A stable sort of `codes` (N,), which lie in [0, groups)."""
