@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from reference import array, assert_close, exact, randn
@@ -193,3 +194,26 @@ def test_predictions_keep_their_digits_but_follow_changed_attributes():
 def test_what_cannot_be_honoured_is_refused_by_name(name, options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))}"):
         getattr(ours, name)(**options).fit(*data())
+
+
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "RidgeCV"])
+def test_labels_are_never_read_by_position(name):
+    X = pd.DataFrame(array(randn(30, 2)), columns=["a", "b"])
+    Y, weights = pd.DataFrame({"u": X.a + 1, "v": X.b - X.a}), pd.Series(np.arange(30.0))
+    fitted = getattr(ours, name)().fit(X, Y)
+    assert fitted.score(X, Y[["v", "u"]]) == fitted.score(X, Y.to_numpy()) > 0.9
+    assert_close(fitted.model_.predict(X[["b", "a"]]), fitted.predict(X))
+    for call in fitted.score, getattr(ours, name)().fit:
+        with pytest.raises(ValueError, match="row index of y differs"):
+            call(X, Y[::-1])
+        with pytest.raises(ValueError, match="row index of sample_weight differs"):
+            call(X, Y, weights[::-1])
+        with pytest.raises(ValueError, match="contains NaN"):
+            call(X, np.ma.masked_greater(Y.to_numpy(), 1))
+    with pytest.raises(TypeError, match="'day' of X is dates"):
+        fitted.fit(pl.from_pandas(X.assign(day=pd.date_range("2020", periods=30))), Y.to_numpy())
+
+
+def test_an_alpha_for_each_named_target():
+    X, Y = array(randn(30, 2)), pd.DataFrame(array(randn(30, 2)), columns=["u", "v"])
+    assert_close(ours.Ridge(pd.Series({"v": 50.0, "u": 0.0})).fit(X, Y).coef_, ours.Ridge([0, 50.0]).fit(X, Y).coef_)

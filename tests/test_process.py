@@ -276,3 +276,17 @@ def test_lapack_on_the_team_after_the_thread_count_was_set():
             assert torch.__config__.parallel_info() == before
         print("done")
     """) == "done"  # fmt: skip
+
+
+@linux_only
+def test_a_fork_while_another_thread_updates_a_stream():
+    assert run_python("""
+        import multiprocessing, threading
+        stream, X = tlr.Accumulator(), torch.randn(5, 2)
+        holder = threading.Thread(target=stream._lock.acquire)
+        holder.start(), holder.join()
+        def work():
+            return int(stream.update(X, X[:, 0]).state_dict()["rows"])
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(work).get(timeout=200))
+    """) == "5"  # fmt: skip

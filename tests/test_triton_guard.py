@@ -214,12 +214,12 @@ def test_other_variants_keep_their_kernels(guarded_device, launches, monkeypatch
 @pytest.mark.parametrize("options", [{}, dict(dtype=F64), dict(features=9, rows=520)], ids=str)
 def test_later_calls_pay_nothing(guarded_device, launches, options):
     never_waiting = dict(solver="cholesky", nan_policy="propagate")
-    planes(*data(guarded_device, **options), **never_waiting)
+    tlr.fit(*data(guarded_device, **options), **never_waiting)
     first, (X, y) = set(launches), data(guarded_device, **options)
     launches.clear()
     with Watch() as watch:
-        planes(X[:2], y[:2], **never_waiting)
-    assert not watch.waits and set(launches) == first and len(first) >= 2
+        tlr.fit(X[:2], y[:2], **never_waiting)
+    assert not watch.waits and set(launches) == first and len(launches) == len(first) > 0
 
 
 def test_a_graph_takes_only_trusted_kernels(guarded_device, launches, monkeypatch):

@@ -18,15 +18,18 @@ require("sklearn", "sklearn", "torchlinreg.sklearn")
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import check_scoring, get_scorer
 from sklearn.model_selection import GridSearchCV, check_cv
+from sklearn.utils import check_array, check_X_y
 from sklearn.utils import metadata_routing as routing
 from sklearn.utils.validation import _check_sample_weight, assert_all_finite, check_is_fitted, validate_data
 
+from .alignment import align, match_ridge
 from .arguments import to_problem
+from .axes import NO_AXES, Axes
 from .inputs import ArrayLike, to_tensor
 from .model import LinearModel
 from .regression import fit
 from .selection import ridge_cv
-from .tables import is_pandas
+from .tables import as_table, holds_containers, is_pandas
 from .transforms import refuse_tracing
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
@@ -63,8 +66,8 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         if not hasattr(self, "model_"):
             check_is_fitted(self)
         if (array := _floats(X, 2)) is None:
-            array = validate_data(self, X, dtype=_FLOATS, ensure_all_finite=False, reset=False)
-        elif array is not X or hasattr(self, "feature_names_in_") or X.shape[1] != getattr(self, "n_features_in_", 0):
+            array = check_array(_numbers("X", X), dtype=_FLOATS, ensure_all_finite=False, estimator=self)
+        if array is not X or hasattr(self, "feature_names_in_") or X.shape[1] != getattr(self, "n_features_in_", 0):
             validate_data(self, X, skip_check_array=True, reset=False)
         model = getattr(self, "model_", None)
         if model and np.array_equal(self.coef_, self._coef(model)) and np.all(self.intercept_ == self._offset(model)):
@@ -75,23 +78,37 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             assert_all_finite(array, input_name="X")
         return predictions
 
-    def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Any, Any, Any]:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> float:
+        """The mean R² of the targets, which are matched by their names."""
+        known = Axes(target=self.model_._axes.target) if hasattr(self, "model_") else NO_AXES
+        _, y, sample_weight = align(known, X=X, y=y, sample_weight=sample_weight).values
+        return super().score(X, _numbers("y", y), _numbers("sample_weight", sample_weight))
+
+    def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Any, Any, Any, Axes]:
+        """The data as arrays, and the names of its features and targets."""
         refuse_tracing(type(self).__name__, X, y, weights)
         for name, rule in self._RULES.items():
             if not rule.accepts(value := getattr(self, name)):
                 raise ValueError(f"{name}={value!r} is not supported: {rule.advice}")
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
+        (X, y, weights), axes, _ = align(X=X, y=y, sample_weight=weights)
+        validate_data(self, X, y, skip_check_array=True)
         design, targets = _floats(X, 2), _floats(y, 1, 2)
         if design is None or targets is None or len(design) != len(targets):
             # A scan of X for NaN would take as long as the fit, which shows them anyway.
-            X, y = validate_data(self, X, y, dtype=_FLOATS, ensure_all_finite=False, multi_output=True, y_numeric=True)
-        else:
-            validate_data(self, X, y, skip_check_array=True)
-            X, y = design, targets
+            design, targets = check_X_y(
+                _numbers("X", X), _numbers("y", y), dtype=_FLOATS, ensure_all_finite=False, multi_output=True,
+                y_numeric=True, estimator=self,
+            )  # fmt: skip
         if weights is not None:
-            weights = _check_sample_weight(weights, X, dtype=np.float64, ensure_non_negative=True)
-        return X, y, weights
+            weights = _numbers("sample_weight", weights)
+            weights = _check_sample_weight(weights, design, dtype=np.float64, ensure_non_negative=True)
+        return design, targets, weights, Axes(feature=axes.feature, target=axes.target)
+
+    def _named(self, axes: Axes) -> Self:
+        self.model_._axes = axes
+        return self
 
     def _keep(self, model: LinearModel, X: np.ndarray, y: np.ndarray) -> Self:
         if not np.isfinite(model.intercept.numpy(force=True)).all():
@@ -152,9 +169,9 @@ class LinearRegression(_Regressor):
         self.positive, self.device = positive, device
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
-        self._fit(*self._checked(X, y, sample_weight))
-        self.rank_ = int(self.model_._counts[0, 0])
-        return self
+        X, y, weights, axes = self._checked(X, y, sample_weight)
+        self.rank_ = int(self._fit(X, y, weights).model_._counts[0, 0])
+        return self._named(axes)
 
     def _coef(self, model: LinearModel) -> np.ndarray:
         return model.coef.numpy().T
@@ -187,14 +204,14 @@ class Ridge(_Regressor):
         self.device = device
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None) -> Self:
-        X, y, weights = self._checked(X, y, sample_weight)
-        alpha, targets = _penalties("alpha", self.alpha), y.size // len(y)
+        X, y, weights, axes = self._checked(X, y, sample_weight)
+        alpha, targets = _penalties("alpha", match_ridge(self.alpha, axes, 0)), y.size // len(y)
         if len(alpha) not in (1, targets):
             raise ValueError(f"alpha has {len(alpha)} values, but y has {targets} targets; pass one, or one for each")
         self.solver_ = "cholesky" if self.solver == "auto" else self.solver
         self.n_iter_ = np.ones(targets, np.int32) if self.solver in _COUNTED_SOLVERS else 1
         ridge = alpha[0] if len(alpha) == 1 else alpha
-        return self._fit(X, y, weights, ridge=ridge, solver="pinv" if self.solver == "svd" else "auto")
+        return self._fit(X, y, weights, ridge=ridge, solver="pinv" if self.solver == "svd" else "auto")._named(axes)
 
 
 class RidgeCV(_Regressor):
@@ -222,16 +239,16 @@ class RidgeCV(_Regressor):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike = None, **metadata: Any) -> Self:
         """With scikit-learn's metadata routing, `metadata` such as `groups` goes to the splitter and the scorer."""
         routing._raise_for_params(metadata, self, "fit")
-        X, y, weights = self._checked(X, y, sample_weight)
+        X, y, weights, axes = self._checked(X, y, sample_weight)
         _refuse_non_finite(X, y)
         alphas = _penalties("alphas", self.alphas)
         if weights is not None:
             metadata["sample_weight"] = weights
         if self.cv is not None:
-            return self._search(X, y, weights, alphas, metadata)
+            return self._search(X, y, weights, alphas, metadata)._named(axes)
         if routing._routing_enabled():
             routing.process_routing(self, "fit", **metadata)  # it refuses what nobody has asked for
-        return self._leave_one_out(X, y, weights, alphas)
+        return self._leave_one_out(X, y, weights, alphas)._named(axes)
 
     def get_metadata_routing(self) -> Any:
         router = routing.MetadataRouter(owner=type(self).__name__).add_self_request(self)
@@ -296,6 +313,12 @@ def _floats(value: ArrayLike, *dimensions: int) -> np.ndarray | None:
     array = value.to_numpy() if is_pandas(value, "DataFrame", "Series") else value
     plain = type(array) is np.ndarray and array.dtype in _FLOATS and array.ndim in dimensions and array.size
     return array if plain else None
+
+
+def _numbers(name: str, value: ArrayLike) -> ArrayLike:
+    """Read a table or a masked array as `fit` does. scikit-learn would take dates, categories and masked entries."""
+    is_ours = np.ma.isMaskedArray(value) or holds_containers(value) or as_table(name, value) is not None
+    return to_tensor(name, value).numpy() if is_ours else value
 
 
 def _refuse_non_finite(X: np.ndarray, y: np.ndarray) -> None:

@@ -31,7 +31,8 @@ class Categories(NamedTuple):
 
 def is_plain(value: object) -> bool:
     """Whether it surely has neither labels nor a mask."""
-    return type(value) in _PLAIN or isinstance(value, Tensor)
+    # Dynamo shows a NumPy number as an array, but only to `is`.
+    return type(value) is np.ndarray or type(value) in _PLAIN or isinstance(value, Tensor | np.generic)
 
 
 def is_pandas(value: object, *kinds: str) -> bool:

@@ -167,7 +167,10 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
 def _last_rung(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if routing.is_projected(problem, solver, careful=True):
         return projection.solve(problem, solver), False
-    solve = partial(orthogonal.solve, solver=solver, backend=kernels.backend_for(problem))
+
+    def solve(part: Problem) -> tuple[Solution, bool]:
+        return orthogonal.solve(part, solver, kernels.backend_for(part))
+
     runs = list(spans(problem.targets, 1, routing.targets_at_once(problem)))  # a GPU's first rung takes more
     return (regrouping.by_targets(problem, runs, solve), False) if len(runs) > 1 else solve(problem)
 
