@@ -184,10 +184,11 @@ def test_a_triton_that_cannot_be_imported(monkeypatch):
         assert kernels._name_for_gpu.__wrapped__("triton", torch.device("cuda")) == "portable"
 
 
-@pytest.mark.parametrize("flaw", ["NaN", "collinear", "constant y"])
+@pytest.mark.parametrize("flaw", ["NaN", "collinear", "constant y", "overflow"])
 def test_a_variant_stays_unchecked_until_there_is_something_to_compare(guarded_device, launches, monkeypatch, flaw):
     X, y = data(guarded_device)
-    flawed = {"NaN": (X * NAN, y), "collinear": (X[..., [0, 0]].contiguous(), y), "constant y": (X, y * 0)}[flaw]
+    flawed = {"NaN": (X * NAN, y), "collinear": (X[..., [0, 0]].contiguous(), y), "constant y": (X, y * 0)}
+    flawed = flawed.get(flaw, (X * 1e-30, y * 1e30))
     spoil(monkeypatch, "fit_lanes", -5, lambda coef: coef.mul_(2))
     assert_right(lambda *given: [tlr.fit(*given, nan_policy="propagate").coef], *flawed)
     assert launches == ["fit_lanes"] and not guard._verdicts

@@ -83,7 +83,7 @@ def _fits(normal: NormalEquations, iterate: Iterate, found: Solution, final: boo
     offset = (found.level[..., 0] - wanted.level[..., 0]) + found.level[..., 1] + rise
 
     settled, rest = (wanted.rank > 0) & (found.rank > 0), "intercepts, centres or counts"
-    both = settled if final else wanted.rank > 0
+    both = (settled if final else wanted.rank > 0) & wanted.coef.isfinite().all(2)  # float32 may overflow
     yield Comparison("coefficients", found.coef[both], wanted.coef[both], in_coef[both])
     yield Comparison(rest, found.intercept[both], wanted.intercept[both], in_intercept[both])
     yield Comparison(rest, offset[both], wanted.level[both][:, 1], (in_mean + 4 * eps * in_intercept)[both])
