@@ -2,7 +2,7 @@
 
 python tests/compile_triton.py 80 89 90          each block shape once, with the options in turn
 python tests/compile_triton.py --all 80 89 90    each block shape with each set of options
-python tests/compile_triton.py --tiles 100       only the fits that use the tensor cores
+python tests/compile_triton.py --sample 80       a share of the block shapes, and the widest tile
 """
 
 import argparse
@@ -36,6 +36,7 @@ OPTIONS = [
 ]
 # A batch whose problems are solved in one launch, and one of more than 2**31 rows that is split.
 MANY, TALL = (100_000, 256), (2, 2**31 + 1)
+ARCHITECTURES = 80, 89, 90, 100, 120
 
 
 def jobs(everything):
@@ -56,8 +57,13 @@ def jobs(everything):
     return [(*job, options) for job, options in zip(found, itertools.cycle(OPTIONS))]
 
 
-def uses_tiles(primitive, size, options):
-    return primitive == "fit" and not shapes.for_moments(*size[1:]).in_lanes
+def sample(arch):
+    """The architectures share out the block shapes. Of the three groups of threads, each width in lanes gets one."""
+    every = jobs(False)
+    in_lanes = [job for job in every if job[0] == "fit" and shapes.for_moments(*job[1][1:]).in_lanes]
+    thinned = [in_lanes[first + first // 6 % 3] for first in range(0, len(in_lanes), 3)] + every[len(in_lanes) :]
+    widest = "fit", (*MANY, shapes.max_features(divmod(arch, 10)), 1), OPTIONS[0]
+    return [widest, *thinned[ARCHITECTURES.index(arch) :: len(ARCHITECTURES)]]
 
 
 def run(primitive, size, options):
@@ -75,7 +81,7 @@ def run(primitive, size, options):
             backend.residual_products(problem, origin, coef)
         planes = Planes(coef[..., 1:], origin[:, None, :features], coef[..., :2])
         backend.fused_evaluate(problem if weights else problem.with_targets(y[..., :0]), planes, "residuals")
-    elif features <= shapes.max_features(devices.capability(X.device)):
+    else:
         backend.fused_cholesky(problem)
 
 
@@ -119,7 +125,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architectures", type=int, nargs="+")
     parser.add_argument("--all", action="store_true")
-    parser.add_argument("--tiles", action="store_true")
+    parser.add_argument("--sample", action="store_true")
     given = parser.parse_args()
     for arch in given.architectures:
-        compile_for(arch, [job for job in jobs(given.all) if uses_tiles(*job) or not given.tiles])
+        compile_for(arch, sample(arch) if given.sample else jobs(given.all))

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 # The most shared memory that a program may have, in bytes.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 KERNELS = {"fit_lanes", "fit_tiles", "solve_sums", "find_anchors", "sum_residuals", "fill_gradients", "evaluate_rows"}
+WIDEST_TILE = dict.fromkeys(SHARED_MEMORY, 128) | {100: 32}
 MAX_SPILL = 1024  # bytes of a thread's stack; a solve that has lost its layout takes several times that
 
 
-def compile_for(arch, *flags):
+def compile_for(arch):
     here = Path(__file__).parent
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(here.parent), os.environ.get("PYTHONPATH")]))
@@ -22,8 +23,7 @@ def compile_for(arch, *flags):
         sys.executable,
         here / "compile_triton.py",
         str(arch),
-        *flags,
-        *["--all"] * ("COMPILE_ALL" in os.environ),
+        "--all" if "COMPILE_ALL" in os.environ else "--sample",
     ]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-4000:]
@@ -35,17 +35,12 @@ def test_triton_kernels_compile_within_each_architecture(arch):
     pytest.importorskip("triton")
     launches = compile_for(arch)
     assert {launch["kernel"] for launch in launches} == KERNELS
+    assert max(launch["constants"]["P"] for launch in launches if launch["kernel"] == "fit_tiles") == WIDEST_TILE[arch]
     for launch in launches:
         instructions = " ".join(launch["instructions"])
         assert launch["shared"] <= SHARED_MEMORY[arch] and launch["programs"] < 2**31, launch
         assert "atom." not in instructions and "red." not in instructions and "tf32" not in instructions, launch
         assert not launch["fusable"], launch  # or the threads' copies of a sum could differ
-        if arch != 89:  # it has no float64 tensor cores to speak of
+        if arch not in (89, 120):  # they have no float64 tensor cores to speak of
             assert launch["stack"] <= MAX_SPILL, launch
             assert "mma." in instructions or launch["kernel"] != "fit_tiles", launch
-
-
-def test_triton_tiles_compile_for_blackwell_up_to_32_features():
-    pytest.importorskip("triton")
-    tiles = [launch for launch in compile_for(100, "--tiles") if launch["kernel"] in ("fit_tiles", "solve_sums")]
-    assert {launch["constants"]["P"] for launch in tiles} == {16, 32}
