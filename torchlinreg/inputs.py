@@ -57,6 +57,8 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
 
 
 def _to_numpy(name: str, value: ArrayLike) -> np.ndarray:
+    if (block := tables.numpy_block(value)) is not None:
+        return block
     if (table := tables.as_table(name, value)) is not None:
         return _from_table(name, table)
     if tables.holds_containers(value):

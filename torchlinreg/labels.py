@@ -59,6 +59,7 @@ def encode_all(name: str, value: ArrayLike, device: torch.device) -> Encoded:
 def as_integers(value: ArrayLike) -> Tensor | None:
     """Labels that plainly are integers, as contiguous int64."""
     if not isinstance(value, Tensor):
+        value = value if (block := tables.numpy_block(value)) is None else block
         column = tables.as_table("labels", value)
         if isinstance(column, nw.Series) and column.dtype in _INTEGERS and not column.null_count():
             value = column.to_numpy()

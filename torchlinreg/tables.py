@@ -97,11 +97,18 @@ def take(name: str, value: Any, axis: int, positions: list[int]) -> Any:
     return table[:, positions].to_native() if isinstance(table, nw.DataFrame) else value[{value.dims[axis]: positions}]
 
 
+def numpy_block(value: Any) -> np.ndarray | None:
+    """The array of a pandas object of one real NumPy dtype. narwhals takes ten times as long as a small fit for it."""
+    if not is_pandas(value, "DataFrame", "Series"):
+        return None
+    dtypes = {value.dtype} if value.ndim == 1 else set(value.dtypes.tolist())
+    is_real = len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+    return value.to_numpy() if is_real else None
+
+
 def numbers_at_once(frame: "nw.DataFrame[Any]") -> np.ndarray | None:
     """The array of a frame with one plain dtype: a view, if its library holds it in one block."""
-    native = frame.to_native()  # narwhals translates the dtype of each column, which is slow for thousands
-    alike = is_pandas(native, "DataFrame") and len(set(native.dtypes.tolist())) == 1
-    dtypes = {frame[:, 0].dtype} if alike else set(frame.schema.values())
+    dtypes = set(frame.schema.values())
     if not dtypes:
         return np.empty(frame.shape)
     if len(dtypes) > 1 or not (kinds := _numpy_kinds(dtypes.pop())):
