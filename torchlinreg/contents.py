@@ -1,6 +1,7 @@
 """What an `Accumulator` holds: the statistic of its rows, with their shapes, labels and precision."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -158,9 +159,8 @@ def _has_usable_row(piece: Problem) -> bool:
         return piece.count * piece.rows > 0
     for _, part in piece.chunks(piece.rows * (piece.features + piece.targets)):
         for run in part.row_chunks():
-            usable = torch.tensor(True) if run.weights is None else run.take(run.weights) != 0
-            if run.omit:
-                usable = usable & ~run.take(run.X).isnan().any(-1, keepdim=True) & ~run.take(run.y).isnan()
-            if usable.any():
+            _, y, weights = replace(run, omit=min(run.omit, Omit.IN_X)).fetch()  # one target's gap spares the others
+            assert weights is not None
+            if ((weights != 0) & ~y.isnan() if run.omit else weights != 0).any():
                 return True
     return False
