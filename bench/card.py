@@ -25,9 +25,12 @@ DESCRIBE_CARD = "import torch, triton; print(torch.cuda.get_device_name(), torch
 # Most of a test's time goes into compiling its kernels, which several processes share.
 PARALLEL = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal", "-p", "no:benchmark"]
 ON_THE_GPU = ["-k", "(cuda or triton) and not test_triton_compiles"]
-AGREEMENT = "tests/test_cuda_agreement.py"
+AGREEMENT = "tests/kernels/cuda/test_agreement.py"
 # These use torch's scatters and running sums, or ask for the same bits, where deterministic mode could hide a fault.
-AS_USERS_RUN = [f"tests/test_{name}.py" for name in ("cuda_device", "groups", "rolling", "streaming", "summary")]
+AS_USERS_RUN = [
+    f"tests/{name}.py"
+    for name in ("kernels/cuda/test_device", "test_groups", "test_rolling", "test_streaming", "inference/test_summary")
+]
 
 
 class Run(NamedTuple):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import torchlinreg as tlr
-from torchlinreg import devices, kernels, plans, threads
+from torchlinreg import kernels
 from torchlinreg.kernels import fallback, routing
+from torchlinreg.runtime import devices, plans, threads
 
 # Triton reads this when it is imported. The tests that compile start a process without it.
 if not torch.cuda.is_available():
@@ -43,7 +44,7 @@ def unplanned(monkeypatch):
 
     Each launch also gets a new work space, full of NaN.
     """
-    monkeypatch.setattr("torchlinreg.kernels.cpu.schedule.KEPT_WORK", 0)
+    monkeypatch.setattr("torchlinreg.kernels.cpu.launch.schedule.KEPT_WORK", 0)
     monkeypatch.setattr(plans, "MAX_PLANS", 0)
     monkeypatch.setattr(plans, "_plans", {})
 
@@ -65,7 +66,7 @@ def fit(request, monkeypatch):
 
         monkeypatch.setattr(normal_equations, "fills_lanes", lambda *_: request.param != "cpu")
     if request.param in ("lanes", "generated"):
-        monkeypatch.setattr(kernels.load("cpu"), "fused_gradients", lambda *_: None)
+        monkeypatch.setattr(kernels.load("cpu"), "fused_gradients", lambda *_: None, raising=False)
     if request.param == "generated":
         monkeypatch.setattr(routing, "NARROW_COST", 0)
     elif request.param == "portable":
@@ -149,8 +150,7 @@ def _fit_on_cuda(*data, **options):
 @pytest.fixture
 def launched(monkeypatch):
     """The names of the CPU kernels and their phases that have been launched, with "narrow" for a generated row pass."""
-    from torchlinreg.kernels.cpu import schedule
-    from torchlinreg.kernels.cpu.launch import describe
+    from torchlinreg.kernels.cpu.launch import describe, schedule
 
     monkeypatch.setattr(threads, "available", lambda: 2)  # the choice of kernel depends on it
     names, load, narrow_for = set(), schedule._load, describe.narrow_for
@@ -168,3 +168,13 @@ def small_work_space(monkeypatch):
     for name, module in list(sys.modules.items()):
         if name.startswith("torchlinreg") and hasattr(module, "CHUNK"):
             monkeypatch.setattr(module, "CHUNK", 600)
+
+
+@pytest.fixture
+def launches(guarded_device, monkeypatch):
+    """The names of the kernels that have really been launched."""
+    from torchlinreg.kernels.cuda import guard
+
+    names, launch = [], guard.launch_unchecked
+    monkeypatch.setattr(guard, "launch_unchecked", lambda k, *a, **c: names.append(k.__name__) or launch(k, *a, **c))
+    return names

@@ -2,16 +2,13 @@
 
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
-from reference import assert_close
 from torch.utils import _pytree as pytree
 
+from tests.reference import assert_close
 from torchlinreg import kernels
-
-DATA = Path(__file__).parent / "data"
 
 
 @pytest.fixture(params=["cpu", "portable", "cuda", "cuda-triton"], name="on")

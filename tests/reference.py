@@ -1,11 +1,14 @@
 """Exact answers in rational arithmetic, and the error that the promises allow. No torchlinreg here."""
 
 from fractions import Fraction
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
 F32, F64 = torch.float32, torch.float64
 NAN, INF = float("nan"), float("inf")
 

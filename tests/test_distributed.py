@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from other_shapes import assert_same_fit
-from reference import NAN, conditioned
 
 import torchlinreg as tlr
+from tests.other_shapes import assert_same_fit
+from tests.reference import NAN, conditioned
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or not dist.is_gloo_available(), reason="no gloo")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -61,7 +61,7 @@ def test_every_rank_ends_with_the_same_bits(tmp_path):
     y = torch.stack([y, -y], 1)
     y[150, 1] = NAN
     torch.save((X, y), tmp_path / "data.pt")
-    run_all([([__file__, str(rank), str(tmp_path)], {}) for rank in range(RANKS)])
+    run_all([(["-m", __name__, str(rank), str(tmp_path)], {}) for rank in range(RANKS)])
     found = [torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS)]
     assert_same_fit(found[0]["model"], tlr.fit(X, y, nan_policy="omit"))
     assert_same_fit(found[2]["pair"], tlr.fit(X, y[:, 0]))

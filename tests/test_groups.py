@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from other_shapes import DATA, assert_same_fit, copies, on_each_back_end  # noqa: F401
-from reference import F32, F64, NAN, assert_close, assert_promised, conditioned, exact, randn
 
 import torchlinreg as tlr
-from torchlinreg.solvers import ladder
+from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa: F401
+from tests.reference import DATA, F32, F64, NAN, assert_close, assert_promised, conditioned, exact, randn
+from torchlinreg.solvers.closed_form import ladder
 
 
 def table(sizes, features=2, targets=()):

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from other_shapes import on_each_back_end  # noqa: F401
-from reference import F32, F64, NAN, array, assert_promised, exact
-from test_properties import seeded
 
 import torchlinreg as tlr
+from tests.other_shapes import on_each_back_end  # noqa: F401
+from tests.reference import F32, F64, NAN, array, assert_promised, exact
+from tests.solvers.test_properties import seeded
 
 
 class Table(NamedTuple):

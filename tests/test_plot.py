@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 import torch
 from matplotlib.figure import Figure
-from reference import NAN, array, assert_close, exact, randn
 
 import torchlinreg as tlr
+from tests.reference import NAN, array, assert_close, exact, randn
 from torchlinreg import plot
 
 

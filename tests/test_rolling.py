@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from other_shapes import DATA, assert_same_fit, copies, on_each_back_end  # noqa: F401
-from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, randn
 from torch.nn.functional import pad
 
 import torchlinreg as tlr
+from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa: F401
+from tests.reference import DATA, F32, F64, INF, NAN, assert_close, assert_promised, conditioned, randn
 from torchlinreg.solvers import windows
 
 

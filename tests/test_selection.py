@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from other_shapes import DATA, assert_same_fit, copies, on_each_back_end  # noqa: F401
-from reference import F32, F64, NAN, array, assert_close, assert_promised, conditioned, randn
 
 import torchlinreg as tlr
-from torchlinreg.solvers import ladder, spectrum, validation
+from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa: F401
+from tests.reference import DATA, F32, F64, NAN, array, assert_close, assert_promised, conditioned, randn
+from torchlinreg.solvers.closed_form import ladder
+from torchlinreg.solvers.cross_validation import spectrum, validation
 
 RIDGES = [0.0, 2.0**-7, 3.0, 500.0]
 

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pandas as pd
 import pytest
 import torch
-from other_shapes import DATA, assert_same_fit, on_each_back_end  # noqa: F401
-from reference import F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 
 import torchlinreg as tlr
+from tests.other_shapes import assert_same_fit, on_each_back_end  # noqa: F401
+from tests.reference import DATA, F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 from torchlinreg import kernels
-from torchlinreg.solvers import pooling, stream, triangles
+from torchlinreg.solvers import triangles
+from torchlinreg.solvers.streams import pooling, stream
 
 
 @pytest.fixture(params=["waiting", "reduced"])

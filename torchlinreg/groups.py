@@ -1,27 +1,27 @@
 """`fit_groups`: one regression for each label of a long table."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels, plans, prediction, scoring
-from .alignment import align
-from .arguments import NAN_POLICIES, check_choice, to_problem
-from .axes import Axes, Axis
-from .inputs import ArrayLike
-from .labels import LabelTable, as_integers, dense_table, encode, look_up
-from .membership import Pairing
-from .memory import check_model
-from .model import LinearModel
+from . import derivatives, kernels
+from .inputs.alignment import align
+from .inputs.arguments import NAN_POLICIES, check_choice, to_problem
+from .inputs.axes import Axes, Axis
+from .inputs.containers import ArrayLike
+from .inputs.labels import LabelTable, as_integers, dense_table, encode, look_up
+from .inputs.memory import check_model
+from .model import LinearModel, prediction, scoring
 from .problem import Problem, spans
-from .solution import Planes, Solution
-from .solvers.ragged import map_groups
-from .transforms import is_traced, never_compiled, to_numpy
+from .problem.membership import Pairing
+from .problem.solution import Predictor, Solution
+from .runtime import plans
+from .runtime.transforms import is_traced, never_compiled, to_numpy
+from .solvers.groups import in_order, map_groups, solve_groups
 
 
 class GroupModel(LinearModel):
@@ -87,7 +87,7 @@ class GroupModel(LinearModel):
         """A DataFrame of the intercept and the slopes, by label. With K targets its columns are (target, term)."""
         import pandas
 
-        coef = self._flat(self._stored_planes()).coef
+        coef = self._flat(self._stored_predictor()).coef
         table = torch.cat([self.intercept.reshape(*coef.shape[:2], 1), coef], -1).flatten(1)
         columns = pandas.Index(["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))])
         if self._many_targets:
@@ -119,8 +119,8 @@ class GroupModel(LinearModel):
     def _fit_axes(self) -> Axes:
         return self._axes._replace(batch=(Axis(None, self.labels),)) if len(self.batch_shape) == 1 else self._axes
 
-    def _flat(self, planes: Planes) -> Planes:
-        return Planes(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in planes))
+    def _flat(self, predictor: Predictor) -> Predictor:
+        return Predictor(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in predictor))
 
     @cached_property
     def _dense_table(self) -> tuple[int, Tensor] | None:
@@ -135,17 +135,17 @@ class GroupModel(LinearModel):
         def checked() -> Problem:
             problem = self._problem(X, y, weights, nan_policy)
             _refuse_batch(problem)
-            return replace(problem, dtype=self._line_up(problem, self._stored_planes())[0].dtype)
+            return replace(problem, dtype=self._line_up(problem, self._stored_predictor())[0].dtype)
 
         def by_kernel(labels: Tensor, lowest: int, table: Tensor) -> Tensor | None:
-            def plan(planes: Planes) -> plans.Plan | None:
+            def plan(predictor: Predictor) -> plans.Plan | None:
                 problem = checked()
                 if kind not in scoring.SCORES:
-                    prediction.check_size(problem, planes)
+                    prediction.check_size(problem, predictor)
                 if labels.shape != (problem.rows,) or len(self.batch_shape) != 1:
                     return None
                 pairing = Pairing(self._counts, self._many_targets, lowest)
-                return kernels.backend_for(problem).plan_pairs(problem, planes, pairing, kind)
+                return kernels.backend_for(problem).plan_pairs(problem, predictor, pairing, kind)
 
             settings = "groups", kind, lowest, nan_policy
             return self._by_plan((X, y, weights), settings, plan, self._counts, labels, table)
@@ -181,24 +181,26 @@ class GroupModel(LinearModel):
 
     def _evaluate(self, problem: Problem, fits: Tensor) -> Tensor:
         """In torch, each row is a problem of its own, with a copy of its group's planes."""
-        planes, results = self._flat(self._planes()), []
-        numbers_each = 0 if prediction.is_recorded(problem, planes) else 4 * sum(t.shape[1:].numel() for t in planes)
+        predictor, results = self._flat(self._predictor()), []
+        numbers_each = (
+            0 if prediction.is_recorded(problem, predictor) else 4 * sum(t.shape[1:].numel() for t in predictor)
+        )
         for rows in list(spans(problem.rows, numbers_each, problem.work_space)) or [slice(0)]:
             X, y = problem.X[rows, None], problem.y[rows, None]
-            own = Planes(*(t.index_select(0, fits[rows]) for t in planes))
+            own = Predictor(*(t.index_select(0, fits[rows]) for t in predictor))
             results.append(prediction.evaluate(replace(problem, X=X, y=y, batch=(len(X),), rows=1), own)[:, 0])
         return self._like_y(torch.cat(results))
 
     def _score(self, problem: Problem, fits: Tensor, nan_policy: str, r2: bool) -> Tensor:
-        planes = self._flat(self._planes())
+        predictor = self._flat(self._predictor())
 
         def score(batch: Problem, members: Tensor) -> Tensor:
-            return scoring.score(batch, Planes(*(t[members] for t in planes)), nan_policy, r2)
+            return scoring.score(batch, Predictor(*(t[members] for t in predictor)), nan_policy, r2)
 
         scores, places = map_groups(
-            problem, fits, len(planes.coef), nan_policy, prediction.is_recorded(problem, planes), score
+            problem, fits, len(predictor.coef), nan_policy, prediction.is_recorded(problem, predictor), score
         )
-        return _in_order(scores, places).reshape(self.intercept.shape)
+        return in_order(scores, places).reshape(self.intercept.shape)
 
 
 @never_compiled
@@ -242,25 +244,15 @@ def fit_groups(
     labels, codes = encode("groups", groups, problem.rows, problem.device)
     if not number:
         by_group = problem.X.expand(len(labels), -1, -1), problem.y.expand(len(labels), -1, -1)
-        problem.ridge = to_problem(*by_group, ridge=ridge, axes=axes._replace(batch=(Axis(None, labels),)))[0].ridge
-    if isinstance(problem.ridge, Tensor) and len(problem.ridge) not in (1, len(labels)):
-        raise ValueError(f"ridge has {len(problem.ridge)} values, but groups has one label; pass a number")
+        problem.penalty = to_problem(*by_group, ridge=ridge, axes=axes._replace(batch=(Axis(None, labels),)))[0].penalty
+    if isinstance(problem.penalty.ridge, Tensor) and len(problem.penalty.ridge) not in (1, len(labels)):
+        raise ValueError(f"ridge has {len(problem.penalty.ridge)} values, but groups has one label; pass a number")
     check_model(f"the model of {len(labels):,} groups", problem, len(labels))
 
-    def solve(batch: Problem, _: Tensor) -> Solution:
-        return derivatives.solve(batch, "auto", nan_policy)
-
     recorded = derivatives.is_recording(problem) or is_traced()
-    parts, places = map_groups(problem, codes, len(labels), nan_policy, recorded, solve)
-    if any(part.centre.shape[1] > 1 for part in parts):
-        parts = [part._replace(centre=part.centre.expand_as(part.coef)) for part in parts]
-    solution = Solution(*(_in_order(fields, places) for fields in zip(*parts, strict=True)))
+    solve = partial(derivatives.solve, solver="auto", nan_policy=nan_policy)
+    solution = solve_groups(problem, codes, len(labels), nan_policy, recorded, solve)
     return GroupModel(solution, many_targets, axes, labels)
-
-
-def _in_order(parts: Sequence[Tensor], places: Tensor | None) -> Tensor:
-    joined = torch.cat(list(parts)) if len(parts) > 1 else parts[0]
-    return joined if places is None else joined.index_select(0, places)
 
 
 def _refuse_batch(problem: Problem) -> None:

@@ -6,13 +6,13 @@ import numpy as np
 from torch import Tensor
 
 from . import regression
-from .alignment import align
-from .arguments import to_design
 from .classification import LinearClassifier
-from .extras import require
-from .inputs import ArrayLike, to_tensor
+from .inputs.alignment import align
+from .inputs.arguments import to_design
+from .inputs.containers import ArrayLike, to_tensor
 from .model import DescentModel, LinearModel
-from .transforms import to_numpy
+from .runtime.extras import require
+from .runtime.transforms import to_numpy
 
 __all__ = ["descent", "fit", "ridge_cv"]
 

@@ -4,18 +4,20 @@ from typing import Any
 
 import torch
 
-from . import derivatives, plans
-from .alignment import align
-from .arguments import check_choice, lacks_feature_axis, to_problem, to_tensors, warn_if_feature_axis_is_missing
-from .axes import Axes
-from .faults import name_problem
-from .inputs import ArrayLike
-from .memory import check_model
+from . import derivatives
+from .inputs.alignment import align
+from .inputs.arguments import check_choice, lacks_feature_axis, to_problem, to_tensors, warn_if_feature_axis_is_missing
+from .inputs.axes import Axes
+from .inputs.containers import ArrayLike
+from .inputs.faults import name_problem
+from .inputs.memory import check_model
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
-from .solvers import descent, ladder
+from .runtime import plans
+from .runtime.transforms import never_compiled
+from .solvers import descent
+from .solvers.closed_form import ladder
 from .solvers.descent import GradientDescent
-from .transforms import never_compiled
 
 SOLVERS = (*ladder.SOLVERS, "gd")
 

@@ -8,19 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels, plans, prediction, scoring
-from .alignment import align, check_time_order
-from .arguments import NAN_POLICIES, check_choice, to_problem
-from .axes import Axes, Axis, same_labels
-from .inputs import ArrayLike
-from .membership import Pairing
-from .memory import check_model
-from .model import LinearModel
+from . import derivatives, kernels
+from .inputs.alignment import align, check_time_order
+from .inputs.arguments import NAN_POLICIES, check_choice, to_problem
+from .inputs.axes import Axes, Axis, same_labels
+from .inputs.containers import ArrayLike
+from .inputs.memory import check_model
+from .inputs.screening import check_values
+from .model import LinearModel, prediction, scoring
 from .problem import Omit, Problem
-from .screening import check_values
-from .solution import Planes, Solution
+from .problem.membership import Pairing
+from .problem.solution import Predictor, Solution
+from .runtime import plans
+from .runtime.transforms import never_compiled, refuse_tracing
 from .solvers import windows
-from .transforms import never_compiled, refuse_tracing
 
 _WHOLE_SERIES = "pass the whole series that was fitted, or predict new rows with the last fit, model[..., -1]"
 
@@ -88,37 +89,37 @@ class RollingModel(LinearModel):
     ) -> Tensor:
         """`LinearModel._apply`, with each row's own fit."""
 
-        def plan(planes: Planes) -> plans.Plan | None:
-            series, planes = self._series(self._problem(X, y, weights, nan_policy), planes)
-            counts = self._counts[(None,) * (planes.coef.ndim - self._counts.ndim)]
+        def plan(predictor: Predictor) -> plans.Plan | None:
+            series, predictor = self._series(self._problem(X, y, weights, nan_policy), predictor)
+            counts = self._counts[(None,) * (predictor.coef.ndim - self._counts.ndim)]
             pairing = Pairing(counts, self._many_targets, lag=lag, min_rows=max(self.min_rows, 1))
-            return kernels.backend_for(series).plan_pairs(series, planes, pairing, kind)
+            return kernels.backend_for(series).plan_pairs(series, predictor, pairing, kind)
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         lag = _to_count("lag", lag, 0)
         settings = "windows", kind, lag, self.min_rows, nan_policy
         if (result := self._by_plan((X, y, weights), settings, plan, self._counts)) is not None:
             return result
-        series, planes = self._series(self._problem(X, y, weights, nan_policy), self._planes())
+        series, predictor = self._series(self._problem(X, y, weights, nan_policy), self._predictor())
         if kind in scoring.SCORES:
-            return self._like_y(self._score(series, planes, lag, nan_policy, r2=kind == "r2"))
-        return self._like_y(_evaluate(series, planes, lag))
+            return self._like_y(self._score(series, predictor, lag, nan_policy, r2=kind == "r2"))
+        return self._like_y(_evaluate(series, predictor, lag))
 
-    def _series(self, series: Problem, planes: Planes) -> tuple[Problem, Planes]:
+    def _series(self, series: Problem, predictor: Predictor) -> tuple[Problem, Predictor]:
         """The checked data and the planes, with the same batch dimensions before that of time."""
         if series.rows != self.batch_shape[-1]:
             raise ValueError(
                 f"X has {series.rows} rows, but the model has an entry for each of {self.batch_shape[-1]}; "
                 f"{_WHOLE_SERIES}"
             )
-        one_time = (t.new_empty(()).expand(t.shape[:-3] + t.shape[-2:]) for t in planes)  # shapes, with no numbers
-        series, like = self._line_up(series, Planes(*one_time))
+        one_time = (t.new_empty(()).expand(t.shape[:-3] + t.shape[-2:]) for t in predictor)  # shapes, with no numbers
+        series, like = self._line_up(series, Predictor(*one_time))
         prediction.check_size(series, like)
-        return series, Planes(*(t[(None,) * (like.coef.ndim + 1 - t.ndim)] for t in planes))
+        return series, Predictor(*(t[(None,) * (like.coef.ndim + 1 - t.ndim)] for t in predictor))
 
-    def _score(self, series: Problem, planes: Planes, lag: int, nan_policy: str, r2: bool) -> Tensor:
+    def _score(self, series: Problem, predictor: Predictor, lag: int, nan_policy: str, r2: bool) -> Tensor:
         refuse_tracing("a score of a RollingModel", series.X)
-        residuals = _evaluate(replace(series, dtype=torch.float64), planes, lag)
+        residuals = _evaluate(replace(series, dtype=torch.float64), predictor, lag)
         check_values(series, nan_policy)
         lag, y = min(lag, series.rows), series.y.double().expand_as(residuals)
         counted = self._counts[..., : series.rows - lag, :, 1] >= max(self.min_rows, 1)
@@ -140,12 +141,12 @@ class RollingModel(LinearModel):
         return (1 - ratio if r2 else ratio).to(series.dtype)
 
 
-def _evaluate(series: Problem, planes: Planes, lag: int) -> Tensor:
+def _evaluate(series: Problem, predictor: Predictor, lag: int) -> Tensor:
     """In torch, each row is a problem of its own."""
     lag = min(lag, series.rows)
     X, y = (t[..., lag:, None, :] for t in (series.X, series.y))
     each = replace(series, X=X, y=y, weights=None, omit=Omit.NOWHERE, batch=(*series.batch, series.rows - lag), rows=1)
-    values = prediction.evaluate(each, Planes(*(t[..., : series.rows - lag, :, :] for t in planes))).squeeze(-2)
+    values = prediction.evaluate(each, Predictor(*(t[..., : series.rows - lag, :, :] for t in predictor))).squeeze(-2)
     return torch.nn.functional.pad(values, (0, 0, lag, 0), value=math.nan) if lag else values
 
 
@@ -197,13 +198,14 @@ def fit_rolling(
     if window and min_rows > window:
         raise ValueError(f"min_rows is {min_rows}, but a window has only {window} rows; pass at most that")
     check_model("the model", problem, problem.count * problem.rows)
-    check_values(problem, nan_policy)
 
     # Time becomes the last batch dimension. Its labels are kept, unless the series in a list each have their own.
     index = next(iter(indexes.values()), None)
     time = Axis(None, index if all(same_labels(index, other) for other in indexes.values()) else None)
     axes = Axes.of_roles(axes._replace(batch=(*axes.batch, time)).by_role())
-    return RollingModel(windows.solve(problem, window or problem.rows, min_rows), many_targets, axes, min_rows)
+    return RollingModel(
+        windows.solve(problem, window or problem.rows, min_rows, nan_policy), many_targets, axes, min_rows
+    )
 
 
 def _to_count(name: str, value: Any, least: int) -> int:

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 
 from . import derivatives, kernels
-from .alignment import align
-from .arguments import to_problem
-from .axes import Axes
-from .inputs import ArrayLike, to_tensor
-from .labels import encode
-from .memory import check_model
+from .inputs.alignment import align
+from .inputs.arguments import to_problem
+from .inputs.axes import Axes
+from .inputs.containers import ArrayLike, to_tensor
+from .inputs.labels import encode
+from .inputs.memory import check_model
 from .model import LinearModel
 from .problem import Problem
-from .solution import Solution
-from .solvers import validation
-from .solvers.held_out import Rows
-from .transforms import never_compiled
+from .problem.penalty import Penalty
+from .problem.solution import Solution
+from .runtime.transforms import never_compiled
+from .solvers.cross_validation import validation
+from .solvers.cross_validation.held_out import Rows
 
 
 class RidgeCVModel(LinearModel):
@@ -87,7 +88,7 @@ def ridge_cv(
     if not isinstance(per_target, bool):
         raise TypeError(f"per_target must be True or False, got {per_target!r}")
     candidates = _to_ridges(ridges, problem.device)
-    derivatives.refuse(replace(problem, ridge=candidates), "ridge_cv")
+    derivatives.refuse(replace(problem, penalty=Penalty(candidates)), "ridge_cv")
     if problem.rows < 2:
         raise ValueError(f"X has {problem.rows} rows, but cross-validation needs at least 2; pass more, or use fit")
     check_model("the model with its errors", problem, problem.count, 8 * (1 + len(candidates)), ridges=candidates)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import torch
 
-from .extras import require
+from .runtime.extras import require
 
 require("sklearn", "sklearn", "torchlinreg.sklearn")
 
@@ -22,15 +22,15 @@ from sklearn.utils import check_array, check_X_y
 from sklearn.utils import metadata_routing as routing
 from sklearn.utils.validation import _check_sample_weight, assert_all_finite, check_is_fitted, validate_data
 
-from .alignment import align, match_ridge
-from .arguments import to_problem
-from .axes import NO_AXES, Axes
-from .inputs import ArrayLike, to_tensor
+from .inputs.alignment import align, match_ridge
+from .inputs.arguments import to_problem
+from .inputs.axes import NO_AXES, Axes
+from .inputs.containers import ArrayLike, to_tensor
+from .inputs.tables import as_table, holds_containers, is_pandas
 from .model import LinearModel
 from .regression import fit
+from .runtime.transforms import refuse_tracing
 from .selection import ridge_cv
-from .tables import as_table, holds_containers, is_pandas
-from .transforms import refuse_tracing
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
 

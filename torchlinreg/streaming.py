@@ -8,20 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives, plans
-from .alignment import align
-from .arguments import NAN_POLICIES, check_choice, to_problem, to_tensors
-from .axes import NO_AXES
-from .contents import Contents, Layout
-from .devices import CPU
-from .inputs import ArrayLike
-from .memory import check_room
+from . import derivatives
+from .inputs.alignment import align
+from .inputs.arguments import NAN_POLICIES, check_choice, to_problem, to_tensors
+from .inputs.axes import NO_AXES
+from .inputs.containers import ArrayLike
+from .inputs.memory import check_room
 from .model import LinearModel
+from .model.storage import FORMAT_VERSION, check_format
 from .problem import Problem
-from .solvers import ladder
-from .solvers.stream import Stream, plan_pooling, solve_stream
-from .storage import FORMAT_VERSION, check_format
-from .transforms import never_compiled, refuse_tracing
+from .runtime import plans
+from .runtime.devices import CPU
+from .runtime.transforms import never_compiled, refuse_tracing
+from .solvers.closed_form import ladder
+from .solvers.streams.contents import Contents, Layout
+from .solvers.streams.stream import Stream, plan_pooling, solve_stream
 
 
 class Accumulator:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..derivatives import refuse
-from ..memory import check_room
+from ..inputs.memory import check_room
 from ..problem import Problem
-from ..solution import Solution
-from ..solvers import ladder
+from ..problem.penalty import Penalty
+from ..problem.solution import Solution
+from ..solvers.closed_form import ladder
 from .runs import Planes, Run, chunks, fit_runs, row_runs, row_weights
 
 
@@ -39,7 +40,7 @@ def check_fit(problem: Problem, name: str) -> None:
 def regress(problem: Problem, nan_policy: str, ridge_factor: float = 1.0) -> Start:
     """This also finds whatever `nan_policy` forbids, and leaves NaN where a problem has no answer."""
     problem = replace(problem, dtype=torch.float64)
-    solution = ladder.solve(replace(problem, ridge=problem.ridge * ridge_factor), "auto", nan_policy)
+    solution = ladder.solve(replace(problem, penalty=Penalty(problem.penalty.ridge * ridge_factor)), "auto", nan_policy)
     solution, problem = solution.targets_apart().flat(), problem.target_by_target()
     coef, _, level = planes = Planes(*(part.clone() for part in Planes.of(solution)))
     negative = negative_label(problem)
@@ -49,7 +50,7 @@ def regress(problem: Problem, nan_policy: str, ridge_factor: float = 1.0) -> Sta
     elif negative == 0:  # no intercept takes up the shift
         answered = (~level.isnan()).nonzero()[:, 0]
         for place, part in chunks(problem.select(answered), problem.features):
-            ridge = ridge_factor * part.ridges()[:, None, None] if part.has_ridge else 0.0
+            ridge = ridge_factor * part.ridges()[:, None, None] if part.penalty.has_ridge else 0.0
             runs = map(Run.of, row_runs(part))
             signed = (run.as_problem(part, run.signs[..., None], run.weights[..., None], ridge) for run in runs)
             coef[answered[place]] = fit_runs(signed, part.rows).coef[:, 0]

@@ -3,12 +3,12 @@
 import torch
 
 from .. import kernels
-from ..alignment import align
-from ..arguments import to_problem, warn_if_feature_axis_is_missing
-from ..faults import name_problem
-from ..inputs import ArrayLike
+from ..inputs.alignment import align
+from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
+from ..inputs.containers import ArrayLike
+from ..inputs.faults import name_problem
 from ..model import ConvergenceError
-from ..transforms import never_compiled
+from ..runtime.transforms import never_compiled
 from . import newton
 from .labels import check_fit, regress
 from .model import LogisticModel

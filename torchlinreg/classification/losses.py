@@ -6,27 +6,27 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..faults import raise_first_fault
-from ..prediction import evaluate, is_recorded
+from ..inputs.faults import raise_first_fault
+from ..model.prediction import evaluate, is_recorded
 from ..problem import Problem, spans
-from ..solution import Planes
+from ..problem.solution import Predictor
 from .labels import negative_label
 
 # From here on, log(1 + exp(x)) is x in float64.
 LINEAR_FROM = 40
 
 
-def mean_loss(problem: Problem, planes: Planes, nan_policy: str, entropy: bool) -> Tensor:
+def mean_loss(problem: Problem, predictor: Predictor, nan_policy: str, entropy: bool) -> Tensor:
     """(B, K). Large inputs go in blocks, unless autograd is recording and would keep them all anyway."""
     negative_label(problem.target_by_target())
-    width, recorded = 4 * problem.targets + problem.features * bool(problem.omit), is_recorded(problem, planes)
+    width, recorded = 4 * problem.targets + problem.features * bool(problem.omit), is_recorded(problem, predictor)
     if recorded or problem.count * problem.rows * width <= problem.work_space:
-        losses, total = _sums(problem, planes, entropy)
+        losses, total = _sums(problem, predictor, entropy)
     else:
-        losses, total = sums = planes.coef.new_zeros(2, problem.count, problem.targets, dtype=torch.float64)
+        losses, total = sums = predictor.coef.new_zeros(2, problem.count, problem.targets, dtype=torch.float64)
         for place, part in problem.chunks(problem.rows * width):
             for rows in spans(part.rows, width, problem.work_space):
-                sums[:, place] += torch.stack(_sums(part.row_range(rows), planes, entropy))
+                sums[:, place] += torch.stack(_sums(part.row_range(rows), predictor, entropy))
         losses, total = sums.unflatten(1, problem.batch) if problem.batch else sums[:, 0]
     if not (sound := total > 0).all():
         raise_first_fault(problem, ~sound, nan_policy, certain=False)
@@ -34,13 +34,13 @@ def mean_loss(problem: Problem, planes: Planes, nan_policy: str, entropy: bool) 
     return (losses / total).to(problem.dtype)
 
 
-def _sums(problem: Problem, planes: Planes, entropy: bool) -> tuple[Tensor, Tensor]:
+def _sums(problem: Problem, predictor: Predictor, entropy: bool) -> tuple[Tensor, Tensor]:
     """Each (B, K): the weighted losses, and the weights, which are NaN if a row that is used is not finite."""
 
     def take(tensor: Tensor) -> Tensor:
         return tensor.double() if problem.index is None else problem.take(tensor)
 
-    scores, y = evaluate(problem.with_targets(problem.y[..., :0]), planes).double(), take(problem.y)
+    scores, y = evaluate(problem.with_targets(problem.y[..., :0]), predictor).double(), take(problem.y)
     weights, finite = (
         y.new_ones(()) if problem.weights is None else take(problem.weights),
         scores.isfinite() & y.isfinite(),

@@ -6,13 +6,14 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import kernels, plans
-from ..arguments import NAN_POLICIES, check_choice
-from ..axes import Axes
-from ..inputs import ArrayLike
+from .. import kernels
+from ..inputs.arguments import NAN_POLICIES, check_choice
+from ..inputs.axes import Axes
+from ..inputs.containers import ArrayLike
 from ..model import LinearModel
-from ..solution import Planes, Solution
-from ..transforms import is_traced, needs_derivative, never_compiled, refuse_tracing
+from ..problem.solution import Predictor, Solution
+from ..runtime import plans
+from ..runtime.transforms import is_traced, needs_derivative, never_compiled, refuse_tracing
 from .losses import mean_loss
 
 
@@ -74,9 +75,9 @@ class LinearClassifier(LinearModel):
 
     @never_compiled
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
-        def plan(planes: Planes) -> "plans.Plan | None":
-            problem, planes = self._line_up(self._problem(X, y, weights, nan_policy), planes)
-            return kernels.backend_for(problem).plan_loss(problem, planes, self._many_targets, entropy, signed)
+        def plan(predictor: Predictor) -> "plans.Plan | None":
+            problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), predictor)
+            return kernels.backend_for(problem).plan_loss(problem, predictor, self._many_targets, entropy, signed)
 
         check_choice("nan_policy", nan_policy, NAN_POLICIES)
         X, y, weights = self._tensors(X, y, weights)
@@ -84,8 +85,8 @@ class LinearClassifier(LinearModel):
         planned = self._by_plan((X, y, weights), ("loss", entropy, signed, nan_policy), plan)
         if planned and planned[1]:  # all are finite
             return planned[0]
-        problem, planes = self._line_up(self._problem(X, y, weights, nan_policy), self._planes())
-        return self._like_y(mean_loss(problem, planes, nan_policy, entropy))
+        problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), self._predictor())
+        return self._like_y(mean_loss(problem, predictor, nan_policy, entropy))
 
 
 class LogisticModel(LinearClassifier):

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ..problem import Problem
-from ..solution import Solution
-from ..tolerances import ACCURACY, DOUBLE_CUTOFF, EPS64
+from ..problem.solution import Solution
+from ..problem.tolerances import ACCURACY, DOUBLE_CUTOFF, EPS64
 from .labels import Start
 from .runs import Planes, Run, chunks, fit_runs, row_runs
 
@@ -173,7 +173,7 @@ def _fit(problem: Problem, state: _State, regression: Callable[[Run, Tensor], tu
         targets, weights = regression(run, margins)
         return run.as_problem(problem, targets[..., None], weights[..., None], ridge)
 
-    ridge = state.ridge[:, None, None] if isinstance(problem.ridge, Tensor) else problem.ridge
+    ridge = state.ridge[:, None, None] if isinstance(problem.penalty.ridge, Tensor) else problem.penalty.ridge
     return fit_runs(starmap(weighted, state.runs(problem)), problem.rows)
 
 

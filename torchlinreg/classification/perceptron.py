@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
-from ..alignment import align
-from ..arguments import to_problem, warn_if_feature_axis_is_missing
-from ..inputs import ArrayLike
-from ..pages import on_huge_pages
+from ..inputs.alignment import align
+from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
+from ..inputs.containers import ArrayLike
 from ..problem import Problem, spans
-from ..solvers.orthogonal import inverse_root
+from ..runtime.pages import on_huge_pages
+from ..runtime.transforms import never_compiled
+from ..solvers.closed_form.orthogonal import inverse_root
 from ..solvers.whitening import whiten
-from ..transforms import never_compiled
 from .labels import check_fit, regress
 from .model import LinearClassifier
 from .runs import Planes, Run, chunks, row_runs

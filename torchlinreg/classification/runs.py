@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import kernels, prediction, solution
+from .. import kernels
 from ..kernels import routing
-from ..problem import Omit, Problem, spans
-from ..solution import Solution
-from ..solvers import ladder, orthogonal
-from ..summaries import merge
+from ..model import prediction
+from ..problem import Omit, Problem, solution, spans
+from ..problem.penalty import Penalty
+from ..problem.solution import Solution
+from ..problem.triangle import merge
+from ..solvers.closed_form import ladder, orthogonal
 
 # The share of the work space that each row of a run takes.
 ROW_NUMBERS = 8
@@ -46,7 +48,7 @@ class Run(NamedTuple):
     def margins(self, problem: Problem, planes: Planes) -> Tensor:
         """(b, n), the scores times the signs. What is not finite belongs to an absent row, or to a fit without rows."""
         coef, centre, level = (part[:, None] for part in planes)
-        planes_of_rows = solution.Planes(coef, centre, level[..., None] * level.new_tensor([1, 0]))
+        planes_of_rows = solution.Predictor(coef, centre, level[..., None] * level.new_tensor([1, 0]))
         scores = prediction.evaluate(*prediction.line_up(self.as_problem(problem, self.X[..., :0]), planes_of_rows))
         return scores[..., 0].mul_(self.signs).nan_to_num_(0.0, 0.0, 0.0)
 
@@ -55,8 +57,8 @@ class Run(NamedTuple):
     ) -> Problem:
         count, rows = self.signs.shape
         return replace(
-            problem, X=self.X, y=y, weights=weights, ridge=ridge, batch=(count,), rows=rows, targets=y.shape[-1],
-            omit=Omit.NOWHERE, index=None,
+            problem, X=self.X, y=y, weights=weights, penalty=Penalty(ridge), batch=(count,), rows=rows,
+            targets=y.shape[-1], omit=Omit.NOWHERE, index=None,
         )  # fmt: skip
 
 

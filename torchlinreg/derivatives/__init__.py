@@ -6,9 +6,9 @@ shows the fit and the rule to torch as opaque operators, and `autograd` ties all
 """
 
 from ..problem import Problem
-from ..solution import Solution
-from ..solvers import ladder
-from ..transforms import can_read, is_transformed, needs_derivative, refuse_tracing
+from ..problem.solution import Solution
+from ..runtime.transforms import can_read, is_transformed, needs_derivative, refuse_tracing
+from ..solvers.closed_form import ladder
 from .autograd import differentiable_fit
 
 
@@ -20,14 +20,14 @@ def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
 
 
 def is_recording(problem: Problem) -> bool:
-    return any(needs_derivative(value) for value in (problem.X, problem.y, problem.weights, problem.ridge))
+    return any(needs_derivative(value) for value in (problem.X, problem.y, problem.weights, problem.penalty.ridge))
 
 
 def refuse(problem: Problem, what: str) -> None:
     """Raise if the caller would expect a derivative of `what`, which has none, or has put it under a transform."""
     refuse_tracing(what, problem.X)
-    for name in "X", "y", "weights", "ridge":
-        if needs_derivative(getattr(problem, name)):
+    for name, value in dict(X=problem.X, y=problem.y, weights=problem.weights, **problem.penalty._asdict()).items():
+        if needs_derivative(value):
             raise ValueError(
                 f"{name} requires grad, but {what} cannot be differentiated; "
                 f"pass {name}.detach(), or call it inside torch.no_grad()"

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ..problem import Problem
-from ..solution import Fitted, Solution
-from ..solvers import ladder
-from ..transforms import (
+from ..problem.solution import Fitted, Solution
+from ..runtime.transforms import (
     below_autograd,
     can_read,
     has_tangent,
@@ -23,6 +22,7 @@ from ..transforms import (
     is_traced,
     is_transformed,
 )
+from ..solvers.closed_form import ladder
 from . import batches, operators
 from .operators import Settings
 from .replay import replay

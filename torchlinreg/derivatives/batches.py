@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..pages import on_huge_pages
 from ..problem import Omit, Problem
-from ..solution import Fitted
+from ..problem.solution import Fitted
+from ..runtime.pages import on_huge_pages
 from .rule import fill_gradients
 
 
 def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
     """Those of X, y, weights and ridge that are needed, shaped like them."""
     inputs = _inputs(problem)
-    is_apart = fitted.centre.shape[-2] > 1 or problem.has_own_ridges
+    is_apart = fitted.centre.shape[-2] > 1 or problem.penalty.per_target
     if problem.omit and problem.targets > 1 and not is_apart:  # a target with gaps would have a centre of its own
         problem = replace(problem, omit=Omit.IN_X)
     if is_apart:
@@ -37,7 +37,7 @@ def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _inputs(problem: Problem) -> list[Tensor]:
-    return [problem.X, problem.y, problem.weights, problem.ridge]  # type: ignore[list-item]
+    return [problem.X, problem.y, problem.weights, problem.penalty.ridge]  # type: ignore[list-item]
 
 
 def _fused(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
@@ -53,7 +53,7 @@ def _fused(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tens
 
 def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:
     """Along these the gradients of the design add up, just as they do over its targets."""
-    design = [t for t in (problem.X, problem.weights, problem.ridge) if isinstance(t, Tensor)]
+    design = [t for t in (problem.X, problem.weights, *problem.penalty.tensors) if isinstance(t, Tensor)]
     return [
         axis
         for axis, size in enumerate(problem.batch)

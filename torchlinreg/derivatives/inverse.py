@@ -12,7 +12,7 @@ from torch import Tensor
 from ..kernels import Backend
 from ..kernels.portable.cholesky import NormalEquations
 from ..problem import Problem
-from ..solvers import orthogonal
+from ..solvers.closed_form import orthogonal
 
 
 class Inverted(NamedTuple):

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..arguments import check_ridge
-from ..devices import is_gpu
+from ..inputs.arguments import check_ridge
 from ..problem import Omit, Problem
-from ..solution import Fitted, Solution
-from ..solvers import ladder, orthogonal
+from ..problem.penalty import Penalty
+from ..problem.solution import Fitted, Solution
+from ..runtime.devices import is_gpu
+from ..solvers.closed_form import ladder, orthogonal
 from . import batches, inverse
 
 _DATA = "Tensor X, Tensor y, Tensor? weights, Tensor? ridges"
@@ -33,7 +34,9 @@ class Settings(NamedTuple):
 
 
 def take_apart(problem: Problem, solver: str, nan_policy: str) -> tuple[tuple[Any, ...], Settings]:
-    ridges, ridge = (problem.ridge, 0.0) if isinstance(problem.ridge, Tensor) else (None, problem.ridge)
+    ridges, ridge = (
+        (problem.penalty.ridge, 0.0) if isinstance(problem.penalty.ridge, Tensor) else (None, problem.penalty.ridge)
+    )
     if torch.compiler.is_dynamo_compiling() and ridge > 0:  # an operator's float is a constant of the graph
         ridges, ridge = problem.X.new_ones([1] * problem.X.ndim, dtype=torch.float64) * ridge, 0.0
     device = "" if problem.device == problem.X.device else str(problem.device)
@@ -48,7 +51,7 @@ def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
     shapes = [t.shape[:-2] for t in (*data, *others) if t is not None]
     batch = shapes[0] if all(shape == shapes[0] for shape in shapes) else torch.broadcast_shapes(*shapes)
     return Problem(
-        X, y, weights, settings.ridge if ridges is None else ridges, tuple(batch),
+        X, y, weights, Penalty(settings.ridge if ridges is None else ridges), tuple(batch),
         X.shape[-2], X.shape[-1], y.shape[-1], settings.intercept,
         Omit.IN_X_OR_Y if settings.nan_policy == "omit" else Omit.NOWHERE, settings.cutoff,
         torch.float32 if settings.single else torch.float64, torch.device(settings.device or X.device),
@@ -57,7 +60,7 @@ def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
 
 def has_targets_apart(problem: Problem) -> bool:
     """Whether the targets may differ in their rows or their ridge, and so each gets a centre."""
-    return problem.targets > 1 and (problem.omit is not Omit.NOWHERE or problem.has_own_ridges)
+    return problem.targets > 1 and (problem.omit is not Omit.NOWHERE or problem.penalty.per_target)
 
 
 def _fit_shapes(*arguments: Any) -> tuple[Tensor, ...]:
@@ -68,8 +71,10 @@ def _fit_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 def _fit(*arguments: Any) -> tuple[Tensor, ...]:
     settings = Settings(*arguments[4:])
     problem = put_together(arguments[:4], settings)
-    if isinstance(problem.ridge, Tensor) and not is_gpu(problem.ridge.device):  # there the ladder checks it
-        check_ridge(problem.ridge)
+    if isinstance(problem.penalty.ridge, Tensor) and not is_gpu(
+        problem.penalty.ridge.device
+    ):  # there the ladder checks it
+        check_ridge(problem.penalty.ridge)
     solution = ladder.solve(problem, settings.solver, settings.nan_policy)
     centre = solution.centre.expand_as(solution.coef) if has_targets_apart(problem) else solution.centre
     return tuple(part.contiguous() for part in solution._replace(centre=centre))

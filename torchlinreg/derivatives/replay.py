@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..problem import Problem
-from ..solution import Solution
+from ..problem.solution import Solution
 
 
 def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,7 +31,7 @@ def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, 
     x_mean, y_mean = share @ Z, share @ y
     Z, y = Z - x_mean, y - y_mean
 
-    ridge = problem.ridge.double() if isinstance(problem.ridge, Tensor) else problem.ridge
+    ridge = problem.penalty.ridge.double() if isinstance(problem.penalty.ridge, Tensor) else problem.penalty.ridge
     full_rank = (solution.rank == problem.features).any(-1)[..., None, None]
     turned = (weights * (Z @ (root.mT @ (root @ root.mT)))).mT @ Z
     M = root + (turned - turned.detach()).where(~full_rank, 0.0)
@@ -39,7 +39,7 @@ def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, 
     gram = Q.mT @ (weights * Q) + ridge * (M @ M.mT)
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
     coef = _solve_positive(gram - gram.detach() + identity, Q.mT @ (weights * y)).mT @ M
-    if problem.is_wide and problem.has_ridge:  # a ridge frees the rank, and H leaves it out
+    if problem.is_wide and problem.penalty.has_ridge:  # a ridge frees the rank, and H leaves it out
         rows = weights * (Z @ Z.mT)
         filling = share.mT * rows.detach().diagonal(0, -2, -1).mean(-1)[..., None, None]
         rows = (rows + filling + ridge * identity).where(full_rank, identity)

@@ -20,9 +20,10 @@ from torch import Tensor
 
 from ..kernels import Backend, routing
 from ..problem import Omit, Problem, spans
-from ..solution import Fitted
-from ..summaries import Adjoint
-from ..tolerances import DOUBLE_CUTOFF
+from ..problem.penalty import Penalty
+from ..problem.solution import Fitted
+from ..problem.statistics import Adjoint
+from ..problem.tolerances import DOUBLE_CUTOFF
 from .inverse import apply_inverse
 
 
@@ -88,13 +89,13 @@ def _tall(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None
 def _design_gradient(problem: Problem, adjoint: Adjoint, backend: Backend, dX: Tensor) -> None:
     """The sum over the targets of r u - v coef is y u - a (t^T u + u^T t): one product with y in place of four."""
     (origin, fit, u), targets = adjoint, problem.targets
-    crossed = backend.multiply_targets(fit.mT, u)
-    of_residuals = crossed if fit.shape[1] == targets else backend.multiply_targets(fit[:, :targets].mT, u[:, :targets])
+    crossed = backend.matmul(fit.mT, u)
+    of_residuals = crossed if fit.shape[1] == targets else backend.matmul(fit[:, :targets].mT, u[:, :targets])
     of_terms = (of_residuals + crossed.mT)[..., 1:].neg()
     matrix = torch.cat([of_terms[:, 1:], u[:, :targets, 1:]], 1)
     for rows in spans(problem.rows, problem.count * (problem.features + targets), problem.work_space):
         data, weights = problem.row_range(rows).load()
-        found = backend.multiply_targets(data.sub_(origin[:, None]).nan_to_num_(0.0, 0.0, 0.0), matrix)
+        found = backend.matmul(data.sub_(origin[:, None]).nan_to_num_(0.0, 0.0, 0.0), matrix)
         dX[:, rows] = found.add_(of_terms[:, :1]).mul_(weights).nan_to_num_(0.0, 0.0, 0.0)
 
 
@@ -121,8 +122,8 @@ def _wide(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None
     # Centring leaves M singular along sqrt(w). One more column, in y's place, fills that in.
     y[..., :1] = share.sqrt().mT * Z[:, :8].square().sum((1, 2), keepdim=True).div(8).sqrt()
     transposed = Problem(
-        data[..., : features + 1].mT, data.mT[:, : features + 1, :0], None, ridge, (problem.count,), features + 1,
-        problem.rows, 0, False, Omit.NOWHERE, DOUBLE_CUTOFF, problem.dtype, problem.device,
+        data[..., : features + 1].mT, data.mT[:, : features + 1, :0], None, Penalty(ridge), (problem.count,),
+        features + 1, problem.rows, 0, False, Omit.NOWHERE, DOUBLE_CUTOFF, problem.dtype, problem.device,
     )  # fmt: skip
     solved = apply_inverse(transposed, torch.zeros_like(root[..., 0]), right, backend, wanted).solved
     alpha, beta = solved[..., 1:].nan_to_num_(0.0, 0.0, 0.0).chunk(2, 1)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..axes import Names, are_placeholders, keys
-from ..inputs import ArrayLike, to_tensor
-from ..tables import axes_of, holds_containers
+from ..inputs.axes import Names, are_placeholders, keys
+from ..inputs.containers import ArrayLike, to_tensor
+from ..inputs.tables import axes_of, holds_containers
 
 
 def to_contrast(contrast: ArrayLike, names: Names, intercept: bool) -> Tensor:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from .. import kernels
-from ..alignment import align, check_time_order
-from ..arguments import to_problem, warn_if_feature_axis_is_missing
 from ..derivatives import refuse
-from ..inputs import ArrayLike
-from ..memory import check_room
+from ..inputs.alignment import align, check_time_order
+from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
+from ..inputs.containers import ArrayLike
+from ..inputs.memory import check_room
 from ..model import LinearModel
 from ..problem import Omit, Problem
-from ..solution import Solution
-from ..solvers import ladder, regrouping
-from ..transforms import never_compiled
+from ..problem.solution import Solution
+from ..runtime.transforms import never_compiled
+from ..solvers.closed_form import ladder, regrouping
 from . import whitened
 from .options import Covariance, to_covariance
 from .summary import Estimates, Summary

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import broadcast_batches, check_choice, with_batch_dims
-from ..inputs import ArrayLike
-from ..labels import encode_all
+from ..inputs.arguments import broadcast_batches, check_choice, with_batch_dims
+from ..inputs.containers import ArrayLike
+from ..inputs.labels import encode_all
 from ..problem import Problem
 from .sandwich import Autocorrelated, Clustered, Leveraged, Rescaled, Sandwich
 

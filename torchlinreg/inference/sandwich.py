@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from .. import kernels
 from ..problem import Problem
-from ..tolerances import FULL_LEVERAGE
+from ..problem.tolerances import FULL_LEVERAGE
 
 
 class Rows(NamedTuple):
@@ -124,4 +124,4 @@ class Autocorrelated(Sandwich):
 
 def _gram(lines: Tensor, problem: Problem) -> Tensor:
     flat = lines.flatten(0, -3)
-    return kernels.backend_for(problem).multiply_targets(flat, flat.mT).unflatten(0, lines.shape[:-2])
+    return kernels.backend_for(problem).matmul(flat, flat.mT).unflatten(0, lines.shape[:-2])

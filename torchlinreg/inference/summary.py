@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..axes import Axis, Names
-from ..extras import require
-from ..inputs import ArrayLike
+from ..inputs.axes import Axis, Names
+from ..inputs.containers import ArrayLike
 from ..model import LinearModel
-from ..storage import FORMAT_VERSION, check_format
-from ..transforms import never_compiled
+from ..model.storage import FORMAT_VERSION, check_format
+from ..runtime.extras import require
+from ..runtime.transforms import never_compiled
 from . import table
 from .contrasts import to_contrast
 

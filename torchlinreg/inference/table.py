@@ -1,6 +1,6 @@
 """A summary as text."""
 
-from ..axes import Names
+from ..inputs.axes import Names
 
 # A batch prints this many of its fits, and a fit this many of its parameters.
 MAX_FITS = 3

@@ -11,11 +11,12 @@ from torch.nn.functional import pad
 
 from .. import kernels
 from ..kernels import routing
+from ..model import scoring
 from ..problem import Omit, Problem, spans
-from ..solution import Planes, Solution
-from ..solvers import regrouping
+from ..problem.solution import Predictor, Solution
+from ..problem.tolerances import RANGE, SINGULAR
+from ..solvers.closed_form import regrouping
 from ..solvers.whitening import Whitening, whiten
-from ..tolerances import RANGE, SINGULAR
 from .options import Covariance
 from .sandwich import Rows, Sandwich
 from .summary import Estimates
@@ -42,8 +43,8 @@ def estimate(problem: Problem, solution: Solution, covariance: Covariance) -> Es
     else:
         offset = offset + ((design.origin - solution.centre + design.drift) * solution.coef).sum(-1)
         # (B, K, 5 + D): all that the pass over the rows needs of a fit, as one matrix for `Problem.take`.
-        planes = torch.cat([torch.stack([unit, base, offset, n_rows, df_resid], -1), solution.coef], -1)
-        errors, df_tests, filling, blind = _read_rows(problem, design, planes, estimator)
+        predictor = torch.cat([torch.stack([unit, base, offset, n_rows, df_resid], -1), solution.coef], -1)
+        errors, df_tests, filling, blind = _read_rows(problem, design, predictor, estimator)
     explained, variance = vector_norm(effects, dim=-1).square_(), (errors / df_resid).where(df_resid > 0, math.nan)
     residual_std, unexplained = variance.sqrt() * unit, errors / (explained + errors)
     if estimator is None:
@@ -77,25 +78,22 @@ def _distinct_designs(problem: Problem) -> Problem:
 
 def _fused_errors(problem: Problem, solution: Solution, mean_square: Tensor) -> Tensor | None:
     """The squared errors (B, K) from the back end's MSE, if the `mean_square` of a unit leaves that in range."""
-    planes = Planes(solution.coef, solution.centre, solution.level)
-    fused = kernels.backend_for(problem).fused_evaluate(replace(problem, dtype=torch.float64), planes, "mse")
-    if fused is None:
-        return None
-    errors = fused[0] / mean_square
+    predictor = Predictor(solution.coef, solution.centre, solution.level)
+    errors = scoring.score(replace(problem, dtype=torch.float64), predictor, "propagate", r2=False) / mean_square
     in_range = (errors < RANGE) & (mean_square < RANGE**0.5) & (mean_square > RANGE**-0.5)
     return errors if (in_range | solution.intercept.isnan()).all() else None
 
 
 def _read_rows(
-    problem: Problem, design: Whitening, planes: Tensor, estimator: Callable[[Tensor], Sandwich] | None
+    problem: Problem, design: Whitening, predictor: Tensor, estimator: Callable[[Tensor], Sandwich] | None
 ) -> tuple[Tensor, ...]:
     """The squared error and the tests' degrees of freedom (B, K), and the two sums of `Sandwich`."""
     targets, terms = problem.targets, problem.features + problem.intercept
     size = terms if estimator else 0
-    errors, df_tests = planes.new_zeros(2, problem.count, targets)
-    filling, blind = (planes.new_zeros(problem.count, lines, size, size) for lines in (targets, 1))
+    errors, df_tests = predictor.new_zeros(2, problem.count, targets)
+    filling, blind = (predictor.new_zeros(problem.count, lines, size, size) for lines in (targets, 1))
     for place, some, part in _pieces(problem, size):
-        own, fitted = Whitening(*map(part.take, design)), part.take(planes[..., some, :])
+        own, fitted = Whitening(*map(part.take, design)), part.take(predictor[..., some, :])
         sandwich = estimator(filling[place, some]) if estimator else None
         for run in spans(part.rows, part.count * _row_width(part, size), part.work_space):
             rows = _whitened_rows(part.row_range(run), run, own, fitted, sandwich is not None)
@@ -122,13 +120,13 @@ def _row_width(problem: Problem, size: int) -> int:
     return routing.cache_factor(problem) * (problem.features + problem.targets * (size + 2) + 1)
 
 
-def _whitened_rows(part: Problem, run: slice, design: Whitening, planes: Tensor, regressors: bool) -> Rows:
+def _whitened_rows(part: Problem, run: slice, design: Whitening, predictor: Tensor, regressors: bool) -> Rows:
     own = part if part.omit is Omit.IN_X_OR_Y else part.with_targets(part.y[..., :0])
     data, weights = own.select(range(len(design.origin))).load()  # a shared design only once
     # Rows run along the last axis, where torch's kernels are fastest.
     X, weights = data[..., : part.features].sub_(design.origin).mT, weights.mT
-    unit, base, offset = planes[..., :3, None].unbind(-2)
-    coef, drift = planes[..., 5:], design.drift.mT
+    unit, base, offset = predictor[..., :3, None].unbind(-2)
+    coef, drift = predictor[..., 5:], design.drift.mT
     rise = coef @ (X[0] if len(X) == 1 else X)
     residuals = rise.add_(offset - coef @ drift).sub_(part.take(part.y).mT - base).div_(unit)
     u = X[:, :0]
@@ -136,7 +134,7 @@ def _whitened_rows(part: Problem, run: slice, design: Whitening, planes: Tensor,
         lines = pad(design.inverse.mT, (0, 0, int(part.intercept), 0))
         constant = -(lines @ drift)
         constant[:, : part.intercept] = design.weight.rsqrt()
-        u = kernels.backend_for(part).multiply_targets(lines, X).add_(constant)
+        u = kernels.backend_for(part).matmul(lines, X).add_(constant)
     present = weights != 0
     if part.is_weighted:
         root = weights.sqrt()

@@ -58,7 +58,7 @@ def is_wide(problem: Problem) -> bool:
 
 def is_dual(problem: Problem) -> bool:
     """Whether the normal equations go to the N x N side. Without a ridge the other is singular."""
-    return problem.is_wide and (problem.features > NARROW or not problem.has_ridge)
+    return problem.is_wide and (problem.features > NARROW or not problem.penalty.has_ridge)
 
 
 def is_deflated(problem: Problem) -> bool:

@@ -11,7 +11,8 @@ from torch import Tensor
 from .. import kernels
 from ..kernels import Backend, routing
 from ..problem import Omit, Problem
-from ..summaries import Triangle, merge
+from ..problem.penalty import NO_PENALTY
+from ..problem.triangle import Triangle, merge
 
 
 def each(function: Callable[..., Tensor], *triangles: Triangle) -> Triangle:
@@ -78,7 +79,19 @@ def triangulate(stacked: Tensor, features: int) -> Tensor:
     """`summaries.triangulate` by the back end's QR, which beats LAPACK. It fills a short factor up with zeros."""
     (count, rows, columns), (X, y) = stacked.shape, stacked.tensor_split([features], 2)
     plain = Problem(
-        X, y, None, 0.0, (count,), rows, features, columns - features, False, Omit.NOWHERE, 0.0, X.dtype, X.device
+        X,
+        y,
+        None,
+        NO_PENALTY,
+        (count,),
+        rows,
+        features,
+        columns - features,
+        False,
+        Omit.NOWHERE,
+        0.0,
+        X.dtype,
+        X.device,
     )
     return of_rows(plain, kernels.backend_for(plain)).factor
 

@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..kernels.portable.cholesky import NormalEquations
 from ..problem import Problem
-from ..summaries import column_norms
-from . import orthogonal, triangles
+from ..problem.statistics import column_norms
+from . import triangles
+from .closed_form import orthogonal
 
 
 class Whitening(NamedTuple):

@@ -6,11 +6,11 @@ Clusters and lags take the rows one by one and in order, so their lanes hold the
 import ctypes
 from typing import Annotated, Any
 
-from .job import Job, integer_fields, record_type
-from .products import add_gram
+from .lanes.products import add_gram
 from .rounds import RoundsRecord
-from .simd import LANES, Doubles, Vectors, doubles, integers, splat, sqrt, where
-from .stage import stage
+from .simd.job import Job, integer_fields, record_type
+from .simd.stage import stage
+from .simd.vector import LANES, Doubles, Vectors, doubles, integers, splat, sqrt, where
 
 KINDS = {name: kind for kind, name in enumerate(["classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"])}
 CLASSICAL, HC0, HC1, HC2, HC3, CLUSTER, HAC = KINDS.values()

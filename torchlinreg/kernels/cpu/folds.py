@@ -11,13 +11,13 @@ from typing import Annotated, Any
 
 from numba.extending import register_jitable
 
-from .cholesky import factor, solve, substitute
-from .job import CONTRACTION, RIDGE, UNSETTLED_COUNT, JobRecord, integer_fields, record_type
-from .places import clear, locate
-from .products import add_gram
-from .simd import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, fetch_add, integers, splat, sum_lanes, where
-from .stage import stage
-from .tile import estimate_shift, load_tile, prepare, shift_tile
+from .lanes.cholesky import factor, solve, substitute
+from .lanes.products import add_gram
+from .lanes.tile import estimate_shift, load_tile, prepare, shift_tile
+from .simd.job import CONTRACTION, RIDGE, UNSETTLED_COUNT, JobRecord, integer_fields, record_type
+from .simd.places import clear, locate
+from .simd.stage import stage
+from .simd.vector import BLOCK, LANES, Doubles, Vectors, any_lane, doubles, fetch_add, integers, splat, sum_lanes, where
 
 
 class FoldRecord(ctypes.Structure):

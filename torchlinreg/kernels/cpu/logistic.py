@@ -9,16 +9,16 @@ import ctypes
 import math
 from typing import Annotated, Any
 
-from ...solution import UNSETTLED
-from .cholesky import back_substitute, factor, load_ridges, write_results
-from .exponential import exp
-from .job import RANK, RIDGE, UNSETTLED_COUNT, USABLE, integer_fields, record_type
-from .products import add_gram
+from ...problem.solution import UNSETTLED
+from .evaluate.exponential import exp
+from .lanes.cholesky import back_substitute, factor, load_ridges, write_results
+from .lanes.products import add_gram
+from .lanes.rows import project_rows
+from .lanes.tile import shift_tile
 from .rounds import RoundsRecord, copy, round_number
-from .rows import project_rows
-from .simd import Vectors, any_lane, fetch_add, integers, magnitude, splat, where
-from .stage import stage
-from .tile import shift_tile
+from .simd.job import RANK, RIDGE, UNSETTLED_COUNT, USABLE, integer_fields, record_type
+from .simd.stage import stage
+from .simd.vector import Vectors, any_lane, fetch_add, integers, magnitude, splat, where
 
 # Most problems take 5 to 8 steps, and each factor of e in the odds of a sure row takes one more.
 MAX_ROUNDS = 30

@@ -3,9 +3,9 @@
 import ctypes
 from typing import Annotated, Any
 
-from .job import integer_fields, record_type
-from .simd import LANES, Vectors, doubles, splat, sum_lanes, vectors, where
-from .stage import stage
+from .simd.job import integer_fields, record_type
+from .simd.stage import stage
+from .simd.vector import LANES, Vectors, doubles, splat, sum_lanes, vectors, where
 
 # The rows come in strips of this many, so that four sums are under way at a time.
 STRIP = 4 * LANES

@@ -4,9 +4,9 @@ import ctypes
 import math
 from typing import Annotated, Any
 
-from .job import UNSETTLED_COUNT, integer_fields, record_type
-from .simd import Vectors, doubles, fetch_add, integers
-from .stage import stage
+from .simd.job import UNSETTLED_COUNT, integer_fields, record_type
+from .simd.stage import stage
+from .simd.vector import Vectors, doubles, fetch_add, integers
 
 
 class PoolsRecord(ctypes.Structure):

@@ -11,12 +11,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...solution import UNSETTLED
-from . import loads
-from .job import INTEGER, UNSETTLED_COUNT, JobRecord, integer_fields, record_type
-from .output import write
-from .places import clear, locate
-from .simd import (
+from ...problem.solution import UNSETTLED
+from .lanes.output import write
+from .simd import loads
+from .simd.job import INTEGER, UNSETTLED_COUNT, JobRecord, integer_fields, record_type
+from .simd.places import clear, locate
+from .simd.stage import call_at, stage
+from .simd.vector import (
     BLOCK,
     I64,
     LANES,
@@ -33,7 +34,6 @@ from .simd import (
     to_single,
     where,
 )
-from .stage import call_at, stage
 
 # Two vectors of targets times this many lines of the matrix fill the registers.
 MAX_HEIGHT = BLOCK * BLOCK // 2

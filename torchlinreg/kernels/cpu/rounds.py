@@ -12,11 +12,11 @@ follows. Neither needs to know what the lanes hold:
 import ctypes
 from typing import Annotated, Any
 
-from .job import ROWS, JobRecord, integer_fields, record_type
-from .places import clear, locate
-from .simd import LANES, Vectors, any_lane, doubles, integers, largest_lane, splat, sum_lanes, vectors
-from .stage import ask_at, call_at, stage
-from .tile import estimate_shift, load_tile, prepare
+from .lanes.tile import estimate_shift, load_tile, prepare
+from .simd.job import ROWS, JobRecord, integer_fields, record_type
+from .simd.places import clear, locate
+from .simd.stage import ask_at, call_at, stage
+from .simd.vector import LANES, Vectors, any_lane, doubles, integers, largest_lane, splat, sum_lanes, vectors
 
 
 class RoundsRecord(ctypes.Structure):

@@ -3,12 +3,12 @@
 import ctypes
 from typing import Annotated, Any
 
-from .gather import prefetch
-from .job import integer_fields, record_type
-from .matmul import WIDTH, multiply
-from .places import clear
-from .simd import LANES, Doubles, Vectors, address_of, doubles, splat
-from .stage import stage
+from .simd.gather import prefetch
+from .simd.job import integer_fields, record_type
+from .simd.matmul import WIDTH, multiply
+from .simd.places import clear
+from .simd.stage import stage
+from .simd.vector import LANES, Doubles, Vectors, address_of, doubles, splat
 
 # So many rows are worked on at a time, which keeps them in the cache and bounds the rounding of long sums.
 PANEL = 64

@@ -5,17 +5,17 @@ A problem whose statistics the Cholesky factor L cannot certify is NaN, and left
 
 import math
 
-from ...tolerances import FULL_LEVERAGE, SINGULAR
-from .cholesky import decompose, factor, solve, substitute, write_results
+from ...problem.tolerances import FULL_LEVERAGE, SINGULAR
 from .fillings import CLASSICAL, CLUSTER, HC1, INFLATION, UNLABELLED, Summary, add_scores, empty_table
-from .job import CONTRACTION, DOUBLE, RANK, ROWS, UNSETTLED_COUNT, Job
-from .output import write
-from .places import clear
-from .products import add_gram, add_products
+from .lanes.cholesky import decompose, factor, solve, substitute, write_results
+from .lanes.output import write
+from .lanes.products import add_gram, add_products
+from .lanes.tile import shift_tile, subtract_fit
 from .rounds import copy, join_lanes, round_number
-from .simd import BLOCK, LANES, Vectors, any_lane, fetch_add, integers, splat, sqrt, where
-from .stage import stage
-from .tile import shift_tile, subtract_fit
+from .simd.job import CONTRACTION, DOUBLE, RANK, ROWS, UNSETTLED_COUNT, Job
+from .simd.places import clear
+from .simd.stage import stage
+from .simd.vector import BLOCK, LANES, Vectors, any_lane, fetch_add, integers, splat, sqrt, where
 
 # What is kept: 1 in the round of the scores; 1 where all is certified; each target's whitened slopes, as terms.
 SCORING, SOUND, EFFECTS = range(3)

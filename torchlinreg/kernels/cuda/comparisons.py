@@ -4,25 +4,20 @@ Each reads a bounded number of rows: a few whole problems where one program took
 otherwise a few runs of rows. The allowed error of a sum is a share of the sum of its terms' magnitudes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...solution import UNSETTLED, Solution
-from ...summaries import Adjoint
-from ...tolerances import RANGE
+from ...problem.solution import UNSETTLED, Solution
+from ...problem.tolerances import RANGE
 from .. import portable
 from ..portable.cholesky import Iterate, NormalEquations
 from .guard import Comparison
-from .operands import Lines, Totals, as_moments
+from .operands import Totals, as_moments
+from .sampling import ROUNDING, SAMPLE_ROWS, choose, is_informative, magnitudes, sampled_runs, to_rounding
 
-# So many problems, or runs of rows, are compared. A run of results for each row is this long.
-SAMPLES, SAMPLE_ROWS = 8, 1024
-# Two float64 sums of a few thousand terms agree to this, even if all terms round the same way.
-ROUNDING = 1e-12
 # How far two fits may differ, in the units of `docs/accuracy.md`: its promise, in float64 ten times over.
 PROMISED = {torch.float32: 1e-6, torch.float64: 1e-12}
 # Before its refinement a fit may be off by this many times the certificate's estimate.
@@ -61,7 +56,7 @@ def _normal_equations(
     problem: Problem, found: Solution, noise: float, totals: Totals | None
 ) -> tuple[NormalEquations, Tensor]:
     """Of some problems for which the kernel has numbers, and their positions."""
-    chosen = torch.tensor(_choose(found.intercept.isfinite().any(1)), device=problem.device)
+    chosen = torch.tensor(choose(found.intercept.isfinite().any(1)), device=problem.device)
     part = problem.select(chosen)
     moments = as_moments(totals[0][chosen], totals[1][chosen], noise) if totals else portable.moments(part)
     return NormalEquations(part, moments._replace(noise=noise)), chosen
@@ -95,7 +90,7 @@ def _fits(normal: NormalEquations, iterate: Iterate, found: Solution, final: boo
 def partial_moments(problem: Problem, blocks: Tensor, shift: Tensor, run: int, noise: float) -> Iterator[Comparison]:
     """`blocks` (b, segments, ...) are the sums of each `run` rows, about the kernel's own `shift`."""
     terms, squares = 1 + problem.features, blocks[:, :, 1 + problem.features :, -1]
-    for at, segment, part in _runs(problem, _is_informative(squares).any(2), run):
+    for at, segment, part in sampled_runs(problem, is_informative(squares).any(2), run):
         found = as_moments(blocks[at, segment], shift[at], noise)
         wanted = portable.moments(part, shift[at] * problem.intercept)
         norms = torch.cat([wanted.products.diagonal(0, 1, 2), wanted.squares], 1)
@@ -112,7 +107,7 @@ def partial_moments(problem: Problem, blocks: Tensor, shift: Tensor, run: int, n
 
 def anchors(problem: Problem, found: Tensor) -> Iterator[Comparison]:
     """Each is the first row that is not absent, or else the last row. Only the rows just before it are read."""
-    for position in _choose(found < problem.rows - 1):
+    for position in choose(found < problem.rows - 1):
         stop = min(max(int(found[position]) + 1, 1), problem.rows)
         start = max(0, stop - SAMPLE_ROWS)
         weights = problem.select(range(position, position + 1)).row_range(slice(start, stop)).load()[1].flatten()
@@ -122,77 +117,7 @@ def anchors(problem: Problem, found: Tensor) -> Iterator[Comparison]:
 
 def residual_sums(problem: Problem, shift: Tensor, coef: Tensor, partial: Tensor, run: int) -> Iterator[Comparison]:
     """`partial` (b, segments, K, 1 + D) has `Backend.residual_products` of each `run` rows."""
-    for at, segment, part in _runs(problem, _is_informative(partial).flatten(2).any(2), run):
+    for at, segment, part in sampled_runs(problem, is_informative(partial).flatten(2).any(2), run):
         wanted = portable.residual_products(part, shift[at], coef[at])
-        terms = portable.residual_products(_magnitudes(part, shift[at]), torch.zeros_like(shift[at]), -coef[at].abs())
-        yield _to_rounding("products with the residuals", partial[at, segment], wanted, terms)
-
-
-def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> Iterator[Comparison]:
-    given = next(t for t in out if t is not None)
-    for at, rows, part in _rows(problem, given):
-        origin, fit, response = (t[at] for t in adjoint)
-        found = [None if t is None else t[at, rows] for t in out]
-        wanted = [None if t is None else torch.empty_like(t) for t in found]
-        terms = [None if t is None else torch.empty_like(t, dtype=torch.float64) for t in found]
-        portable.row_gradients(part, Adjoint(origin, fit, response), wanted)
-        positive = Adjoint(torch.zeros_like(origin), -fit.abs(), response.abs())
-        portable.row_gradients(_magnitudes(part, origin), positive, terms)
-        for name, ours, theirs, bound in zip(("X", "y", "the weights"), found, wanted, terms, strict=True):
-            if ours is not None and theirs is not None and bound is not None:
-                yield _to_rounding(f"gradients of {name}", ours, theirs, bound)
-
-
-def values(problem: Problem, lines: Lines, out: Tensor) -> Iterator[Comparison]:
-    """The residuals, or without targets the predictions."""
-    for at, rows, part in _rows(problem, out):
-        slopes, centre, base, offset = (part.take(t)[:, None] for t in lines)
-        terms, base, offset = (part.take(part.X)[:, :, None] - centre) * slopes, base[..., 0], offset[..., 0]
-        start, sign = (part.take(part.y) - base, -1) if problem.targets else (base, 1)
-        wanted = start + sign * (offset + terms.sum(3))
-        yield _to_rounding("values", out[at, rows], wanted, start.abs() + offset.abs() + terms.abs().sum(3))
-
-
-def _choose(promising: Tensor) -> list[int]:
-    """Positions in the flattened mask, from its first to its last, each moved on to the next that is True."""
-    mask = promising.flatten().view(torch.uint8)
-    starts = {(len(mask) - 1) * i // (SAMPLES - 1) for i in range(SAMPLES)}
-    return sorted(set(torch.stack([start + mask[start:].argmax() for start in starts]).tolist()))
-
-
-def _is_informative(results: Tensor) -> Tensor:
-    return results.isfinite() & (results != 0)
-
-
-def _runs(problem: Problem, promising: Tensor, length: int) -> Iterator[tuple[slice, int, Problem]]:
-    """Some of the runs (b, runs) of `length` rows: the problem's place, the run's number, and the run as a problem."""
-    for position in _choose(promising):
-        at, run = divmod(position, promising.shape[1])
-        yield (
-            slice(at, at + 1),
-            run,
-            problem.select(range(at, at + 1)).row_range(slice(run * length, (run + 1) * length)),
-        )
-
-
-def _rows(problem: Problem, results: Tensor) -> Iterator[tuple[slice, slice, Problem]]:
-    """The same where each row has results (b, N, n), with the rows in place of the run's number."""
-    length = min(problem.rows, SAMPLE_ROWS)
-    promising = torch.nn.functional.pad(_is_informative(results[..., 0]), (0, -problem.rows % length))
-    for at, run, part in _runs(problem, promising.unflatten(1, (-1, length)).any(2), length):
-        yield at, slice(run * length, (run + 1) * length), part
-
-
-def _magnitudes(single: Problem, origin: Tensor) -> Problem:
-    """With |data - origin| as its data. Given lines of one sign, a primitive then sums its terms' magnitudes."""
-    x_origin, y_origin = origin[:, None].tensor_split([single.features], 2)
-    X, y = (single.take(single.X) - x_origin).abs(), (single.take(single.y) - y_origin).abs()
-    weights = None if single.weights is None else single.take(single.weights)
-    return replace(single, X=X, y=y, weights=weights, ridge=0.0, batch=(1,), index=None)
-
-
-def _to_rounding(name: str, found: Tensor, wanted: Tensor, terms: Tensor) -> Comparison:
-    """`terms` is the sum of the magnitudes. Where that has overflowed, a gradient's is 0."""
-    dtype, wanted, terms = torch.finfo(found.dtype), wanted.to(found.dtype).double(), terms.abs()
-    allowed = ROUNDING * terms + 2 * dtype.eps * wanted.abs() + max(dtype.tiny, 1 / RANGE)
-    return Comparison(name, found, wanted, allowed.where(2 * terms >= wanted.abs(), torch.inf))
+        terms = portable.residual_products(magnitudes(part, shift[at]), torch.zeros_like(shift[at]), -coef[at].abs())
+        yield to_rounding("products with the residuals", partial[at, segment], wanted, terms)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...solution import UNSETTLED, Solution
-from ...tolerances import summation_noise
-from . import comparisons, guard, lanes, passes, shapes, tiles
+from ...problem.solution import UNSETTLED, Solution
+from ...problem.tolerances import summation_noise
+from . import comparisons, guard, sampling, shapes
+from .device import lanes, passes, tiles
 from .operands import LOAD_BYTES, Lines, Operand, Totals, describe, describe_data, describe_each, describe_flat
 
 Launch = Callable[..., None]
@@ -34,7 +35,7 @@ class Sums:
     def solution(self) -> Solution:
         """One launch, or three where the rows are split. Float64 takes two or three more, to refine what needs it."""
         problem, solution = self.problem, Solution.empty(self.problem)
-        ridges = problem.ridges().contiguous() if problem.has_ridge else None
+        ridges = problem.ridges().contiguous() if problem.penalty.has_ridge else None
         final = problem.dtype is torch.float32
         if self.segments == 1 and final:
             self._launch(partial(comparisons.solutions, problem, solution, self.noise), ridges, solution, None)
@@ -70,7 +71,7 @@ class Sums:
 
         compare = partial(comparisons.refinements, self.problem, solution, self.noise, totals, refine_some)
         products = residual_sums(
-            self.problem, Lines.of_planes(solution.coef, solution.centre, solution.level), solution.counts
+            self.problem, Lines.of_predictor(solution.coef, solution.centre, solution.level), solution.counts
         )
         self._solve(partial(guard.launch, compare), totals, ridges, products, solution)
 
@@ -137,7 +138,7 @@ def residual_sums(problem: Problem, lines: Lines, counts: Tensor | None = None) 
 
     def compare() -> guard.Comparisons:
         """At the solution the products are all but 0, which would show nothing. So try half the slopes."""
-        probe, length = lines._replace(slopes=_same_layout(lines.slopes).div_(2)), comparisons.SAMPLES // 2 * run
+        probe, length = lines._replace(slopes=_same_layout(lines.slopes).div_(2)), sampling.SAMPLES // 2 * run
         unsettled = None if counts is None else torch.full_like(counts, UNSETTLED)
         for start in {0, max(0, problem.rows - length) // LOAD_BYTES * LOAD_BYTES}:  # the first rows and the last
             part = problem.row_range(slice(start, start + length))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem, unravel
-from ...summaries import Moments
+from ...problem.statistics import Moments
 
 Operand = tuple[Any, ...]
 Totals = tuple[Tensor, Tensor]  # the blocks of sums and the shifts, as `as_moments` takes them
@@ -56,7 +56,7 @@ class Lines(NamedTuple):
     offset: Tensor  # (b, K, 1)
 
     @staticmethod
-    def of_planes(coef: Tensor, centre: Tensor, level: Tensor) -> "Lines":
+    def of_predictor(coef: Tensor, centre: Tensor, level: Tensor) -> "Lines":
         return Lines(coef, centre, level[..., :1], level[..., 1:])
 
     @staticmethod

@@ -6,6 +6,8 @@ The sizes follow from register counts and an H100's published rates, not from ti
 from functools import cache
 from typing import NamedTuple
 
+from ...problem import Problem
+
 # Past these, the sums no longer fit into the registers of one program, and cuBLAS takes over.
 MAX_FEATURES, MAX_TARGETS = 128, 16
 # For data-centre Blackwell cards, Triton tries wider products on tensor cores that have no float64, and fails.
@@ -83,3 +85,8 @@ def split_rows(rows: int, features: int, warps: int, step: int, chains: int, mos
         wanted = max(wanted, min(ENOUGH_WARPS // warps, rows // (MIN_STEPS * max(step, features))))
     run = -(-rows // (max(1, min(wanted, most)) * step)) * step
     return run, -(-rows // run)
+
+
+def has_kernel(problem: Problem, most_features: int) -> bool:
+    fits = 0 < problem.features <= most_features and 0 < problem.targets <= MAX_TARGETS
+    return fits and problem.rows > 0 and problem.count > 0

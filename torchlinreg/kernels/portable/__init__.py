@@ -6,11 +6,11 @@ a TF32 setting touches. It has none of the optional kernels.
 
 from .elimination import least_norm
 from .gradients import row_gradients
-from .passes import centred_rows, project, triangle, weighted_mean
 from .products import moments, residual_products
-from .shapes import held_out_errors, multiply_targets, pad_groups, sort_rows
+from .projection import project
+from .qr import centred_rows, triangle, weighted_mean
 
 __all__ = [
-    "centred_rows", "held_out_errors", "least_norm", "moments", "multiply_targets", "pad_groups", "project",
-    "residual_products", "row_gradients", "sort_rows", "triangle", "weighted_mean",
+    "centred_rows", "least_norm", "moments", "project", "residual_products", "row_gradients", "triangle",
+    "weighted_mean",
 ]  # fmt: skip

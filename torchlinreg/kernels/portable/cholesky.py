@@ -10,9 +10,17 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...solution import UNSETTLED, Solution, solve_in_chunks
-from ...summaries import Moments, dots, plus_dots
-from ...tolerances import ACCURACY, GRADIENT_ACCURACY, MAX_REFINEMENTS, RANGE, judge_design, judge_error, judge_step
+from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
+from ...problem.statistics import Moments, dots, plus_dots
+from ...problem.tolerances import (
+    ACCURACY,
+    GRADIENT_ACCURACY,
+    MAX_REFINEMENTS,
+    RANGE,
+    judge_design,
+    judge_error,
+    judge_step,
+)
 from . import products
 
 # Asking a GPU whether to refine would stall it, so there the count is fixed. These settle
@@ -90,7 +98,7 @@ class NormalEquations:
         centred = uncentred.addcmul(sums[..., None], mean[:, None, :features], value=-1)
         gram, self.right = centred.tensor_split([features], 1)
         x_raw, x_centred = uncentred.diagonal(0, 1, 2), gram.diagonal(0, 1, 2)
-        self.ridge = problem.ridges()[:, None] if problem.has_ridge else None
+        self.ridge = problem.ridges()[:, None] if problem.penalty.has_ridge else None
         if self.ridge is not None:
             x_raw, x_centred = x_raw + self.ridge, x_centred.add_(self.ridge)
         self.raw = x_raw, moments.squares

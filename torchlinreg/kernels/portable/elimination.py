@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ...devices import is_gpu
-from ...summaries import Elimination, column_norms, triangulate
-from ...tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE, TIE
+from ...problem.statistics import Elimination, column_norms
+from ...problem.tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE, TIE
+from ...problem.triangle import triangulate
+from ...runtime.devices import is_gpu
 
 
 class Basis(NamedTuple):

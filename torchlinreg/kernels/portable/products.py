@@ -7,10 +7,10 @@ rows one by one, but `sum` adds the blocks in a tree.
 import torch
 from torch import Tensor
 
-from ...pages import on_huge_pages
 from ...problem import Problem
-from ...summaries import Moments
-from ...tolerances import summation_noise
+from ...problem.statistics import Moments
+from ...problem.tolerances import summation_noise
+from ...runtime.pages import on_huge_pages
 
 # Shorter blocks round less, but their products take as much memory as their rows.
 MIN_BLOCK_ROWS = 64

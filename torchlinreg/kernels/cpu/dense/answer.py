@@ -2,10 +2,10 @@
 
 import math
 
-from ....solution import UNSETTLED
-from ..places import ridge_of
-from ..simd import LANES, Doubles, Vectors, any_lane, doubles, lane_numbers, magnitude, splat, where
-from ..stage import stage
+from ....problem.solution import UNSETTLED
+from ..simd.places import ridge_of
+from ..simd.stage import stage
+from ..simd.vector import LANES, Doubles, Vectors, any_lane, doubles, lane_numbers, magnitude, splat, where
 from .elimination import solve_small
 from .householder import load_centred
 from .record import Dense

@@ -6,11 +6,23 @@ what the basis leaves of it, then from vector `row_width` on its coefficients on
 
 import torch
 
-from ....tolerances import TIE
-from ..copying import reader_for
-from ..places import clear
-from ..simd import LANES, Doubles, Vectors, address_of, doubles, integers, magnitude, splat, sqrt, sum_lanes, where
-from ..stage import stage
+from ....problem.tolerances import TIE
+from ..simd.copying import reader_for
+from ..simd.places import clear
+from ..simd.stage import stage
+from ..simd.vector import (
+    LANES,
+    Doubles,
+    Vectors,
+    address_of,
+    doubles,
+    integers,
+    magnitude,
+    splat,
+    sqrt,
+    sum_lanes,
+    where,
+)
 from .least_norm import BASIS, DEPENDENT, OPEN, clean_table, table_of, try_units
 from .record import Eliminations, Small
 from .rows import transpose

@@ -9,11 +9,11 @@ import math
 
 import torch
 
-from ..job import UNSETTLED_COUNT, VECTOR_BYTES
-from ..matmul import WIDTH, multiply
-from ..places import clear
-from ..simd import LANES, Doubles, Vectors, address_of, doubles, fetch_add, integers, splat, sum_lanes, where
-from ..stage import call_at, stage
+from ..simd.job import UNSETTLED_COUNT, VECTOR_BYTES
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear
+from ..simd.stage import call_at, stage
+from ..simd.vector import LANES, Doubles, Vectors, address_of, doubles, fetch_add, integers, splat, sum_lanes, where
 from .record import ANY_KNOWN, CONTRACTION, DEPTH, PANEL, USABLE, WEIGHT, Dense
 from .results import put
 from .rows import load_columns, load_weights, subtract_fit, transpose

@@ -2,12 +2,12 @@
 
 import math
 
-from ..gather import prefetch
-from ..job import Operand
-from ..matmul import WIDTH, multiply
-from ..places import clear
-from ..simd import LANES, Vectors, doubles, integers
-from ..stage import stage
+from ..simd.gather import prefetch
+from ..simd.job import Operand
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear
+from ..simd.stage import stage
+from ..simd.vector import LANES, Vectors, doubles, integers
 from .record import DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, Dense
 from .rows import OMIT_IN_Y
 

@@ -6,10 +6,11 @@ vector that starts with the weight, the count of rows and the pair weight. A til
 
 import math
 
-from ..job import VECTOR_BYTES
-from ..matmul import WIDTH, multiply
-from ..places import clear, ridge_of
-from ..simd import (
+from ..simd.job import VECTOR_BYTES
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear, ridge_of
+from ..simd.stage import stage
+from ..simd.vector import (
     LANES,
     Doubles,
     Integers,
@@ -23,7 +24,6 @@ from ..simd import (
     splat,
     where,
 )
-from ..stage import stage
 from .record import Dense
 from .rows import centre_tile, copy_doubles, find_means, load_tile
 from .steps import wait_for

@@ -2,9 +2,9 @@
 
 import math
 
-from ....tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE
-from ..simd import LANES, Doubles, Vectors, doubles, integers
-from ..stage import stage
+from ....problem.tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE
+from ..simd.stage import stage
+from ..simd.vector import LANES, Doubles, Vectors, doubles, integers
 from .record import Small
 
 OPEN, BASIS, DEPENDENT = range(3)

@@ -1,8 +1,8 @@
 """The steps before and after `sums` that make it serve `Backend.moments` and `Backend.residual_products`."""
 
-from ..places import clear
-from ..simd import LANES, Vectors, doubles, integers
-from ..stage import stage
+from ..simd.places import clear
+from ..simd.stage import stage
+from ..simd.vector import LANES, Vectors, doubles, integers
 from .record import Dense
 
 

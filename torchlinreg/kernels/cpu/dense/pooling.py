@@ -2,8 +2,8 @@
 
 import math
 
-from ..simd import Vectors, doubles
-from ..stage import stage
+from ..simd.stage import stage
+from ..simd.vector import Vectors, doubles
 from .record import Dense
 
 

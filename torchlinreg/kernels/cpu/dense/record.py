@@ -3,9 +3,9 @@
 import ctypes
 from typing import Annotated, Any
 
-from ..job import JobRecord, integer_fields, record_type
-from ..matmul import WIDTH
-from ..simd import LANES
+from ..simd.job import JobRecord, integer_fields, record_type
+from ..simd.matmul import WIDTH
+from ..simd.vector import LANES
 
 # The columns of a triangle, or the targets, that one step solves for.
 PANEL = WIDTH * LANES

@@ -5,10 +5,11 @@ import math
 import numpy as np
 from numba.extending import register_jitable
 
-from ....solution import UNSETTLED
-from ....tolerances import MAX_REFINEMENTS
-from ..job import UNSETTLED_COUNT, VECTOR_BYTES
-from ..simd import (
+from ....problem.solution import UNSETTLED
+from ....problem.tolerances import MAX_REFINEMENTS
+from ..simd.job import UNSETTLED_COUNT, VECTOR_BYTES
+from ..simd.stage import call_at, stage
+from ..simd.vector import (
     LANES,
     Doubles,
     Vectors,
@@ -24,7 +25,6 @@ from ..simd import (
     to_single,
     where,
 )
-from ..stage import call_at, stage
 from .record import Dense
 
 # In `ranks`: not accurate yet, but the next refinement decides.

@@ -5,11 +5,12 @@ import math
 import torch
 
 from ....problem import Omit
-from ..copying import copy_for
-from ..job import VECTOR_BYTES, Operand
-from ..matmul import WIDTH, multiply
-from ..places import clear
-from ..simd import (
+from ..simd.copying import copy_for
+from ..simd.job import VECTOR_BYTES, Operand
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear
+from ..simd.stage import call_at, stage
+from ..simd.vector import (
     LANES,
     Doubles,
     Vectors,
@@ -23,7 +24,6 @@ from ..simd import (
     sum_lanes,
     where,
 )
-from ..stage import call_at, stage
 from .record import DEPTH, PANEL, Dense
 
 copy_doubles = copy_for(torch.float64)

@@ -5,11 +5,11 @@ The results are those of `elimination.eliminate`. If a test fails, `scaled` is s
 
 import math
 
-from ....tolerances import RANK_MARGIN
-from ..matmul import WIDTH
-from ..places import clear
-from ..simd import LANES, Vectors, doubles, integers
-from ..stage import stage
+from ....problem.tolerances import RANK_MARGIN
+from ..simd.matmul import WIDTH
+from ..simd.places import clear
+from ..simd.stage import stage
+from ..simd.vector import LANES, Vectors, doubles, integers
 from .least_norm import OPEN, clean_table, table_of
 from .record import PANEL, Small
 from .triangular import back_substitute, invert_panel

@@ -8,10 +8,10 @@ import sys
 
 from numba import types
 
-from ..job import PROGRESS
-from ..places import locate
-from ..simd import Integers, Vectors, fetch_add, integers, load_count, vectors
-from ..stage import call_at, stage
+from ..simd.job import PROGRESS
+from ..simd.places import locate
+from ..simd.stage import call_at, stage
+from ..simd.vector import Integers, Vectors, fetch_add, integers, load_count, vectors
 from .record import FACTORED, FLAGS, Dense
 
 _give_way = types.ExternalFunction("SwitchToThread" if sys.platform == "win32" else "sched_yield", types.int32())

@@ -2,10 +2,10 @@
 
 import math
 
-from ..job import VECTOR_BYTES
-from ..places import clear, ridge_of
-from ..simd import Vectors, address_of, doubles, integers
-from ..stage import stage
+from ..simd.job import VECTOR_BYTES
+from ..simd.places import clear, ridge_of
+from ..simd.stage import stage
+from ..simd.vector import Vectors, address_of, doubles, integers
 from .householder import absorb
 from .record import Dense
 from .rows import copy_doubles

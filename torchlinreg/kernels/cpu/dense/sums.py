@@ -4,13 +4,13 @@ X's totals are its columns' weighted sums, their squares, and a vector that star
 and the count of rows. y's are its sums and squares.
 """
 
-from ..job import ROWS as LANE_ROWS
-from ..matmul import multiply
-from ..narrow import REFINEMENT, SHIFTED
-from ..places import clear
-from ..simd import LANES, Vectors, doubles, integers, splat, sum_lanes
-from ..stage import call_at, stage
-from ..strided import STEP
+from ..lanes.narrow import REFINEMENT, SHIFTED
+from ..simd.job import ROWS as LANE_ROWS
+from ..simd.matmul import multiply
+from ..simd.places import clear
+from ..simd.stage import call_at, stage
+from ..simd.strided import STEP
+from ..simd.vector import LANES, Vectors, doubles, integers, splat, sum_lanes
 from .gram import add_gram, band_edge, clear_lines, compare_data
 from .record import EVERYTHING, HELD_Y, KNOWN, Dense
 from .rows import centre_tile, find_means, load_tile, shift_tile, subtract_fit

@@ -1,11 +1,11 @@
 """Solve a tall problem from its sums, as `solvers.cholesky` does. The lanes of a panel are targets."""
 
-from ....tolerances import RANGE
-from ..certificates import judge_design, judge_step
-from ..matmul import WIDTH
-from ..places import clear, ridge_of
-from ..simd import LANES, Vectors, doubles, lane_numbers, splat, sqrt, sum_lanes, where
-from ..stage import stage
+from ....problem.tolerances import RANGE
+from ..simd.certificates import judge_design, judge_step
+from ..simd.matmul import WIDTH
+from ..simd.places import clear, ridge_of
+from ..simd.stage import stage
+from ..simd.vector import LANES, Vectors, doubles, lane_numbers, splat, sqrt, sum_lanes, where
 from .record import PANEL, Dense
 from .results import rank_targets, write_fits
 from .rows import transpose

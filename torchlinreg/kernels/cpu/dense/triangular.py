@@ -6,10 +6,10 @@ diagonal lie apart. The right-hand sides are a panel too: lines of WIDTH vectors
 
 import math
 
-from ..matmul import WIDTH, multiply
-from ..places import clear
-from ..simd import LANES, Doubles, Vectors, doubles, fetch_add, integers, splat
-from ..stage import stage
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear
+from ..simd.stage import stage
+from ..simd.vector import LANES, Doubles, Vectors, doubles, fetch_add, integers, splat
 from .record import FACTORED, PANEL, Dense
 from .rows import transpose
 from .steps import wait_for

@@ -4,10 +4,11 @@
 four lines of targets: 1 where y is not constant, then for each segment `moved`, `size` and the offset.
 """
 
-from ..certificates import judge_cancellation, judge_rows, judge_step
-from ..matmul import WIDTH, multiply
-from ..places import clear, ridge_of
-from ..simd import (
+from ..simd.certificates import judge_cancellation, judge_rows, judge_step
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear, ridge_of
+from ..simd.stage import stage
+from ..simd.vector import (
     LANES,
     Vectors,
     address_of,
@@ -20,7 +21,6 @@ from ..simd import (
     sum_lanes,
     where,
 )
-from ..stage import stage
 from .gram import add_gram, band_edge, clear_lines, compare_data
 from .record import (
     CONTRACTION,

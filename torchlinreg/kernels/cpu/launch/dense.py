@@ -4,17 +4,17 @@ import ctypes
 
 import torch
 
-from .... import threads
 from ....problem import CHUNK, Problem
+from ....runtime import threads
 from ... import routing
-from ..copying import copy_for
 from ..dense.record import FLAGS, PANEL, SCALARS, DenseRecord
-from ..job import LayoutRecord, round_up
-from ..matmul import WIDTH
-from ..schedule import MAX_WORK, Launch, address_of_stage, task_size
-from ..simd import LANES
+from ..simd.copying import copy_for
+from ..simd.job import LayoutRecord, round_up
+from ..simd.matmul import WIDTH
+from ..simd.vector import LANES
 from .describe import describe
 from .prepared import Prepared
+from .schedule import MAX_WORK, Launch, address_of_stage, task_size
 from .sizes import place, vectors
 
 # A band of fewer lines would spend more on reading the rows than on multiplying them.

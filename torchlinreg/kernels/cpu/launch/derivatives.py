@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .... import threads
-from ....devices import CPU
-from ....pages import on_huge_pages
 from ....problem import Problem
-from ....solution import Fitted
-from ....summaries import Adjoint
-from ....tolerances import GRADIENT_ACCURACY, summation_noise
+from ....problem.solution import Fitted
+from ....problem.statistics import Adjoint
+from ....problem.tolerances import GRADIENT_ACCURACY, summation_noise
+from ....runtime import threads
+from ....runtime.devices import CPU
+from ....runtime.pages import on_huge_pages
 from ... import portable, routing
-from ..copying import copy_for
 from ..dense.record import PANEL
-from ..job import round_up
-from ..schedule import MAX_WORK, new_doubles, run, run_groups, task_size
-from ..simd import LANES
-from ..strided import STEP
+from ..simd.copying import copy_for
+from ..simd.job import round_up
+from ..simd.strided import STEP
+from ..simd.vector import LANES
 from .describe import describe, is_narrow, sources, specialise
 from .prepared import Prepared, remembered
+from .schedule import MAX_WORK, new_doubles, run, run_groups, task_size
 from .sizes import dense_cost, fills_lanes, fit_cost, layout_for, vectors
 from .tall import LONG_TILE, factoring_tall
 from .wide import factoring_wide
@@ -84,7 +84,7 @@ def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tens
     large = problem.rows > routing.MAX_LANE_ROWS or problem.features > routing.MAX_LANE_FEATURES
     if large or not fills_lanes(problem, cost, routing.TORCH_COST):
         return None
-    from ..inverse import InverseRecord
+    from ..lanes.inverse import InverseRecord
 
     job, centre, right = describe(problem, at), centre.contiguous(), right.contiguous()
     job.noise, job.accuracy = summation_noise(problem.rows / at.tile_rows), GRADIENT_ACCURACY[problem.dtype]
@@ -92,7 +92,7 @@ def fused_inverse(problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tens
         specialise(job, problem, down_rows=False)
     solved, accurate = new_doubles(*right.shape), torch.empty(job.count, dtype=torch.int64, device="cpu")
     record = InverseRecord(job, right.shape[1], *(t.data_ptr() for t in (centre, right, solved, accurate)))
-    run_groups("inverse.invert_batch", record, record.job, cost, at.size)
+    run_groups("lanes.inverse.invert_batch", record, record.job, cost, at.size)
     return solved, accurate.bool()
 
 
@@ -100,7 +100,7 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
     count, rows, lines = problem.count, problem.rows, adjoint.fit.shape[1]
     if lines > routing.MAX_ROW_TARGETS or problem.features > routing.MAX_ROW_FEATURES:
         return portable.row_gradients(problem, adjoint, out)
-    from .. import rows as kernel
+    from ..lanes import rows as kernel
 
     team, columns = threads.available(), problem.features + problem.targets + 1
     cost = (8 * columns + 4 * lines * (problem.features + 1)) * rows
@@ -117,11 +117,11 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
             setattr(record, name, tensor.data_ptr())
             setattr(record, f"{name}_kind", kind)
     if narrow:
-        from ..narrow_rows import narrow_rows_for
+        from ..lanes.narrow_rows import narrow_rows_for
 
         job.narrow = narrow_rows_for(sources(job, problem, True), problem.targets, lines, kinds).address
     if not apart:
-        return run_groups("rows.map_rows", record, job, cost, record.size)
+        return run_groups("lanes.rows.map_rows", record, job, cost, record.size)
     tasks = max(
         min(4 * team, cost * count // LANES // routing.THREAD_COST), cost * count // LANES // routing.TASK_COST, 1
     )
@@ -129,4 +129,4 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
     job.segments = -(-rows // job.segment_rows)
     parts, cost_each = count * job.segments, cost / LANES / job.segments
     job.task_size = task_size(parts, cost_each)
-    run("rows.map_rows", record, -(-parts // job.task_size), cost_each * job.task_size, record.size * LANES)
+    run("lanes.rows.map_rows", record, -(-parts // job.task_size), cost_each * job.task_size, record.size * LANES)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ....problem import Problem
-from ....solution import Solution
-from ....tolerances import ACCURACY
+from ....problem.solution import Solution
+from ....problem.tolerances import ACCURACY
 from ... import routing
-from ..copying import copy_for
-from ..gather import gather_for
-from ..job import JobRecord, LayoutRecord, OperandRecord
-from ..narrow import Shape, narrow_for
-from ..simd import LANES
-from ..strided import STEP, Source
+from ..lanes.narrow import Shape, narrow_for
+from ..simd.copying import copy_for
+from ..simd.gather import gather_for
+from ..simd.job import JobRecord, LayoutRecord, OperandRecord
+from ..simd.strided import STEP, Source
+from ..simd.vector import LANES
 
 # How far ahead of each lane its data is asked for.
 PREFETCH_BYTES = 12288
@@ -30,8 +30,8 @@ def describe(problem: Problem, at: LayoutRecord, dense: bool = False) -> JobReco
     job.x, job.y = _operand(problem.X, reader), _operand(problem.y, reader)
     if problem.weights is not None:
         job.weights = _operand(problem.weights, reader)
-    if isinstance(problem.ridge, Tensor):
-        job.ridges = _operand(problem.ridge, None)
+    if isinstance(problem.penalty.ridge, Tensor):
+        job.ridges = _operand(problem.penalty.ridge, None)
     job.first_accuracy = job.accuracy = ACCURACY[problem.dtype]
     if problem.dtype is torch.float32:
         # Any usable row will do as the shift, with nine digits to spare.
@@ -49,10 +49,10 @@ def point_at(job: JobRecord, problem: Problem) -> None:
     job.x.address, job.y.address, index = problem.X.data_ptr(), problem.y.data_ptr(), problem.index
     if problem.weights is not None:
         job.weights.address = problem.weights.data_ptr()
-    if isinstance(problem.ridge, Tensor):
-        job.ridges.address = problem.ridge.data_ptr()
+    if isinstance(problem.penalty.ridge, Tensor):
+        job.ridges.address = problem.penalty.ridge.data_ptr()
     else:
-        job.ridge = problem.ridge
+        job.ridge = problem.penalty.ridge
     job.kept_index = index.contiguous() if isinstance(index, Tensor) else None
     job.index = 0 if job.kept_index is None else job.kept_index.data_ptr()
     job.start = index.start if isinstance(index, range) else 0
@@ -131,7 +131,7 @@ def joined_axes(axes: list[list[int]]) -> list[list[int]]:
 
 
 def _describe_axes(job: JobRecord, problem: Problem) -> None:
-    axes = joined_axes(batch_steps(problem.batch, (problem.X, problem.y, problem.weights, problem.ridge)))
+    axes = joined_axes(batch_steps(problem.batch, (problem.X, problem.y, problem.weights, problem.penalty.ridge)))
     outermost = axes.pop() if axes else [1, 0, 0, 0, 0]
     job.x.batch_step, job.y.batch_step, job.weights.batch_step, job.ridges.batch_step = outermost[1:]
     job.kept_axes = (ctypes.c_int64 * (5 * len(axes)))(*(n for entry in axes for n in entry))

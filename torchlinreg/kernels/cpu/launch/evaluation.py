@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .... import edits, plans, threads
-from ....devices import CPU
-from ....pages import on_huge_pages
-from ....problem import Problem
-from ....solution import Planes
+from ....problem import Problem, edits
+from ....problem.solution import Predictor
+from ....runtime import plans, threads
+from ....runtime.devices import CPU
+from ....runtime.pages import on_huge_pages
 from ... import routing
-from .. import evaluation_job
-from ..copying import copy_for
-from ..edits import edit_check_for
-from ..evaluation_job import OPERANDS, SUMS, EvaluationRecord
-from ..job import round_up
-from ..schedule import Launch, address_of_stage, new_doubles, task_size
-from ..simd import LANES
+from ..evaluate import record as evaluation_job
+from ..evaluate.edits import edit_check_for
+from ..evaluate.record import OPERANDS, SUMS, EvaluationRecord
+from ..simd.copying import copy_for
+from ..simd.job import round_up
+from ..simd.vector import LANES
 from .describe import batch_steps, joined_axes
 from .prepared import form_of
+from .schedule import Launch, address_of_stage, new_doubles, task_size
 from .sizes import place, vectors
 
 # Of products taken straight from memory: so many results (8 KB) make a tile, and where lines share
@@ -31,19 +31,21 @@ TILE_RESULTS, SHARED_BYTES = 1024, 2**17
 PRODUCT_TILE = 256, 12 * LANES, 120
 
 
-def fused_evaluate(problem: Problem, planes: Planes, kind: str) -> tuple[Tensor, bool] | None:
-    planes = Planes(*[t if t.stride(-1) == 1 else t.contiguous() for t in planes])
-    form = form_of(problem, (problem.X, problem.y, problem.weights, *planes), kind, problem.index is None)
-    plan = plans.remember(form, lambda: plan_evaluation(problem, planes, kind, many_targets=True))
-    return plan(problem.X, problem.y, problem.weights, *planes, None) if plan else None
+def fused_evaluate(problem: Problem, predictor: Predictor, kind: str) -> tuple[Tensor, bool] | None:
+    predictor = Predictor(*[t if t.stride(-1) == 1 else t.contiguous() for t in predictor])
+    form = form_of(problem, (problem.X, problem.y, problem.weights, *predictor), kind, problem.index is None)
+    plan = plans.remember(form, lambda: plan_evaluation(problem, predictor, kind, many_targets=True))
+    return plan(problem.X, problem.y, problem.weights, *predictor, None) if plan else None
 
 
-def plan_evaluation(problem: Problem, planes: Planes, kind: str, many_targets: bool) -> "EvaluationPlan | None":
-    coef, centre, level = planes
+def plan_evaluation(problem: Problem, predictor: Predictor, kind: str, many_targets: bool) -> "EvaluationPlan | None":
+    coef, centre, level = predictor
     contiguous = level.stride(-1) == 1 and (problem.features == 1 or coef.stride(-1) == centre.stride(-1) == 1)
     if not (contiguous and coef.dtype == centre.dtype == level.dtype and problem.index is None):
         return None
-    return EvaluationPlan(problem, planes, kind, many_targets) if problem.count * problem.rows * coef.numel() else None
+    return (
+        EvaluationPlan(problem, predictor, kind, many_targets) if problem.count * problem.rows * coef.numel() else None
+    )
 
 
 def intercepts_like(level: Tensor) -> Tensor:
@@ -66,15 +68,17 @@ class EvaluationPlan:
     Given a contiguous `intercept` as well, it returns `EDITED` if the planes do not agree with that.
     """
 
-    def __init__(self, problem: Problem, planes: Planes, kind: str, many_targets: bool) -> None:
-        self.scoring, self.dtype, targets = kind in ("mse", "r2"), problem.dtype, planes.coef.shape[-2]
+    def __init__(self, problem: Problem, predictor: Predictor, kind: str, many_targets: bool) -> None:
+        self.scoring, self.dtype, targets = kind in ("mse", "r2"), problem.dtype, predictor.coef.shape[-2]
         self.shape = (*problem.batch, *[problem.rows] * (not self.scoring), *[targets] * many_targets)
         self.job = job = EvaluationRecord(kind=getattr(evaluation_job, kind.upper()), omit=problem.omit)
         job.features, job.rows = problem.features, problem.rows
-        count = self._describe(problem, planes)
-        cost = self._choose_tiles(problem.X.dtype, planes.coef.dtype)
-        job.use_tile = address_of_stage("scores.score_tile" if self.scoring else "evaluation.write_tile")
-        plan_edit_check(job, planes.coef, (job.coef_line, job.centre_line, job.level_line, job.intercept_line))
+        count = self._describe(problem, predictor)
+        cost = self._choose_tiles(problem.X.dtype, predictor.coef.dtype)
+        job.use_tile = address_of_stage(
+            "evaluate.scores.score_tile" if self.scoring else "evaluate.evaluation.write_tile"
+        )
+        plan_edit_check(job, predictor.coef, (job.coef_line, job.centre_line, job.level_line, job.intercept_line))
         size = self._allot()
 
         job.blocks = -(-job.lines // job.tile_lines)
@@ -86,11 +90,11 @@ class EvaluationPlan:
         job.segments = -(-job.rows // job.segment_rows)
         job.items, cost = blocks * job.segments, cost // job.segments + 500
         job.task_size = task_size(job.items, cost) if tasks > 1 else job.items
-        self.launch = Launch("evaluation.evaluate", -(-job.items // job.task_size), cost * job.task_size, size)
+        self.launch = Launch("evaluate.evaluation.evaluate", -(-job.items // job.task_size), cost * job.task_size, size)
         job.partial_size = SUMS * -(-job.tile_lines // LANES)
         self.partials = self.scoring and job.segments > 1 and job.items * job.partial_size * LANES
         if self.partials:
-            self.finish = Launch("scores.finish_scores", blocks, job.segments * job.tile_lines, 2 * LANES)
+            self.finish = Launch("evaluate.scores.finish_scores", blocks, job.segments * job.tile_lines, 2 * LANES)
 
     def __call__(
         self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor,
@@ -116,11 +120,11 @@ class EvaluationPlan:
             self.finish(job)
         return out, not job.unsettled
 
-    def _describe(self, problem: Problem, planes: Planes) -> int:
+    def _describe(self, problem: Problem, predictor: Predictor) -> int:
         """Fill in the operands. Returns the product of the batch dimensions that are not the lines."""
-        job, (X, y, weights), (coef, _, level) = self.job, (problem.X, problem.y, problem.weights), planes
+        job, (X, y, weights), (coef, _, level) = self.job, (problem.X, problem.y, problem.weights), predictor
         targets, item = coef.shape[-2], problem.dtype.itemsize
-        model = *planes, intercepts_like(level)
+        model = *predictor, intercepts_like(level)
         by_target = [0, _step(y, -1), 0, *(_step(part, -2) for part in model), item]
         axes = batch_steps(problem.batch, [X, y, weights, *model])
         job.out_row = out_step = item * targets
@@ -151,9 +155,9 @@ class EvaluationPlan:
         if product or item not in (job.x_row, job.x_column):
             lines, rows, depth = PRODUCT_TILE
             lines, job.depth = lines if shared and not job.centre_line else 1, min(depth, job.features)
-            job.find_rise, cost = address_of_stage("multiplied.multiply_tile"), 4 + job.features // LANES
+            job.find_rise, cost = address_of_stage("evaluate.multiplied.multiply_tile"), 4 + job.features // LANES
         else:
-            from ..dots import dots_for
+            from ..evaluate.dots import dots_for
 
             rows = TILE_RESULTS
             if shared:
@@ -191,3 +195,14 @@ class EvaluationPlan:
 
 def _step(tensor: Tensor, axis: int) -> int:
     return tensor.stride(axis) * tensor.itemsize if tensor.shape[axis] > 1 else 0
+
+
+def plan_loss(
+    problem: Problem, predictor: Predictor, many_targets: bool, entropy: bool, signed: bool
+) -> plans.Plan | None:
+    if plan := plan_evaluation(problem, predictor, "mse", many_targets):
+        from ..evaluate import losses
+
+        plan.job.kind = (losses.ENTROPY if entropy else losses.ERROR) + losses.SIGNED * signed
+        plan.job.use_tile = address_of_stage("evaluate.losses.lose_tile")
+    return plan

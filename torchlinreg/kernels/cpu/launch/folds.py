@@ -6,14 +6,14 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from .... import threads
 from ....problem import CHUNK, Problem
-from ....tolerances import summation_noise
+from ....problem.tolerances import summation_noise
+from ....runtime import threads
 from ... import routing
-from ..job import LayoutRecord, round_up
-from ..schedule import new_doubles, run, task_size
-from ..simd import LANES
+from ..simd.job import LayoutRecord, round_up
+from ..simd.vector import LANES
 from .describe import describe
+from .schedule import new_doubles, run, task_size
 from .sizes import MANY_COLUMNS, layout_for, row_cost
 
 # The products of all lanes may hold this many vectors (8 MB).

@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-from .... import threads
-from ....devices import CPU
-from ....inputs import HALF_OR_SINGLE
-from ....membership import Padded, Sorted
-from ....pages import on_huge_pages
+from ....inputs.containers import HALF_OR_SINGLE
 from ....problem import Problem
+from ....problem.membership import Padded, Sorted
+from ....runtime import threads
+from ....runtime.devices import CPU
+from ....runtime.pages import on_huge_pages
 from ... import routing
-from ..copying import copy_for
-from ..schedule import run, task_size
+from ..simd.copying import copy_for
+from .schedule import run, task_size
 
 # What one row costs the sort, and one number the padding, in the units of `routing`.
 SORT_COST, PAD_COST = 10, 3
 
 
 def sort_rows(codes: Tensor, groups: int) -> Sorted:
-    from ..counting import CountingRecord
+    from ..groups.counting import CountingRecord
 
     rows, codes = codes.shape[0], codes.contiguous()
     runs = max(1, min(threads.available(), rows // (4 * groups + 1), rows * SORT_COST // (4 * routing.THREAD_COST)))
@@ -26,15 +26,15 @@ def sort_rows(codes: Tensor, groups: int) -> Sorted:
     arrays = codes.data_ptr(), counters.data_ptr(), order.data_ptr(), edges.data_ptr()
     job = CountingRecord(rows, -(-rows // runs), runs, groups, *arrays)
     if runs == 1:
-        run("counting.sort_rows", job, 1, 1, 0)
+        run("groups.counting.sort_rows", job, 1, 1, 0)
     else:
         for name, tasks in ("count_rows", runs), ("add_counts", 1), ("place_rows", runs):
-            run(f"counting.{name}", job, tasks, SORT_COST * job.run, 0)
+            run(f"groups.counting.{name}", job, tasks, SORT_COST * job.run, 0)
     return Sorted(order, edges)
 
 
 def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, masked: bool) -> Padded:
-    from ..padding import ColumnsRecord, PaddingRecord
+    from ..groups.padding import ColumnsRecord, PaddingRecord
 
     count = members.shape[0]
 
@@ -55,5 +55,5 @@ def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, maske
     cost = PAD_COST * (table.features + table.targets + 4)
     step = task_size(count * length, cost) if cost * count * length > 2 * routing.THREAD_COST else count * length + 1
     job = PaddingRecord(x_record, y_record, record, *(t.data_ptr() for t in (*rows, members)), count, length, step)
-    run("padding.pad_groups", job, max(1, -(-count * length // step)), cost * step, 0)
+    run("groups.padding.pad_groups", job, max(1, -(-count * length // step)), cost * step, 0)
     return X, y, weights

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from ....problem import Problem
-from ....solution import Solution
-from ....tolerances import summation_noise
+from ....problem.solution import Solution
+from ....problem.tolerances import summation_noise
 from ... import routing
-from ..job import LayoutRecord
-from ..schedule import groups_launch
-from ..simd import LANES
+from ..simd.job import LayoutRecord
+from ..simd.vector import LANES
 from .describe import describe, is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
+from .schedule import groups_launch
 from .sizes import fills_lanes, fit_cost, layout_for
 from .tall import prepare_tall
 from .wide import prepare_wide
@@ -39,7 +39,7 @@ def _prepare_cholesky(problem: Problem) -> Prepared:
     cost = fit_cost(at, problem.rows)
     if not fills_lanes(problem, cost):
         return prepare_tall(problem)
-    from ..unrolled import unrolled_for, unrolled_write_for
+    from ..lanes.unrolled import unrolled_for, unrolled_write_for
 
     job = describe(problem, at)
     job.noise = summation_noise(problem.rows / at.tile_rows)
@@ -50,7 +50,7 @@ def _prepare_cholesky(problem: Problem) -> Prepared:
     if job.unrolled and at.targets == 1:
         job.unrolled_write = unrolled_write_for(at.features, bool(job.single)).address
     refine_if_free(job, cost * -(-job.count // LANES))
-    return Prepared(problem, job, job, groups_launch("batch.fit_batch", job, cost, at.size))
+    return Prepared(problem, job, job, groups_launch("lanes.batch.fit_batch", job, cost, at.size))
 
 
 @remembered
@@ -59,10 +59,10 @@ def _prepare_dual(problem: Problem) -> Prepared:
     cost = (rows * (rows + 24 + 4 * targets) + 100) * (features + rows)
     if rows * (features + targets) + targets * features > routing.MAX_WIDE_NUMBERS or not fills_lanes(problem, cost):
         return prepare_wide(problem)
-    from ..wide import WideRecord
+    from ..lanes.wide import WideRecord
 
     job = describe(replace(problem, X=problem.X.mT, y=problem.y.mT), LayoutRecord())
     job.noise = summation_noise(features / 32)
     record = WideRecord(job)
     record.allot(features, targets)
-    return Prepared(problem, job, record, groups_launch("wide.fit_wide", record.job, cost, record.job.at.size))
+    return Prepared(problem, job, record, groups_launch("lanes.wide.fit_wide", record.job, cost, record.job.at.size))

@@ -5,19 +5,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....devices import CPU
 from ....problem import Problem
-from ....solution import Solution
-from ....summaries import Elimination, Triangle
-from ....tolerances import fit_slack
+from ....problem.penalty import NO_PENALTY
+from ....problem.solution import Solution
+from ....problem.statistics import Elimination
+from ....problem.tolerances import fit_slack
+from ....problem.triangle import Triangle
+from ....runtime.devices import CPU
 from ... import routing
 from ..dense.record import EliminationRecord, EliminationsRecord
-from ..job import round_up
-from ..matmul import WIDTH
-from ..schedule import new_doubles, run, task_size
-from ..simd import LANES
+from ..simd.job import round_up
+from ..simd.matmul import WIDTH
+from ..simd.vector import LANES
 from .dense import Dense, Phase
 from .prepared import Prepared, remembered
+from .schedule import new_doubles, run, task_size
 from .sizes import place, vectors
 
 TILE_ROWS = 128
@@ -28,13 +30,13 @@ MIN_PANELS_IN_TURN = 16
 
 
 def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
-    if not problem.features or (problem.is_wide and problem.has_ridge):
+    if not problem.features or (problem.is_wide and problem.penalty.has_ridge):
         return None
     return _prepare_answer(problem).solve(problem)
 
 
 def triangle(problem: Problem) -> Triangle:
-    count, problem = problem.count, replace(problem, ridge=0.0)
+    count, problem = problem.count, replace(problem, penalty=NO_PENALTY)
     out, totals = new_doubles(count, problem.features + 2, problem.features + problem.targets), new_doubles(count, 3)
     if count:
         _prepare_triangle(problem).run(problem, out_coef=out, out_counts=totals)

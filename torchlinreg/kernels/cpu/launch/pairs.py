@@ -6,29 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .... import threads
-from ....devices import CPU
-from ....edits import EDITED
-from ....membership import Pairing
-from ....pages import on_huge_pages
 from ....problem import Problem
-from ....solution import Planes
+from ....problem.edits import EDITED
+from ....problem.membership import Pairing
+from ....problem.solution import Predictor
+from ....runtime import threads
+from ....runtime.devices import CPU
+from ....runtime.pages import on_huge_pages
 from ... import routing
-from .. import evaluation_job
-from ..copying import copy_for
-from ..job import round_up
-from ..schedule import Launch, new_doubles, task_size
-from ..simd import LANES
+from ..evaluate import record as evaluation_job
+from ..simd.copying import copy_for
+from ..simd.job import round_up
+from ..simd.vector import LANES
 from .describe import batch_steps, joined_axes
 from .evaluation import intercepts_like, plan_edit_check
+from .schedule import Launch, new_doubles, task_size
 
 # The numbers of a tile (16 KB).
 TILE_NUMBERS = 2048
 
 
-def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> "PairsPlan | None":
-    coef, centre, level = planes
-    adjacent = all(t.stride(-1) == 1 or t.shape[-1] == 1 for t in (*planes, pairing.counts))
+def plan_pairs(problem: Problem, predictor: Predictor, pairing: Pairing, kind: str) -> "PairsPlan | None":
+    coef, centre, level = predictor
+    adjacent = all(t.stride(-1) == 1 or t.shape[-1] == 1 for t in (*predictor, pairing.counts))
     # A function mapped over a model's leaves may have changed their dtypes.
     plain = (
         coef.dtype == centre.dtype == level.dtype in (torch.float32, torch.float64)
@@ -36,16 +36,16 @@ def plan_pairs(problem: Problem, planes: Planes, pairing: Pairing, kind: str) ->
     )
     if not (adjacent and plain and problem.count * problem.rows * coef.numel()):
         return None
-    return PairsPlan(problem, planes, pairing, kind)
+    return PairsPlan(problem, predictor, pairing, kind)
 
 
 class PairsPlan:
     """The launches for tensors that have the dtypes, shapes and strides of these. See `EvaluationPlan` for edits."""
 
-    def __init__(self, problem: Problem, planes: Planes, pairing: Pairing, kind: str) -> None:
-        from .. import pairs
+    def __init__(self, problem: Problem, predictor: Predictor, pairing: Pairing, kind: str) -> None:
+        from ..evaluate import pairs
 
-        (fits, targets, features), count = planes.coef.shape[-3:], problem.count
+        (fits, targets, features), count = predictor.coef.shape[-3:], problem.count
         self.scoring, self.dtype, grouped = kind in ("mse", "r2"), problem.dtype, pairing.lowest is not None
         by_problem = (fits,) * grouped if self.scoring else (problem.rows,)
         self.shape = (*problem.batch, *by_problem, *[targets] * pairing.many_targets)
@@ -57,7 +57,10 @@ class PairsPlan:
             pairing.lowest or 0,
         )
 
-        data, model = (problem.X, problem.y, problem.weights), (*planes, intercepts_like(planes.level), pairing.counts)
+        data, model = (
+            (problem.X, problem.y, problem.weights),
+            (*predictor, intercepts_like(predictor.level), pairing.counts),
+        )
         for name, tensor in zip(pairs.OPERANDS, (*data, *model), strict=True):
             if tensor is not None:
                 axes = (-2, -1) if name in pairs.OPERANDS[: len(data)] else (-3, -2)
@@ -69,9 +72,9 @@ class PairsPlan:
         job.copy_x, job.copy_y, job.copy_weights = (0 if t is None else copy_for(t.dtype).address for t in data)
         job.copy_out, job.out_item = copy_for(torch.float64, problem.dtype).address, problem.dtype.itemsize
         job.find_rises = pairs.rises_for(
-            planes.coef.dtype, features * (features <= pairs.MAX_FEW), int(targets == 1)
+            predictor.coef.dtype, features * (features <= pairs.MAX_FEW), int(targets == 1)
         ).address
-        plan_edit_check(job, planes.coef, (job.coef_row, job.centre_row, job.level_row, job.intercept_row))
+        plan_edit_check(job, predictor.coef, (job.coef_row, job.centre_row, job.level_row, job.intercept_row))
 
         job.tile_rows = round_up(TILE_NUMBERS // (features + 3 * targets + 2) or 1, LANES)
         size = LANES * 2
@@ -88,9 +91,9 @@ class PairsPlan:
         job.segments = -(-problem.rows // job.segment_rows)
         job.items, cost = count * job.segments, cost // job.segments + 500
         job.task_size = task_size(job.items, cost) if tasks > 1 else job.items
-        self.launch = Launch("pairs.pair_rows", -(-job.items // job.task_size), cost * job.task_size, size)
+        self.launch = Launch("evaluate.pairs.pair_rows", -(-job.items // job.task_size), cost * job.task_size, size)
         self.finish, self.tallies = (
-            Launch("pairs.finish_tallies", 1, 1, 0),
+            Launch("evaluate.pairs.finish_tallies", 1, 1, 0),
             job.segments * job.slots * targets * pairs.TALLY,
         )
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .... import pages, plans, threads
-from ....devices import CPU
 from ....problem import Problem
-from ....solution import Solution
-from ..job import JobRecord
-from ..schedule import Launch
+from ....problem.solution import Solution
+from ....runtime import pages, plans, threads
+from ....runtime.devices import CPU
+from ..simd.job import JobRecord
 from .describe import direct_output, point_at
+from .schedule import Launch
 
 
 class Prepared:
@@ -79,7 +79,7 @@ class Prepared:
 def form_of(problem: Problem, tensors: tuple[object, ...], *settings: object) -> tuple[object, ...]:
     """All that a launch depends on, if it is pointed at its tensors and told its ridge on each call."""
     form = [settings, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit]
-    form += problem.cutoff, problem.dtype, problem.has_ridge
+    form += problem.cutoff, problem.dtype, problem.penalty.has_ridge
     for t in tensors:
         form += (t.dtype, t.shape, t.stride()) if isinstance(t, Tensor) else (None,)
     return tuple(form)
@@ -90,7 +90,7 @@ def remembered(prepare: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(prepare)
     def find(problem: Problem, *settings: object) -> Any:
-        form = form_of(problem, (problem.X, problem.y, problem.weights, problem.ridge), prepare, *settings)
+        form = form_of(problem, (problem.X, problem.y, problem.weights, problem.penalty.ridge), prepare, *settings)
         return plans.remember(form, lambda: prepare(problem, *settings))
 
     return find

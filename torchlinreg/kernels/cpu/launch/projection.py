@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import torch
 
-from .... import threads
 from ....problem import Problem
-from ....solution import Solution
-from ....summaries import Projector
-from ..job import LayoutRecord
-from ..schedule import run
-from ..simd import LANES
+from ....problem.solution import Solution
+from ....problem.statistics import Projector
+from ....runtime import threads
+from ..simd.job import LayoutRecord
+from ..simd.vector import LANES
 from .describe import describe, direct_output
+from .schedule import run
 
 
 def project(problem: Problem, projector: Projector) -> tuple[Solution, bool]:

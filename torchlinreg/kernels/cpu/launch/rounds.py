@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from .... import threads
 from ....problem import CHUNK, Problem
-from ....solution import Solution
-from ....tolerances import summation_noise
+from ....problem.solution import Solution
+from ....problem.tolerances import summation_noise
+from ....runtime import threads
 from ... import routing
-from ..job import round_up
-from ..schedule import Launch, new_doubles, task_size
-from ..simd import LANES
+from ..simd.job import round_up
+from ..simd.vector import LANES
 from .describe import describe, direct_output, point_at
+from .schedule import Launch, new_doubles, task_size
 from .sizes import layout_for, row_cost
 
 # A segment has at most this many rows, where memory allows, to bound the rounding of its sums.
@@ -85,3 +85,7 @@ class RoundsPlan:
                     (one_segment if rounds.in_order else self.launch)(record)
                 between(record)
         return not job.unsettled
+
+
+def suits_rounds(problem: Problem) -> bool:
+    return 0 < problem.features <= routing.MAX_LANE_FEATURES and problem.count * problem.rows * problem.targets > 0

@@ -3,11 +3,11 @@
 import ctypes
 import math
 
-from .... import threads
 from ....problem import Problem
+from ....runtime import threads
 from ... import routing
-from ..job import LayoutRecord, layout, round_up
-from ..simd import LANES
+from ..simd.job import LayoutRecord, layout, round_up
+from ..simd.vector import LANES
 
 # A tile this large (16 KB with 8 lanes) shares the first-level cache with the data on its way in.
 TILE_VECTORS = 256

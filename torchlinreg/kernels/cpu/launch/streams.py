@@ -5,17 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ....pages import on_huge_pages
-from ....plans import Plan
 from ....problem import Problem
-from ....solution import Solution
-from ....tolerances import fit_slack
+from ....problem.solution import Solution
+from ....problem.tolerances import fit_slack
+from ....runtime.pages import on_huge_pages
+from ....runtime.plans import Plan
 from ... import routing
-from ..schedule import new_doubles, run, run_groups, task_size
-from ..simd import LANES
+from ..simd.vector import LANES
 from .describe import describe
 from .orthogonal import reducing, small_layout
 from .prepared import Prepared, remembered
+from .schedule import new_doubles, run, run_groups, task_size
 from .sizes import vectors
 from .tall import taking_moments
 from .windows import state_layout
@@ -76,10 +76,10 @@ def _prepare_stored(stack: Problem) -> Prepared:
 def add_rows(chunk: Problem, states: Tensor | None, propagate: bool) -> Tensor | None:
     if not routing.is_updated(chunk):
         return None
-    from ..updates import UpdateRecord
+    from ..windows.updates import UpdateRecord
 
     at, size, row_cost = state_layout(chunk)
     new, described = new_doubles(-(-chunk.count // LANES), size, LANES), describe(chunk, at)
     record = UpdateRecord(described, 0 if states is None else states.data_ptr(), new.data_ptr(), size, propagate)
-    run_groups("updates.add_rows", record, record.job, chunk.rows * row_cost + 8 * size, at.size + 2 * size)
+    run_groups("windows.updates.add_rows", record, record.job, chunk.rows * row_cost + 8 * size, at.size + 2 * size)
     return None if record.job.unsettled else new

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...portable import shapes as portable
-from ..matmul import WIDTH
-from ..schedule import new_doubles, run
-from ..simd import LANES
+from ...portable import matmul as portable
+from ..simd.matmul import WIDTH
+from ..simd.vector import LANES
+from .schedule import new_doubles, run
 
 # With fewer targets most lanes would be idle, and with less work the kernel is not worth compiling.
 MIN_STRIP_TARGETS, MIN_STRIP_COST = 2 * LANES, 2**22
@@ -14,7 +14,7 @@ MIN_STRIP_TARGETS, MIN_STRIP_COST = 2 * LANES, 2**22
 BAND_ROWS = 512
 
 
-def multiply_targets(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
     """On some processors torch's BLAS has half this speed."""
     if not _suits_strips(left, right, 1):
         return left @ right

@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from ....problem import Problem
-from ....summaries import Moments
-from ....tolerances import MAX_REFINEMENTS, summation_noise
+from ....problem.statistics import Moments
+from ....problem.tolerances import MAX_REFINEMENTS, summation_noise
 from ... import routing
 from ..dense.record import DEPTH, PANEL
-from ..job import round_up
-from ..matmul import WIDTH
-from ..schedule import new_doubles
-from ..simd import LANES
-from ..strided import STEP
+from ..simd.job import round_up
+from ..simd.matmul import WIDTH
+from ..simd.strided import STEP
+from ..simd.vector import LANES
 from .dense import Dense, Phase
 from .describe import is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
+from .schedule import new_doubles
 from .sizes import dense_cost, layout_for, place
 
 # A step sums at most this many tiles one after another, where memory allows, to bound the rounding.

@@ -1,11 +1,11 @@
 """Prepare the dense kernel for a wide problem."""
 
 from ....problem import Problem
-from ....tolerances import MAX_REFINEMENTS, summation_noise
+from ....problem.tolerances import MAX_REFINEMENTS, summation_noise
 from ..dense.record import DEPTH, PANEL
-from ..job import round_up
-from ..matmul import WIDTH
-from ..simd import LANES
+from ..simd.job import round_up
+from ..simd.matmul import WIDTH
+from ..simd.vector import LANES
 from .dense import Dense, Phase
 from .prepared import Prepared
 from .sizes import dense_cost, place, vectors

@@ -2,17 +2,17 @@
 
 import torch
 
-from .... import threads
-from ....blocks import plan_blocks
-from ....devices import CPU
 from ....problem import Problem, spans
-from ....solution import Solution
-from ....tolerances import fit_slack
-from ..job import LayoutRecord, layout
-from ..schedule import address_of_stage, new_doubles, run_groups
-from ..simd import LANES
+from ....problem.blocks import plan_blocks
+from ....problem.solution import Solution
+from ....problem.tolerances import fit_slack
+from ....runtime import threads
+from ....runtime.devices import CPU
+from ..simd.job import LayoutRecord, layout
+from ..simd.vector import LANES
 from .describe import describe, direct_output
 from .orthogonal import small_layout
+from .schedule import address_of_stage, new_doubles, run_groups
 
 # A thread's work space holds a dozen factors or more in each lane: with this many numbers each, 50 MB.
 MAX_FACTOR_NUMBERS = 2**16
@@ -39,7 +39,7 @@ def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) ->
 
 def state_layout(problem: Problem) -> tuple[LayoutRecord, int, int]:
     """For the stages of `states`: the work space, the vectors of one state, and the cost of adding a row to it."""
-    from ..states import TOTALS
+    from ..windows.states import TOTALS
 
     features, width = problem.features, problem.features + problem.targets
     at = layout(features, problem.targets, TILE_ROWS)
@@ -49,7 +49,7 @@ def state_layout(problem: Problem) -> tuple[LayoutRecord, int, int]:
 def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets: int) -> bool:
     features, targets, count = series.features, series.targets, series.count
     width = features + targets
-    from ..windows import STATES, WindowRecord
+    from ..windows.blocks import STATES, WindowRecord
 
     blocks = plan_blocks(series, window, -(-count * series.rows // (LANES * threads.available())))
     record, (at, size, row_cost) = WindowRecord(), state_layout(series)
@@ -66,7 +66,7 @@ def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets
 
     def launch(name: str, each: int, cost: int, vectors: int) -> None:
         record.each, job.count = each, count * each
-        run_groups(f"windows.{name}", record, job, cost, vectors)
+        run_groups(f"windows.blocks.{name}", record, job, cost, vectors)
 
     if blocks.core:
         levels = [(blocks.total - 1) >> height for height in range(blocks.core.bit_length())]
@@ -85,7 +85,7 @@ def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets
     if not pending.any():
         return True
     answers.small, low_rank_cost = small_layout(features, features, targets, triangular=True)
-    answers.low_rank, answers.slack = address_of_stage("deficient.solve_deficient"), fit_slack(series.cutoff)
+    answers.low_rank, answers.slack = address_of_stage("windows.deficient.solve_deficient"), fit_slack(series.cutoff)
     vectors = answers.spare + answers.small.size + 2 + features * (1 + width + targets) // LANES
     launch("fit_windows", blocks.total, cost + blocks.length * LANES * low_rank_cost, vectors)
     return not pending.any()

@@ -1,0 +1,1 @@
+"""From what the caller passed to a checked `Problem`: containers, labels, shapes and bad values."""

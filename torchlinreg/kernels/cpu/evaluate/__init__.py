@@ -1,0 +1,1 @@
+"""The kernel for a model's predictions, residuals and scores."""

@@ -1,0 +1,1 @@
+"""What all CPU kernels are built from: a vector type, separately compiled stages, and reads of strided data."""

@@ -1,0 +1,1 @@
+"""The kernels for rolling windows."""

@@ -1,0 +1,1 @@
+"""The Triton kernels themselves. The modules one folder up allocate, launch and check them."""

@@ -1,0 +1,189 @@
+"""The result of a fit."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from ..inputs.alignment import align
+from ..inputs.arguments import NAN_POLICIES, check_choice, to_design, to_problem, to_tensors
+from ..inputs.axes import Axes
+from ..inputs.containers import ArrayLike, to_tensor
+from ..problem import Problem
+from ..problem.solution import Predictor, Solution
+from ..runtime import plans
+from ..runtime.transforms import refuse_tracing
+from . import prediction, scoring
+from .coefficients import Coefficients
+
+
+class LinearModel(Coefficients):
+    """One fitted regression, or a batch of them. `torchlinreg.fit` returns it.
+
+    B stands for the batch dimensions. The axis K is there only if `y` had it. `coef` and `intercept` may be
+    edited, assigned or made leaves of autograd, and every method then uses the new values.
+    """
+
+    @property
+    def rank(self) -> Tensor | None:
+        """The rank of each design, without the intercept, shaped like `intercept`."""
+        return self._like_y(self._counts[..., 0])
+
+    @property
+    def n_rows(self) -> Tensor:
+        """How many rows each fit used, shaped like `intercept`."""
+        return self._like_y(self._counts[..., 1])
+
+    def predict(self, X: ArrayLike) -> Tensor:
+        """The predictions for `X` (B, N, D), as (B, N) or (B, N, K).
+
+        They are more accurate than `X @ coef + intercept` where the data lies far from zero.
+        """
+        return self._apply("predictions", self._design(X), None, None, "propagate")
+
+    def residuals(self, X: ArrayLike, y: ArrayLike) -> Tensor:
+        """`y - predict(X)`, without the rounding of the prediction."""
+        return self._apply("residuals", *self._tensors(X, y, None), "propagate")
+
+    def mse(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
+        """`sum(weights * residuals²) / sum(weights)`, shaped like `intercept`."""
+        return self._apply("mse", *self._tensors(X, y, weights), nan_policy)
+
+    def r2(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
+        """`1 - mse / (the weighted variance of y)`, shaped like `intercept`; NaN for constant y."""
+        return self._apply("r2", *self._tensors(X, y, weights), nan_policy)
+
+    def to_module(self) -> torch.nn.Linear:
+        """A `torch.nn.Linear` with a copy of these weights."""
+        refuse_tracing("to_module")
+        if self.batch_shape:
+            raise ValueError(
+                f"to_module needs one model, but this is a batch of shape {tuple(self.batch_shape)}; "
+                "pick one first, as in model[0].to_module()"
+            )
+        weight = self._stored_predictor().coef.detach().clone()
+        # On the meta device, so that initialising it draws no random numbers.
+        module = torch.nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+        module.weight = torch.nn.Parameter(weight)
+        module.bias = torch.nn.Parameter(self.intercept.detach().reshape(-1).clone())
+        return module
+
+    def __getitem__(self, index: Any) -> Self:
+        """Some of the batch, indexed as a tensor of shape `batch_shape` would be."""
+        if not self.batch_shape:
+            raise TypeError("this model has no batch dimensions to index")
+        index = index if isinstance(index, tuple) else (index,)
+        index = index if any(item is ... for item in index) else (*index, ...)
+        dims = len(self.batch_shape)
+        picked = self._map(lambda t: t[(*index, *[slice(None)] * (t.ndim - dims))])
+        picked._axes = self._axes.indexed(index, dims)
+        return picked
+
+    def __repr__(self) -> str:
+        facts = [f"batch={tuple(self.batch_shape)}"] * bool(self.batch_shape)
+        facts.append(f"features={self._centre.shape[-1]}")
+        facts += [f"targets={self._level.shape[-2]}"] * self._many_targets
+        lines = [", ".join(facts)]
+        if self.feature_names is not None and len(self.feature_names) <= 20:
+            lines.append(f"feature_names={list(self.feature_names)}")
+        for name in "coef", "intercept":
+            tensor = getattr(self, name)
+            shown = (
+                repr(tensor) if tensor.numel() <= 40 else f"<{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}>"
+            )
+            lines.append(f"{name}={shown}".replace("\n", "\n" + " " * (len(name) + 3)))
+        return f"{type(self).__name__}(\n  " + ",\n  ".join(lines) + "\n)"
+
+    def _aligned(self, **data: ArrayLike) -> list[ArrayLike]:
+        return align(self._axes, self._many_targets, **data).values
+
+    def _design(self, X: ArrayLike) -> Tensor:
+        return X if isinstance(X, Tensor) else to_tensor("X", self._aligned(X=X)[0], self.coef.device)
+
+    def _tensors(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
+        if isinstance(X, Tensor) and isinstance(y, Tensor) and weights is None:
+            return X, y, None
+        return self._converted(*self._aligned(X=X, y=y, weights=weights))
+
+    def _converted(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
+        return to_tensors(X, y, weights, None if isinstance(X, Tensor) else self.coef.device)
+
+    def _apply(self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> Tensor:
+        """`kind` is one of those of `Backend.fused_evaluate`."""
+
+        def plan(predictor: Predictor) -> "plans.Plan | None":
+            problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), predictor)
+            if kind not in scoring.SCORES:
+                prediction.check_size(problem, predictor)
+            return kernels.backend_for(problem).plan_evaluation(problem, predictor, kind, self._many_targets)
+
+        check_choice("nan_policy", nan_policy, NAN_POLICIES)
+        if planned := self._by_plan((X, y, weights), (kind, nan_policy), plan):
+            result, finite = planned
+            if not finite:
+                problem = self._line_up(self._problem(X, y, weights, nan_policy), self._stored_predictor())[0]
+                scoring.explain(problem, self._by_target(result), nan_policy)
+            return result
+        problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), self._predictor())
+        if kind in scoring.SCORES:
+            return self._like_y(scoring.score(problem, predictor, nan_policy, r2=kind == "r2"))
+        return self._like_y(prediction.evaluate(problem, predictor))
+
+    def _problem(self, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> Problem:
+        """Without `y` it has no targets."""
+        if y is None:
+            return to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
+        problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets)
+        if problem.targets != self._level.shape[-2]:
+            raise ValueError(
+                f"y has {problem.targets} targets, but the model has {self._level.shape[-2]}; "
+                "pass the same targets as in the fit"
+            )
+        return problem
+
+    def _line_up(self, problem: Problem, predictor: Predictor) -> tuple[Problem, Predictor]:
+        if problem.features != self._centre.shape[-1]:
+            raise ValueError(
+                f"X has shape {tuple(problem.X.shape)}, but the model has "
+                f"{self._centre.shape[-1]} features; pass the same columns as in the fit"
+            )
+        if problem.device != self.coef.device:
+            raise ValueError(
+                f'X is on {problem.device}, but the model on {self.coef.device}; use model.to("{problem.device}")'
+            )
+        return prediction.line_up(problem, predictor)
+
+
+class DescentModel(LinearModel):
+    """A model from gradient descent. It has no `rank`.
+
+    Attributes:
+        converged: (B,), whether each problem ended within the tolerance of the closed form.
+    """
+
+    _TENSORS = (*LinearModel._TENSORS, "_losses", "converged")
+
+    def __init__(self, solution: Solution, many_targets: bool, axes: Axes, losses: Tensor, converged: Tensor) -> None:
+        super().__init__(solution, many_targets, axes)
+        self._losses, self.converged = losses.movedim(0, -1), converged
+
+    @property
+    def rank(self) -> None:
+        return None
+
+    @property
+    def losses(self) -> Tensor:
+        """(steps + 1, B): the MSE before the first step and after each, averaged over targets."""
+        return self._losses.movedim(-1, 0)
+
+
+class ConvergenceError(RuntimeError):
+    """An iterative fit did not reach its tolerance. `model` holds the last iterate."""
+
+    def __init__(self, message: str, model: LinearModel) -> None:
+        super().__init__(message)
+        self.model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.model)

@@ -1,0 +1,151 @@
+"""The numbers of a model: the `coef` and `intercept` that it shows, and the hidden ones that keep their digits."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from ..inputs.alignment import match_values
+from ..inputs.axes import Axes, Names, batch_roles
+from ..inputs.containers import ArrayLike, to_tensor
+from ..problem import edits
+from ..problem.solution import Predictor, Solution
+from ..runtime import plans
+from ..runtime.transforms import in_memory, is_transformed, needs_derivative
+from .storage import Storable
+
+
+class Coefficients(Storable):
+    """All of a `LinearModel` that needs no data. Whatever evaluates it goes through `_predictor` or `_by_plan`."""
+
+    # See `Solution` for the three private ones.
+    _TENSORS: ClassVar[tuple[str, ...]] = ("coef", "intercept", "_centre", "_level", "_counts")
+    # The `coef` of a differentiable fit and a copy of its `intercept`, for `edits.as_shown`.
+    _fitted: tuple[Tensor, Tensor] | None = None
+
+    def __init__(self, solution: Solution, many_targets: bool, axes: Axes) -> None:
+        coef, intercept, self._centre, self._level, self._counts = solution
+        if many_targets:
+            coef = coef.mT
+        elif coef.ndim == self._level.ndim:  # a plan has dropped the axis K already
+            coef, intercept = coef.squeeze(-2), intercept.squeeze(-1)
+        self._coef, self._intercept, self._axes = coef, intercept, axes
+        if needs_derivative(self._level) or is_transformed():
+            self._fitted = coef, intercept.clone()
+
+    @property
+    def coef(self) -> Tensor:
+        """(B, D) or (B, D, K)."""
+        return self._coef
+
+    @coef.setter
+    def coef(self, value: ArrayLike) -> None:
+        self._coef = self._assigned("coef", value, "feature")
+
+    @property
+    def intercept(self) -> Tensor:
+        """(B,) or (B, K); zeros for a fit without one."""
+        return self._intercept
+
+    @intercept.setter
+    def intercept(self, value: ArrayLike) -> None:
+        self._intercept = self._assigned("intercept", value)
+
+    @property
+    def feature_names(self) -> Names | None:
+        """The names of the columns of `X`, if it had any."""
+        return self._axes.feature.labels
+
+    @property
+    def target_names(self) -> Names | None:
+        """The names of the K columns of `y`, if it had any."""
+        return self._axes.target.labels
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self._level.shape[:-2]
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """The model on another device or in another floating dtype, as `Tensor.to` takes them."""
+        like = self.coef.new_empty(0).to(*args, **kwargs)
+        if like.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"a model's dtype must be float32 or float64, got {like.dtype}")
+        moved = self._map(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
+        if like.dtype != self.coef.dtype:
+            predictor, intercept = edits.in_dtype(self._predictor(), self._by_target(self.intercept), like.dtype)
+            moved._centre, moved._level = predictor.centre.to(like), predictor.level.to(like)
+            moved.intercept = self._like_y(intercept).to(like)
+            moved._fitted = moved._fitted and (moved.coef, moved.intercept.clone())
+        return moved
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state["format_version"] == 1 and self.coef.dtype is torch.float64:
+            # A model that `to` had widened from float32 kept its rounded intercept, which would now pass for an edit.
+            wide = Coefficients._from_leaves(self._leaves()[: len(Coefficients._TENSORS)], (self._axes,))
+            narrow = wide._map(lambda t: t.float() if t.is_floating_point() else t)
+            if all(((a == b) | a.isnan()).all() for a, b in zip(wide._leaves(), narrow._leaves(), strict=True)):
+                self.intercept = narrow.to(torch.float64).intercept
+
+    @property
+    def _many_targets(self) -> bool:
+        return self.coef.ndim == self._level.ndim
+
+    def _like_y(self, by_target: Tensor) -> Tensor:
+        return by_target if self._many_targets else by_target.squeeze(-1)
+
+    def _by_target(self, like_y: Tensor) -> Tensor:
+        return like_y if self._many_targets else like_y.unsqueeze(-1)
+
+    def _assigned(self, name: str, value: ArrayLike, *roles: str) -> Tensor:
+        """A tensor is kept as it is. Anything else becomes one like the present value, if there is one yet."""
+        if isinstance(value, Tensor) or (present := getattr(self, name, None)) is None:
+            return value
+        all_roles = *batch_roles(len(self.batch_shape)), *roles, *["target"] * self._many_targets
+        tensor = to_tensor(name, match_values(name, value, self._fit_axes(), all_roles)).to(present)
+        return (tensor if tensor.ndim else tensor.expand_as(present)).clone()
+
+    def _fit_axes(self) -> Axes:
+        """The labels of the fits in the batch, and of their features and targets."""
+        return self._axes
+
+    def _stored_predictor(self) -> Predictor:
+        """They are right only if the model has not been edited, which `_predictor` and `_by_plan` see to."""
+        by_target = self._level.shape[:-1]
+        shapes = (*by_target[:-1], self._centre.shape[-1], *by_target[-1:]), tuple(by_target)
+        for name, shape in zip(("coef", "intercept"), shapes, strict=True):
+            tensor = getattr(self, name)
+            if tuple(tensor.shape) != (shape if self._many_targets or shape[-1] != 1 else shape[:-1]):
+                raise ValueError(
+                    f"model.{name} has been given the shape {tuple(tensor.shape)}, which is not that of the fit; "
+                    "to take some of a batch, index the model, as in model[0]"
+                )
+        coef = self.coef.mT if self._many_targets else self.coef.unsqueeze(-2)
+        return Predictor(in_memory(coef), self._centre, self._level)
+
+    def _predictor(self) -> Predictor:
+        fitted = self._by_target(self._fitted[1]) if self._fitted and self._fitted[0] is self.coef else None
+        return edits.as_shown(self._stored_predictor(), in_memory(self._by_target(self.intercept)), fitted)
+
+    def _by_plan(
+        self, data: tuple[Tensor | None, ...], settings: tuple[Any, ...],
+        plan: Callable[[Predictor], "plans.Plan | None"], *more: Tensor,
+    ) -> Any:  # fmt: skip
+        """`plans.run` for a kernel that takes the data, the planes, an intercept to check them against, and `more`."""
+        intercept, level = self._intercept.contiguous(), self._level
+
+        def checking() -> "plans.Plan | None":
+            return plan(self._stored_predictor()) if intercept.dtype == level.dtype else None
+
+        result = plans.run((*data, self._coef, self._centre, level, intercept, *more), settings, checking)
+        if result is not edits.EDITED:
+            return result
+        predictor = self._predictor()
+        return plans.run((*data, *predictor, None, *more), settings, lambda: plan(predictor))
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        mapped = super()._map(function)
+        if self._fitted and self._fitted[0] is self.coef:
+            mapped._fitted = mapped.coef, function(self._fitted[1])
+        return mapped

@@ -1,0 +1,68 @@
+"""The summaries that stand in for the rows of a problem, between the solvers and the back ends."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Moments(NamedTuple):
+    """Weighted products of the columns [1, X - shift, y - shift], in float64."""
+
+    products: Tensor  # (b, 1 + D + K, 1 + D); the part above the diagonal is undefined
+    squares: Tensor  # (b, K), of the targets
+    shift: Tensor  # (b, D + K), zero without an intercept
+    rows: Tensor  # (b,)
+    noise: float  # the relative rounding of the sums
+
+
+class Elimination(NamedTuple):
+    """Small problems of any rank, for a back end's `least_norm`."""
+
+    factor: Tensor  # (b, m, D + K)
+    floors: Tensor  # (b, D); a column was rounded against hypot(its norm, its floor)
+    cutoffs: Tensor  # (b,), of the rank rule
+    slacks: Tensor  # (b,), see `tolerances.fit_slack`
+    max_ranks: Tensor  # (b,)
+
+
+class Projector(NamedTuple):
+    """A solved design: the results for a target are `matrix @ (y - y[anchor])`."""
+
+    matrix: Tensor  # (b, D + 1, N): lines for the slopes, then for the value at `centre`
+    weights: Tensor  # (b, N); where they are 0, y is not looked at
+    anchor: Tensor  # (b,), a row; nothing is subtracted without an intercept
+    centre: Tensor  # (b, 1, D), in the results' dtype
+    rank: Tensor  # (b,)
+    rows: Tensor  # (b,)
+
+
+class Adjoint(NamedTuple):
+    """What turns rows into their gradients. With a = [1, x - origin] and w the row's weight:
+
+        r[k] = (y[k] - origin) - a @ fit[k] for the K targets, and 0 for any further line
+        v[j] = a @ response[j]; where r[j] or v[j] is not finite, both are 0
+        dX = sum((w r[j]) response[j, 1:] - (w v[j]) fit[j, 1:]),  dy[k] = w v[k],  dw = sum(r[j] v[j])
+
+    A dw that overflows its dtype is 0. `derivatives.rule` derives this.
+    """
+
+    origin: Tensor  # (b, D + K), float64 like the others
+    fit: Tensor  # (b, J, 1 + D); J is K, or 2K where the rank is low
+    response: Tensor  # (b, J, 1 + D)
+
+
+def column_norms(matrix: Tensor) -> Tensor:
+    """The norms (b, n) of the columns of (b, m, n), also where their squares would overflow."""
+    largest = matrix.abs().amax(1).clamp(min=math.ulp(0.0))
+    return (matrix / largest[:, None]).square_().sum(1).sqrt_() * largest
+
+
+def dots(lines: Tensor, vector: Tensor) -> Tensor:
+    """The products (b, K) of lines (b, K, n) with a vector (b, n), in one launch."""
+    return lines.bmm(vector[..., None])[..., 0]
+
+
+def plus_dots(start: Tensor, lines: Tensor, vector: Tensor, sign: int = 1) -> Tensor:
+    """`start + sign * dots(lines, vector)`."""
+    return start[..., None].baddbmm(lines, vector[..., None], alpha=sign)[..., 0]

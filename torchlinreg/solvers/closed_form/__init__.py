@@ -1,0 +1,1 @@
+"""The exact least-squares solution. `ladder.solve` is the way in."""

@@ -1,0 +1,101 @@
+"""Problems that share a design become its targets; targets that cannot share one become problems.
+
+`together` solves a batch in which all targets use the same rows, and may regroup it further.
+`alone` solves a batch as it is.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ...problem import Omit, Problem, spans
+from ...problem.solution import Solution
+
+Solve = Callable[[Problem], tuple[Solution, bool]]
+
+
+def shared_axes(problem: Problem) -> list[int]:
+    """The batch dimensions along which only y varies."""
+    design = [t for t in (problem.X, problem.weights, *problem.penalty.tensors) if isinstance(t, Tensor)]
+    return [
+        axis
+        for axis, size in enumerate(problem.batch)
+        if size > 1 and all(t.shape[axis] == 1 or t.stride(axis) == 0 for t in design)
+    ]
+
+
+def as_targets(problem: Problem, shared: list[int], together: Solve) -> tuple[Solution, bool]:
+    batch = problem.batch
+    own = [axis for axis in range(len(batch)) if axis not in shared]
+    y = problem.y.expand(*batch, -1, -1)
+
+    def design(tensor: Tensor) -> Tensor:
+        return tensor[tuple(0 if axis in shared else slice(None) for axis in range(len(batch)))]
+
+    def solve(y: Tensor) -> tuple[Solution, bool]:
+        sizes = [y.shape[axis] for axis in shared]
+        joined = replace(
+            problem.with_targets(y.permute(*own, -2, *shared, -1).flatten(len(own) + 1)),
+            X=design(problem.X),
+            weights=None if problem.weights is None else design(problem.weights),
+            penalty=problem.penalty.map(design),
+            batch=tuple(batch[axis] for axis in own),
+        )
+        solution, settled = together(joined)
+        if solution.centre.shape[-2] == 1:
+            solution = solution._replace(centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1))
+        places = list(range(len(own), len(batch)))
+        return Solution(*(
+            part.unflatten(len(own), (*sizes, part.shape[len(own)] // math.prod(sizes))).movedim(places, shared)
+            for part in solution
+        )), settled  # fmt: skip
+
+    dims = [(y.shape[axis], y.stride(axis)) for axis in (*shared, -1) if y.shape[axis] > 1]
+    lined_up = all(outer == size * step for (_, outer), (size, step) in pairwise(dims))
+    if y.numel() <= 2 * problem.work_space or lined_up:
+        return solve(y)
+    # The targets cannot be lined up without a copy, so copy a few at a time.
+    axis, settled = max(shared, key=batch.__getitem__), True
+    solution = Solution.empty(problem, problem.targets if problem.omit is Omit.IN_X_OR_Y else 1)
+    for run in spans(batch[axis], y.numel() // batch[axis] // 2, problem.work_space):
+        place = (*[slice(None)] * axis, run)
+        part = replace(problem, y=y[place], batch=tuple(y[place].shape[:-2]))
+        found, all_settled = together(part)
+        solution.put(place, found)
+        settled &= all_settled
+    return solution, settled
+
+
+def by_targets(
+    problem: Problem, groups: Iterable[slice | Tensor], solve: Solve, first: Solution | None = None
+) -> Solution:
+    """Solve for one group of targets at a time, but for the `first` if that is given."""
+    solution = Solution.empty(problem)
+    for number, group in enumerate(groups):
+        fitted = solve(problem.some_targets(group))[0] if number or first is None else first
+        if number == 0:
+            solution.centre.copy_(fitted.centre[..., :1, :])
+        solution.put_targets(group, fitted)
+    return solution
+
+
+def by_gaps(problem: Problem, together: Solve, alone: Solve) -> Solution:
+    """Under nan_policy="omit", a target that holds a NaN has rows of its own."""
+    gaps = torch.zeros((), dtype=torch.bool)
+    if problem.y.is_floating_point():
+        gaps = problem.y.amax(-2).isnan().expand(*problem.batch, -1)
+    apart = problem.target_by_target()
+    if 2 * gaps.sum() > gaps.numel():
+        return alone(apart)[0].targets_rejoined()
+    solution = together(replace(problem, omit=Omit.IN_X))[0]
+    if not gaps.any():
+        return solution
+    single = Solution(*(part.contiguous() for part in solution.targets_apart())).flat()
+    pending = gaps.flatten().nonzero()[:, 0]
+    for some in spans(len(pending), 2 * problem.features + 5, problem.work_space):
+        single.put(pending[some], alone(apart.select(pending[some]))[0])
+    return single.reshaped(*apart.batch).targets_rejoined()

@@ -1,0 +1,109 @@
+"""What gradient descent minimises, in standardised units, and how far a point is from the goal."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot, vector_norm
+from torch.nn.functional import mse_loss
+
+from ...kernels import portable
+from ...problem import Problem
+from ...problem.solution import UNSETTLED, Solution
+from ...problem.statistics import column_norms
+from ...problem.tolerances import RANGE
+
+DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
+
+
+class Point(NamedTuple):
+    slopes: Tensor  # (b, K, D)
+    offset: Tensor | None = None  # (b, K), of the plane above the mean; None for the best, which is 0
+
+
+class Objective:
+    """Problems with weighted, centred columns and targets of unit norm, in float64."""
+
+    def __init__(self, problem: Problem, closed: Solution, tol: float | None) -> None:
+        self.problem, self.tol = problem, tol or DEFAULT_TOLERANCE[problem.dtype]
+        closed = Solution(*(part.to(problem.device) for part in closed))
+        mean = torch.cat([closed.centre[:, :1], closed.level[:, None, :, 0]], 2)
+        self.rows = portable.centred_rows(problem, mean)[0]
+        features, root = problem.features, problem.ridges().sqrt()[:, None]
+        # Problems and targets with no answer take no part, and stay NaN.
+        self.absent = closed.intercept.isnan()
+        # (b, D + K, N): rows run along the last axis, where torch's kernels are fastest.
+        data = self.rows.factor.mT
+        self.mean = (self.rows.origin + self.rows.drift).nan_to_num(0.0, 0.0, 0.0)
+        x_norms, y_norms = _norms(data).tensor_split([features], 1)
+        x_norms = x_norms.hypot(root)
+        # A column that varies only by rounding is constant, and gets no slope.
+        floors = self.mean[:, :features] * self.rows.pair_weight.sqrt()[:, None]
+        live = x_norms > problem.cutoff * x_norms.hypot(floors)
+        self.x_scale, self.y_scale = x_norms.where(live, 1.0), y_norms.where(y_norms > 0, 1.0)
+        divisors = torch.cat([x_norms.where(live, torch.inf), self.y_scale.masked_fill(self.absent, torch.inf)], 1)
+        self.X, self.y = data.div_(divisors[..., None]).tensor_split([features], 1)
+        self.penalty = (root / self.x_scale).square()[:, None]
+        self.weight = self.rows.weight.where(self.rows.weight > 0, 1.0)[:, None]
+        self.units = self.x_scale[:, None] / self.y_scale[..., None]
+
+        slopes = (closed.coef * self.units).masked_fill(self.absent[..., None], 0.0)
+        self.goal = slopes
+        self.unique = closed.rank == features
+        self.least = None if (self.unique | self.absent).all() else self(Point(slopes))[0]
+        # Half the tolerance is left for rounding the result.
+        self.limit = (self.tol / 2) ** 2
+        self.limits = (self.limit * vecdot(slopes, slopes).clamp(min=1.0)).masked_fill(self.absent, torch.inf)
+
+    def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
+        """The objective and its squared-error part, each (b, K)."""
+        errors = mse_loss(point.slopes.bmm(self.X), self.y, reduction="none").sum(-1)
+        if point.offset is not None:  # the rows are centred, so its error is orthogonal to theirs
+            errors = errors + point.offset.square()
+        if not self.problem.penalty.has_ridge:
+            return errors, errors
+        return errors + vecdot(self.penalty * point.slopes, point.slopes), errors
+
+    def growth(self, direction: Tensor) -> Tensor:
+        """Half the objective's second derivative along `direction`."""
+        growth = vector_norm(direction.bmm(self.X), dim=-1).square_()
+        return growth + vecdot(self.penalty * direction, direction) if self.problem.penalty.has_ridge else growth
+
+    def has_arrived(self, point: Point, value: Tensor) -> Tensor:
+        """(b, K), given the objective's `value`. Where the minimiser is not unique, the fitted values are compared."""
+        gap, offset = point.slopes - self.goal, 0.0 if point.offset is None else point.offset.square()
+        arrived = vecdot(gap, gap).add_(offset) <= self.limits
+        if self.least is not None:
+            arrived = arrived.where(
+                self.unique | self.absent, (self.growth(gap) + offset <= self.limit) | (value < self.least)
+            )
+        return arrived
+
+    def standardise(self, coef: Tensor, intercept: Tensor) -> Point:
+        x_mean, y_mean = self.mean.tensor_split([self.problem.features], 1)
+        offset = intercept + (coef * x_mean[:, None]).sum(-1) - y_mean
+        return Point(coef * self.units, (offset * self.weight.sqrt() / self.y_scale).masked_fill(self.absent, 0.0))
+
+    def in_callers_units(self, value: Tensor) -> Tensor:
+        """A value of the objective as a weighted mean."""
+        return value * self.y_scale.square() / self.weight
+
+    def mean_over_targets(self, errors: Tensor) -> Tensor:
+        return self.in_callers_units(errors).masked_fill(self.absent, torch.nan).nanmean(-1)
+
+    def solution(self, point: Point) -> Solution:
+        coef, rows = point.slopes / self.units, self.rows
+        x_drift, y_drift = rows.drift.tensor_split([self.problem.features], 1)
+        offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+        if point.offset is not None:
+            offset = offset + point.offset * self.y_scale / self.weight.sqrt()
+        rank = torch.where(self.absent, UNSETTLED, 0)
+        return Solution.through(self.problem, coef, rows.origin, offset, rank, rows.rows)
+
+
+def _norms(lines: Tensor) -> Tensor:
+    """Along the last axis, after zeroing what is not finite. It takes one pass, unless the squares leave the range."""
+    norms = vector_norm(lines, dim=-1)
+    if ((norms < RANGE**0.5) & (norms > RANGE**-0.5)).all():
+        return norms
+    return column_norms(lines.nan_to_num_(0.0, 0.0, 0.0).mT)

@@ -1,0 +1,1 @@
+"""The statistic that an `Accumulator` keeps in place of its rows."""

@@ -1,0 +1,166 @@
+"""What an `Accumulator` holds: the statistic of its rows, with their shapes, labels and precision."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...inputs.axes import UNLABELLED, Axes, Axis, Role, batch_roles, match_labels
+from ...problem import Omit, Problem
+from ...problem.triangle import Triangle
+from .. import triangles
+from .stream import Stream
+
+
+class Layout(NamedTuple):
+    """What all the pieces must have in common."""
+
+    batch: tuple[int, ...]
+    features: int
+    targets: int | None  # None if y has no axis of targets
+
+    def __str__(self) -> str:
+        y = "no axis of targets" if self.targets is None else f"{self.targets} targets"
+        return f"batch {self.batch}, {self.features} features and {y}"
+
+
+class Contents(NamedTuple):
+    """It never changes, so it can be read while another thread updates the accumulator."""
+
+    layout: Layout
+    axes: Axes
+    device: torch.device
+    double: bool  # whether the results are float64
+    cutoff: float
+    has_rows: bool  # until it has a usable row, its precision says nothing
+    stream: Stream
+
+    @staticmethod
+    def of_piece(piece: Problem, layout: Layout, axes: Axes, nan_policy: str) -> "Contents":
+        double, stream = piece.dtype is torch.float64, Stream(piece.features, False)
+        empty = Contents(layout, axes, piece.device, double, piece.cutoff, _has_usable_row(piece), stream)
+        return empty._with_rows(piece, nan_policy)
+
+    def with_piece(self, piece: Problem, axes: Axes, nan_policy: str) -> "Contents":
+        """A piece without a usable row is checked, but its dtype does not count."""
+        if not self.has_rows:
+            return Contents.of_piece(piece, self.layout, axes, nan_policy)
+        double, cutoff = self.double or piece.dtype is torch.float64, max(self.cutoff, piece.cutoff)
+        counts = (double, cutoff) == (self.double, self.cutoff) or _has_usable_row(piece)
+        added = self._with_rows(piece, nan_policy)
+        return added._replace(axes=axes, double=double, cutoff=cutoff) if counts else self._replace(axes=axes)
+
+    def merged(self, other: "Contents") -> "Contents":
+        if self.layout != other.layout:
+            raise ValueError(f"other has {other.layout}, but this has {self.layout}; give both the same shapes")
+        other = other._in_order_of(self.axes).to(self.device)
+        if not (self.has_rows and other.has_rows):
+            return self._replace(axes=other.axes) if self.has_rows else other
+        mine = self._holding(self._total(True), True) if other.stream.apart and not self.stream.apart else self
+        return mine._replace(
+            axes=other.axes,
+            double=mine.double or other.double,
+            cutoff=max(mine.cutoff, other.cutoff),
+            stream=mine.stream.with_triangle(other._total(mine.stream.apart)),
+        )
+
+    def to(self, device: torch.device) -> "Contents":
+        return self._holding(triangles.each(lambda field: field.to(device), self.stream.total()), self.stream.apart)
+
+    def to_state(self) -> dict[str, Any]:
+        rows = triangles.each(lambda field: field.clone(memory_format=torch.contiguous_format), self.stream.total())
+        precision = dict(double=self.double, cutoff=self.cutoff, apart=self.stream.apart)
+        return self.layout._asdict() | rows._asdict() | self.axes.to_state() | precision
+
+    @staticmethod
+    def from_state(state: dict[str, Any]) -> "Contents":
+        keys = *Layout._fields, *Triangle._fields, "feature_names", "double", "cutoff", "apart"
+        if missing := [key for key in keys if key not in state]:
+            raise ValueError(f"state lacks {missing}; pass all that Accumulator.state_dict() returned")
+        layout = Layout(tuple(state["batch"]), state["features"], state["targets"])
+        rows = Triangle(*(state[name].detach().clone() for name in Triangle._fields))
+        targets = 1 if layout.targets is None else layout.targets
+        count, own = (math.prod(layout.batch) * targets, 1) if state["apart"] else (math.prod(layout.batch), targets)
+        like = triangles.empty((count,), layout.features, own, torch.device("meta"))
+        like = like._replace(factor=like.factor[:, : rows.factor.shape[-2]])  # few rows make a short factor
+        for name, found, wanted in zip(Triangle._fields, rows, like, strict=True):
+            if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+                raise ValueError(
+                    f"state[{name!r}] is {found.dtype} {tuple(found.shape)}, not {wanted.dtype} {tuple(wanted.shape)}; "
+                    "pass the state as Accumulator.state_dict() returned it"
+                )
+        stream = Stream(layout.features, state["apart"]).with_triangle(rows)
+        precision = state["double"], state["cutoff"], bool(rows.rows.any())
+        return Contents(layout, Axes.from_state(state), rows.weight.device, *precision, stream)
+
+    def _with_rows(self, piece: Problem, nan_policy: str) -> "Contents":
+        """Targets that omit different rows get a statistic each."""
+        held = self
+        if piece.omit and piece.targets > 1 and not held.stream.apart:
+            if not piece.y.isnan().any():
+                piece.omit = Omit.IN_X
+            elif held.stream == Stream(piece.features, False):
+                held = held._replace(stream=Stream(piece.features, True))
+            else:
+                held = held._holding(held._total(True), True)
+        return held._replace(stream=held.stream.with_rows(piece, nan_policy))
+
+    def _total(self, apart: bool) -> Triangle:
+        rows = self.stream.total()
+        if apart == self.stream.apart:
+            return rows
+        positions = torch.arange(len(rows.weight) * (self.layout.targets or 1), device=self.device)
+        return triangles.target_by_target(rows, self.layout.features, positions)
+
+    def _holding(self, rows: Triangle, apart: bool) -> "Contents":
+        stream = Stream(self.layout.features, apart).with_triangle(rows)
+        return self._replace(stream=stream, device=rows.weight.device)
+
+    def _in_order_of(self, axes: Axes) -> "Contents":
+        """With its problems, features and targets in the order of these labels, and with all that both know."""
+        (batch, features, targets), apart = self.layout, self.stream.apart
+        wanted, own = axes.by_role(), self.axes.by_role()
+        known: dict[Role, Axis] = {"row": axes.row if axes.row.dim else self.axes.row}
+        orders = {}
+        for role in (*batch_roles(len(batch)), "feature", "target"):
+            known[role], order = _matched(role, own.get(role, UNLABELLED), wanted.get(role, UNLABELLED))
+            if order is not None:
+                orders[role] = torch.tensor(order, device=self.device)
+        if not orders:
+            return self._replace(axes=Axes.of_roles(known))
+
+        def arranged(role: Role, size: int) -> Tensor:
+            return orders.get(role, torch.arange(size, device=self.device))
+
+        problems = torch.zeros(1, dtype=torch.int64, device=self.device)
+        sizes = [*zip(batch_roles(len(batch)), batch, strict=True), *[("target", targets or 1)] * apart]
+        for role, size in sizes:
+            problems = (problems[:, None] * size + arranged(role, size)).flatten()
+        y_columns = problems.new_zeros(1) if apart else arranged("target", 1 if targets is None else targets)
+        columns = torch.cat([arranged("feature", features), features + y_columns])
+        rows = triangles.each(lambda t: t[problems][..., columns] if t.ndim > 1 else t[problems], self.stream.total())
+        if rows.factor.shape[1] == features:  # a shorter factor need not be triangular
+            rows = rows._replace(factor=triangles.triangulate(rows.factor, features))
+        return self._holding(rows, apart)._replace(axes=Axes.of_roles(known))
+
+
+def _matched(role: Role, own: Axis, wanted: Axis) -> tuple[Axis, list[int] | None]:
+    """What is known of an axis of two accumulators, and where the other has each of the `wanted` labels."""
+    if isinstance(role, int) and len({own.dim, wanted.dim} - {None}) > 1:
+        raise ValueError(f"other has the dim {own.dim!r} where this has {wanted.dim!r}; give both the same dims")
+    labels, positions = match_labels("other", role, own.labels, wanted.labels)
+    return Axis(wanted.dim or own.dim, labels), positions
+
+
+def _has_usable_row(piece: Problem) -> bool:
+    if not piece.is_weighted or not piece.count * piece.rows:
+        return piece.count * piece.rows > 0
+    for _, part in piece.chunks(piece.rows * (piece.features + piece.targets)):
+        for run in part.row_chunks():
+            _, y, weights = replace(run, omit=min(run.omit, Omit.IN_X)).fetch()  # one target's gap spares the others
+            assert weights is not None
+            if ((weights != 0) & ~y.isnan() if run.omit else weights != 0).any():
+                return True
+    return False
