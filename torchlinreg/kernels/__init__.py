@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..problem import Problem
 from ..problem.solution import Solution
-from ..problem.statistics import Moments, Projector
+from ..problem.statistics import Moments
 from ..runtime import devices
 from ..runtime.plans import Plan
 from ..runtime.transforms import never_compiled
@@ -46,9 +46,6 @@ class Backend(qr.Part, tables.Part, evaluation.Part, inverses.Part, classifiers.
 
     def residual_products(self, problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
         """A^T W (y - shift - A coef) for A = [1, X - shift]; it and `coef` are (b, K, 1 + D)."""
-
-    def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
-        """Apply solved designs to their targets. The flag promises that all are settled."""
 
 
 def backend_for(problem: Problem) -> Backend:

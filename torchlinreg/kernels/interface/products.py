@@ -6,8 +6,11 @@ from typing import Protocol
 from torch import Tensor
 
 from ...problem import Problem
+from ...problem.solution import Solution
+from ...problem.statistics import Projector
 
 MODULES = {
+    "project": ["portable.projection", "cpu.launch.projection"],
     "matmul": ["portable.matmul", "cpu.launch.strips"],
     "held_out_errors": ["portable.matmul", "cpu.launch.strips"],
     "fused_validation": ["cpu.launch.folds"],
@@ -15,6 +18,9 @@ MODULES = {
 
 
 class Part(Protocol):
+    def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
+        """Apply solved designs to their targets. The flag promises that all are settled."""
+
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right` for float64 (b, m, n) and (b, n, K)."""
 

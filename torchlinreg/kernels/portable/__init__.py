@@ -7,10 +7,9 @@ a TF32 setting touches. It has none of the optional kernels.
 from .elimination import least_norm
 from .gradients import row_gradients
 from .products import moments, residual_products
-from .projection import project
 from .qr import centred_rows, triangle, weighted_mean
 
 __all__ = [
-    "centred_rows", "least_norm", "moments", "project", "residual_products", "row_gradients", "triangle",
+    "centred_rows", "least_norm", "moments",  "residual_products", "row_gradients", "triangle",
     "weighted_mean",
 ]  # fmt: skip
