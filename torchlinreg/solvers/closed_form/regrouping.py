@@ -28,36 +28,44 @@ def shared_axes(problem: Problem) -> list[int]:
     ]
 
 
-def as_targets(problem: Problem, shared: list[int], together: Solve) -> tuple[Solution, bool]:
+def join_targets(problem: Problem, shared: list[int]) -> Problem:
+    """The batch without its `shared` axes. Their problems become more targets of the design that they share."""
     batch = problem.batch
     own = [axis for axis in range(len(batch)) if axis not in shared]
-    y = problem.y.expand(*batch, -1, -1)
 
     def design(tensor: Tensor) -> Tensor:
         return tensor[tuple(0 if axis in shared else slice(None) for axis in range(len(batch)))]
 
-    def solve(y: Tensor) -> tuple[Solution, bool]:
-        sizes = [y.shape[axis] for axis in shared]
-        joined = replace(
-            problem.with_targets(y.permute(*own, -2, *shared, -1).flatten(len(own) + 1)),
-            X=design(problem.X),
-            weights=None if problem.weights is None else design(problem.weights),
-            penalty=problem.penalty.map(design),
-            batch=tuple(batch[axis] for axis in own),
-        )
-        solution, settled = together(joined)
-        if solution.centre.shape[-2] == 1:
-            solution = solution._replace(centre=solution.centre.expand(*joined.batch, math.prod(sizes), -1))
-        places = list(range(len(own), len(batch)))
-        return Solution(*(
-            part.unflatten(len(own), (*sizes, part.shape[len(own)] // math.prod(sizes))).movedim(places, shared)
-            for part in solution
-        )), settled  # fmt: skip
+    y = problem.y.expand(*batch, -1, -1).permute(*own, -2, *shared, -1).flatten(len(own) + 1)
+    return replace(
+        problem.with_targets(y),
+        X=design(problem.X),
+        weights=None if problem.weights is None else design(problem.weights),
+        penalty=problem.penalty.map(design),
+        batch=tuple(batch[axis] for axis in own),
+    )
 
+
+def split_targets(result: Tensor, problem: Problem, shared: list[int], axis: int) -> Tensor:
+    """Give a result of `join_targets` the batch of `problem` again, as a view. Its targets lie along `axis`.
+
+    A size of 1 there stands for all targets, and stays 1.
+    """
+    sizes, axis = [problem.batch[each] for each in shared], axis % result.ndim
+    if result.shape[axis] == 1:
+        result = result.expand(*result.shape[:axis], math.prod(sizes), *result.shape[axis + 1 :])
+    result = result.unflatten(axis, (*sizes, result.shape[axis] // math.prod(sizes)))
+    return result.movedim(list(range(axis, axis + len(shared))), shared)
+
+
+def as_targets(problem: Problem, shared: list[int], together: Solve) -> tuple[Solution, bool]:
+    """Solve the batch of `join_targets`."""
+    batch, y = problem.batch, problem.y.expand(*problem.batch, -1, -1)
     dims = [(y.shape[axis], y.stride(axis)) for axis in (*shared, -1) if y.shape[axis] > 1]
     lined_up = all(outer == size * step for (_, outer), (size, step) in pairwise(dims))
     if y.numel() <= 2 * problem.work_space or lined_up:
-        return solve(y)
+        solution, settled = together(join_targets(problem, shared))
+        return Solution(*(split_targets(part, problem, shared, len(batch) - len(shared)) for part in solution)), settled
     # The targets cannot be lined up without a copy, so copy a few at a time.
     axis, settled = max(shared, key=batch.__getitem__), True
     solution = Solution.empty(problem, problem.targets if problem.omit is Omit.IN_X_OR_Y else 1)
