@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels
+from . import derivatives
 from .inputs.alignment import align
 from .inputs.arguments import to_problem
 from .inputs.axes import Axes
@@ -119,8 +119,7 @@ def _to_folds(folds: ArrayLike, problem: Problem) -> list[Rows]:
     labels, codes = encode("folds", folds, rows, problem.device)
     if len(labels) < 2:
         raise ValueError("folds puts all rows into one fold, which leaves none to train on; pass at least two")
-    order, edges = kernels.backend_for(problem).sort_rows(codes, len(labels))
-    return list(order.tensor_split(edges[1:-1].tolist()))
+    return list(codes.argsort(stable=True).split(codes.bincount().tolist()))
 
 
 @contextmanager
