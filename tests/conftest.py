@@ -39,14 +39,13 @@ def seeded_and_poisoned(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def unplanned(monkeypatch):
-    """Plan each call anew, as tests change the routes between calls. `test_plans` undoes this.
-
-    Each launch also gets a new work space, full of NaN.
-    """
+def monkeypatch(monkeypatch):
+    """The CPU's launches are cached as they are for users, but none outlives a change of a threshold or a route."""
+    setattr = monkeypatch.setattr
+    monkeypatch.setattr = lambda *arguments, **options: plans._plans.clear() or setattr(*arguments, **options)
+    # Each launch gets a new work space, full of NaN. `test_launch_cache` undoes this.
     monkeypatch.setattr("torchlinreg.kernels.cpu.launch.schedule.KEPT_WORK", 0)
-    monkeypatch.setattr(plans, "MAX_PLANS", 0)
-    monkeypatch.setattr(plans, "_plans", {})
+    return monkeypatch
 
 
 @pytest.fixture(params=["auto", "lstsq", "pinv"])

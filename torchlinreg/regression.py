@@ -1,19 +1,16 @@
 """`fit`: from the caller's arrays to a model."""
 
-from typing import Any
-
 import torch
 
 from . import derivatives
 from .inputs.alignment import align
-from .inputs.arguments import check_choice, lacks_feature_axis, to_problem, to_tensors, warn_if_feature_axis_is_missing
+from .inputs.arguments import check_choice, to_problem, warn_if_feature_axis_is_missing
 from .inputs.axes import Axes
 from .inputs.containers import ArrayLike
 from .inputs.faults import name_problem
 from .inputs.memory import check_model
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
-from .runtime import plans
 from .runtime.transforms import never_compiled
 from .solvers import descent
 from .solvers.closed_form import ladder
@@ -76,18 +73,8 @@ def fit(
     if not isinstance(solver, GradientDescent):
         check_choice("solver", solver, SOLVERS)
     (X, y, weights), axes, _ = align(X=X, y=y, weights=weights)
-    X, y, weights = to_tensors(X, y, weights)
-    arguments = X, y, weights, ridge, intercept, nan_policy, rcond, device, None, axes
-    simple = type(nan_policy) is str and type(intercept) is bool and type(ridge) in (float, int)
-    if simple and rcond is device is None and isinstance(solver, str):
-        planned = plans.run((X, y, weights), (solver, nan_policy, intercept, ridge), lambda: _plan(solver, *arguments))
-        if planned:
-            solution, settled = planned
-            if not settled:
-                solution = ladder.resume(to_problem(*arguments)[0], solution, solver, nan_policy)
-            return LinearModel(solution, y.ndim >= X.ndim, axes)
-
-    problem, many_targets = _checked(*arguments)
+    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device, axes=axes)
+    check_model("the model", problem, problem.count)
     if many_targets:
         warn_if_feature_axis_is_missing(problem, frames=1)
     if isinstance(solver, str) and solver != "gd":
@@ -95,18 +82,6 @@ def fit(
     derivatives.refuse(problem, "gradient descent")
     settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
     return _fit_by_descent(problem, settings, nan_policy, many_targets, axes)
-
-
-def _checked(*arguments: Any) -> tuple[Problem, bool]:
-    problem, many_targets = to_problem(*arguments)
-    check_model("the model", problem, problem.count)
-    return problem, many_targets
-
-
-def _plan(solver: str, *arguments: Any) -> plans.Plan | None:
-    """None for a call that must warn each time."""
-    problem, many_targets = _checked(*arguments)
-    return None if many_targets and lacks_feature_axis(problem) else ladder.plan(problem, solver, many_targets)
 
 
 @never_compiled

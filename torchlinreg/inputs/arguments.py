@@ -112,14 +112,12 @@ def check_ridge(ridge: Tensor) -> None:
         raise ValueError(f"ridge must be finite and at least 0, got {ridge[~valid][0].item()}")
 
 
-def lacks_feature_axis(problem: Problem) -> bool:
-    """Signals of shape (B, N) in both X and y read as one wide problem with N targets."""
-    return problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.penalty.has_ridge
-
-
 def warn_if_feature_axis_is_missing(problem: Problem, frames: int = 2) -> None:
-    """`frames` counts those of the public call: 2 with `never_compiled`, and else 1."""
-    if lacks_feature_axis(problem):
+    """Signals of shape (B, N) in both X and y read as one wide problem with N targets.
+
+    `frames` counts the stack frames of the public call: 2 with `never_compiled`, and else 1.
+    """
+    if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.penalty.has_ridge:
         warnings.warn(
             f"X and y have the same shape {tuple(problem.X.shape)}, which means "
             f"{problem.features} features and targets, but only {problem.rows} rows. "

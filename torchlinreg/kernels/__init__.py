@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from ..problem import Problem
-from ..problem.solution import Solution
+from ..problem.solution import Method, Solution
 from ..problem.statistics import Moments
 from ..runtime import devices
-from ..runtime.plans import Plan
 from ..runtime.transforms import never_compiled
 from . import portable
 from .fallback import CUDA_SWITCH, describe_error, warn_of_portable_route
@@ -29,16 +28,10 @@ class Backend(qr.Part, tables.Part, evaluation.Part, inverses.Part, classifiers.
     those and `project`, a call gets as much as fits into the work space.
     """
 
-    def fused_cholesky(self, problem: Problem) -> tuple[Solution, bool] | None:
-        """All of `solvers.cholesky` in one go, or None if there is no kernel for this shape."""
+    def fused_fit(self, problem: Problem, method: Method) -> tuple[Solution, bool] | None:
+        """A whole rung of the ladder in one kernel, or None if there is none for this shape.
 
-    def fused_dual(self, problem: Problem) -> tuple[Solution, bool] | None:
-        """The same for `solvers.dual`."""
-
-    def plan_fit(self, problem: Problem, many_targets: bool) -> Plan | None:
-        """The one of these two that suits, as a function of (X, y, weights), for `plans`.
-
-        Unless `many_targets`, its `coef` and `intercept` lack the axis K.
+        The flag says that all of the solution is known to be settled.
         """
 
     def moments(self, problem: Problem) -> Moments:

@@ -134,6 +134,16 @@ class Problem:
             targets=1,
         )
 
+    def runs_of_targets(self, runs: int) -> "Problem":
+        """The same for equally long runs of the targets, which share their penalty."""
+        return replace(
+            self.with_targets(self.y.unflatten(-1, (runs, -1)).transpose(-2, -3)),
+            X=self.X.unsqueeze(-3),
+            weights=None if self.weights is None else self.weights.unsqueeze(-3),
+            penalty=self.penalty.map(lambda t: t.unsqueeze(-3)),
+            batch=(*self.batch, runs),
+        )
+
     def take(self, tensor: Tensor) -> Tensor:
         """The entries of a (B, m, n) tensor for the problems meant, as float64 on `device`.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from .statistics import plus_dots
 
 # The rank of a target that has no answer yet. After the last rung it marks non-finite data.
 UNSETTLED = -1
+# The normal equations of the columns, those of the rows, or QR.
+Method = Literal["cholesky", "dual", "qr"]
 
 
 class Predictor(NamedTuple):

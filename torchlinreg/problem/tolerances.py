@@ -89,7 +89,7 @@ def judge_rows(
     The rank rule cuts nothing that the ridge holds up, nor anything if the rows are independent.
     """
     contraction = (inflation - rows + math.sqrt(rows)) * noise
-    resolution = scales * (cutoff / RANK_MARGIN) ** 2
+    resolution = scales * (cutoff * cutoff / (RANK_MARGIN * RANK_MARGIN))
     uncut = (resolution < ridge) | (resolution * reach < 1.0)
     return contraction, (contraction < MAX_CONTRACTION) & uncut & (reach < RANGE)
 

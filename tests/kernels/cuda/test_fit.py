@@ -61,7 +61,7 @@ def test_every_route(fit, triton_launched, dtype, batch, rows, features, targets
     assert (model.rank == features).all() and (model.n_rows == rows).all()
 
 
-@pytest.mark.parametrize("features, targets", [(129, 1), (3, 17)])
+@pytest.mark.parametrize("features, targets", [(129, 1), (65, 17)])
 def test_larger_problems_go_to_torch(fit, triton_launched, features, targets):
     X, y, coef, _ = constructed((), 401, features, targets, F32)
     assert_close(fit(X, y).coef, coef, 1e-6)
@@ -123,7 +123,7 @@ def test_some_problems_of_a_batch(triton_device, batch):
     X, y, coef, _ = constructed(batch, 21, 2, 1, F32)
     problem, _ = to_problem(X.to(triton_device), y.to(triton_device), torch.ones(21, device=triton_device))
     for index in range(2, 5), torch.tensor([5, 0], device=triton_device):
-        solution, _ = kernels.load("cuda").fused_cholesky(problem.select(index))
+        solution, _ = kernels.load("cuda").fused_fit(problem.select(index), "cholesky")
         assert_close(solution.coef.mT, coef.reshape(6, 2, 1)[list(map(int, index))], 1e-6)
 
 
@@ -182,3 +182,14 @@ def test_a_settled_float64_problem_is_not_read_again(triton_device, monkeypatch)
     assert found == [[3, -1]]
     for i in 0, 1:
         assert_promised(model[i], X[i], y[i])
+
+
+@pytest.mark.parametrize("batch, targets, dtype", [((), 32, F32), ((2,), 35, F32), ((), 17, F64)])
+def test_more_targets_go_in_runs(fit, triton_launched, batch, targets, dtype):
+    X, y, coef, intercept = constructed(batch, 21, 3, targets, dtype)
+    y[..., 4, 16] = NAN
+    model = fit(X, y, weights=torch.ones(21), nan_policy="propagate")
+    assert TILES in triton_launched and torch.equal(model.rank < 0, y.isnan().any(-2))
+    good = torch.arange(targets) != 16
+    assert_close(model.coef[..., good], coef[..., good], 1e-6 if dtype == F32 else 1e-12)
+    assert_close(model.predict(X)[..., good], (X.double() @ coef.double() + intercept[..., None, :])[..., good], 1e-6)

@@ -4,6 +4,6 @@ A program writes to places of its own, and reads nothing that another program of
 So there are no atomics, and the same call gives the same bits.
 """
 
-from .backend import fused_cholesky, moments, residual_products
+from .backend import fused_fit, moments, residual_products
 
-__all__ = ["fused_cholesky", "moments", "residual_products"]
+__all__ = ["fused_fit", "moments", "residual_products"]

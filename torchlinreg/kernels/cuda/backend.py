@@ -5,33 +5,31 @@ not cover, goes to the portable back end.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.solution import Solution, solve_in_chunks
+from ...problem.solution import Method, Solution, solve_in_chunks
 from ...problem.statistics import Moments
 from ...runtime import devices
 from .. import portable
-from ..portable import cholesky
-from . import shapes
+from . import shapes, wide
 from .fitting import Sums, residual_sums
 from .guard import Unusable
 from .operands import Lines, as_moments
 
 
-def fused_cholesky(problem: Problem) -> tuple[Solution, bool] | None:
-    if not _has_fit_kernel(problem):
-        return None
-    # Float64 keeps each problem's sums and its residuals' products, for the refinement.
-    numbers_each = (
-        0 if problem.dtype is torch.float32 else (problem.features + 2) * (problem.features + 2 * problem.targets + 1)
-    )
-    try:
-        return solve_in_chunks(problem, numbers_each, lambda part: Sums(part).solution()), False
-    except Unusable:
-        return cholesky.solve(problem), False
+def fused_fit(problem: Problem, method: Method) -> tuple[Solution, bool] | None:
+    with suppress(Unusable):
+        if method == "dual" and wide.has_kernel(problem):
+            return wide.solve(problem), False
+        if method == "cholesky" and _has_fit_kernel(problem):
+            return _solve(problem), False
+        if method == "cholesky" and _suits_runs_of_targets(problem):
+            return _solve_runs_of_targets(problem), False
+    return None
 
 
 def moments(problem: Problem) -> Moments:
@@ -51,3 +49,31 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
 
 def _has_fit_kernel(problem: Problem) -> bool:
     return shapes.has_kernel(problem, shapes.max_features(devices.capability(problem.device)))
+
+
+def _solve(problem: Problem) -> Solution:
+    """Float64 keeps each problem's sums and its residuals' products, for the refinement."""
+    kept = (problem.features + 2) * (problem.features + 2 * problem.targets + 1)
+    return solve_in_chunks(problem, kept * (problem.dtype is torch.float64), lambda part: Sums(part).solution())
+
+
+def _suits_runs_of_targets(problem: Problem) -> bool:
+    small = problem.features <= shapes.MAX_REPEATED_FEATURES and problem.index is None
+    return small and _has_fit_kernel(replace(problem, targets=min(problem.targets, shapes.MAX_TARGETS)))
+
+
+def _solve_runs_of_targets(problem: Problem) -> Solution:
+    """Each run of as many targets as a kernel takes is a problem of its own, with the same design."""
+    runs, rest = divmod(problem.targets, shapes.MAX_TARGETS)
+    whole, axis = slice(problem.targets - rest), len(problem.batch)
+    coef, intercept, centre, level, counts = _solve(problem.some_targets(whole).runs_of_targets(runs))
+    common = centre.narrow(axis, 0, 1)  # the others are the same mean, but may have been rounded from other sums
+    level[..., 1] += ((common - centre) * coef).sum(-1)
+    coef, intercept, level, counts = (t.flatten(axis, axis + 1) for t in (coef, intercept, level, counts))
+    first = Solution(coef, intercept, common.squeeze(axis).contiguous(), level, counts)
+    if not rest:
+        return first
+    solution, last = Solution.empty(problem)._replace(centre=first.centre), slice(whole.stop, None)
+    solution.put_targets(whole, first)
+    solution.put_targets(last, _solve(problem.some_targets(last)))
+    return solution

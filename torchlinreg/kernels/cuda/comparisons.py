@@ -63,15 +63,25 @@ def _normal_equations(
 
 
 def _fits(normal: NormalEquations, iterate: Iterate, found: Solution, final: bool) -> Iterator[Comparison]:
-    """The targets whose design has a certificate. If the kernel's fits are `final`, it must have certified them too."""
-    dtype, size = normal.problem.dtype, iterate.size.sqrt()
-    error = (PROMISED[dtype] * size).maximum(ESTIMATES * normal.contraction * iterate.step.sqrt())
-    in_range = (iterate.size < RANGE) & (iterate.size > 1 / RANGE)
-    wanted = Solution(*(t.double() for t in normal.solution(iterate, normal.usable & in_range)))
-    found, tiny, eps = Solution(*(t.double() for t in found)), torch.finfo(dtype).tiny, torch.finfo(dtype).eps
+    promised = PROMISED[normal.problem.dtype] * iterate.size.sqrt()
+    error = promised.maximum(ESTIMATES * normal.contraction * iterate.step.sqrt())
+    wanted = normal.solution(iterate, normal.usable & (iterate.size < RANGE) & (iterate.size > 1 / RANGE))
+    return fits(found, wanted, error, normal.centred[0], normal.scales, normal.weight, final)
 
-    in_coef = error[..., None] / normal.centred[0][:, None].sqrt() + tiny
-    in_centre, in_mean = (norm / normal.weight.sqrt() + tiny for norm in (PROMISED[dtype] * normal.scales, error))
+
+def fits(
+    found: Solution, wanted: Solution, error: Tensor, squares: Tensor, scales: Tensor, weight: Tensor, final: bool
+) -> Iterator[Comparison]:
+    """The targets that `wanted` has settled. If the kernel's fits are `final`, only those that it has settled too.
+
+    error: (b, K), allowed in the fitted values' norm.
+    squares, scales: (b, D), the columns' centred squares and their norms about zero.
+    """
+    dtype = found.coef.dtype
+    found, wanted = (Solution(*(t.double() for t in solution)) for solution in (found, wanted))
+    tiny, eps = torch.finfo(dtype).tiny, torch.finfo(dtype).eps
+    in_coef = error[..., None] / squares[:, None].sqrt() + tiny
+    in_centre, in_mean = (norm / weight.sqrt() + tiny for norm in (PROMISED[dtype] * scales, error))
     in_intercept = in_mean + PROMISED[dtype] * wanted.level[..., 0].abs() + (in_coef * wanted.centre.abs()).sum(-1)
     # The centres may round apart, so the levels are compared as predictions at the wanted one.
     rise = ((wanted.centre - found.centre) * found.coef).sum(-1)

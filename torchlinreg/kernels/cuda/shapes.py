@@ -10,6 +10,8 @@ from ...problem import Problem
 
 # Past these, the sums no longer fit into the registers of one program, and cuBLAS takes over.
 MAX_FEATURES, MAX_TARGETS = 128, 16
+# More targets go in runs, each of which sums the design again. Past this width that costs more than plain torch.
+MAX_REPEATED_FEATURES = 64
 # For data-centre Blackwell cards, Triton tries wider products on tensor cores that have no float64, and fails.
 BLACKWELL_MAJORS, MAX_BLACKWELL_FEATURES = (10, 11), 32
 # A thread has 255 registers. This many float64 sums (8 features and a target) take 110 of them.

@@ -21,11 +21,15 @@ from ...problem.tolerances import (
     judge_error,
     judge_step,
 )
+from ...runtime.devices import is_gpu
 from . import products
 
 # Asking a GPU whether to refine would stall it, so there the count is fixed. These settle
 # condition numbers up to about 1e3 in float32 and 1e4 in float64; other problems climb.
 GPU_REFINEMENTS = {torch.float32: 0, torch.float64: 1}
+
+# On the CPU, and on a GPU.
+MIN_INVERSE_BLOCK = 128, 1024
 
 ResidualProducts = Callable[[Problem, Tensor, Tensor], Tensor]
 
@@ -58,8 +62,11 @@ class Factor:
         upper, failed = torch.linalg.cholesky_ex(gram.mT, upper=True)
         self.lower, size = upper.mT, gram.shape[-1]
         self.lower[:, :1, :1].masked_fill_(failed[:, None, None] != 0, torch.nan)
-        # inv(L) is triangular, so taking its columns in blocks saves half of the work.
-        identity, step = torch.eye(size, dtype=gram.dtype, device=gram.device), max(128, -(-size // 4))
+        # inv(L) is triangular, so taking its columns in blocks saves half of the work, at the price of launches.
+        identity, step = (
+            torch.eye(size, dtype=gram.dtype, device=gram.device),
+            max(MIN_INVERSE_BLOCK[is_gpu(gram.device)], -(-size // 4)),
+        )
         self.inverse_norms = gram.new_empty(gram.shape[:2])
         for first in range(0, size, step):
             block = identity[first:, first : first + step]

@@ -14,12 +14,14 @@ from ...runtime.pages import on_huge_pages
 
 # Shorter blocks round less, but their products take as much memory as their rows.
 MIN_BLOCK_ROWS = 64
+# Float32 results have digits to spare. Past this many columns their blocks are so many times as long.
+MANY_COLUMNS, LONGER_BLOCKS = 128, 4
 
 
 def moments(problem: Problem, shift: Tensor | None = None) -> Moments:
     """About `shift` (b, D + K), or else about one from the first rows that have any weight."""
     terms, total = problem.features + 1, None
-    noise = summation_noise(min(problem.rows, max(MIN_BLOCK_ROWS, terms)) ** 2 / 64)
+    noise = summation_noise(min(problem.rows, _block_rows(problem)) ** 2 / 64)
     may_move = shift is None and problem.intercept and problem.is_weighted
     for part in problem.row_chunks() if problem.rows else [problem]:
         X, y, weights = part.fetch()
@@ -27,7 +29,7 @@ def moments(problem: Problem, shift: Tensor | None = None) -> Moments:
             shift = _choose_shift(problem, X, y, weights)
         elif may_move and total:
             shift = shift.where(total.rows[:, None] > 0, _choose_shift(problem, X, y, weights))
-        blocks = _shifted_blocks(X, y, weights, shift)
+        blocks = _shifted_blocks(problem, X, y, weights, shift)
         if problem.targets == 1:  # one more column of products costs less than a pass for the squares
             products = _products(blocks, blocks)
             products, squares = products[..., :terms], products[:, terms:, terms]
@@ -44,7 +46,7 @@ def moments(problem: Problem, shift: Tensor | None = None) -> Moments:
 def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
     products = torch.zeros_like(coef)
     for part in problem.row_chunks():
-        blocks = _shifted_blocks(*part.fetch(), shift)
+        blocks = _shifted_blocks(problem, *part.fetch(), shift)
         design, targets = blocks.split([problem.features + 1, problem.targets], -1)
         residuals = targets.flatten(1, 2).baddbmm(design.flatten(1, 2), coef.mT, alpha=-1)
         products += _products(residuals.view(targets.shape), design)
@@ -64,16 +66,22 @@ def _choose_shift(problem: Problem, X: Tensor, y: Tensor, weights: Tensor | None
         shift[:, 0, : problem.features], shift[:, 0, problem.features :] = X[each, row], y[each, row]
         shift.masked_fill_(heaviest[:, None, None] == 0, 0.0)
     if problem.dtype is torch.float64:
-        rows = _shifted_blocks(X, y, weights, shift[:, 0]).flatten(1, 2)
+        rows = _shifted_blocks(problem, X, y, weights, shift[:, 0]).flatten(1, 2)
         weight, sums = (rows[..., :1].mT @ rows).tensor_split([1], 2)
         shift += (sums / weight).nan_to_num_(0.0, 0.0, 0.0)
     return shift[:, 0]
 
 
-def _shifted_blocks(X: Tensor, y: Tensor, weights: Tensor | None, shift: Tensor) -> Tensor:
+def _block_rows(problem: Problem) -> int:
+    terms = problem.features + 1
+    is_longer = terms > MANY_COLUMNS and problem.dtype is torch.float32
+    return max(MIN_BLOCK_ROWS, terms * (LONGER_BLOCKS if is_longer else 1))
+
+
+def _shifted_blocks(problem: Problem, X: Tensor, y: Tensor, weights: Tensor | None, shift: Tensor) -> Tensor:
     """sqrt(w) [1, X - shift, y - shift] as (b, blocks, rows of a block, 1 + D + K), with zeros for absent rows."""
     (count, rows, features), targets = X.shape, y.shape[2]
-    blocks = max(1, -(-rows // max(MIN_BLOCK_ROWS, 1 + features)))
+    blocks = max(1, -(-rows // _block_rows(problem)))
     out = on_huge_pages(shift.new_empty(count, blocks, -(-rows // blocks), 1 + features + targets, dtype=torch.float64))
     data, padding = out.flatten(1, 2).tensor_split([rows], 1)
     padding.zero_()

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ...kernels import Backend, portable
+from ...kernels.portable import dual
 from ...problem import Omit, Problem
 from ...problem.penalty import Penalty
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF
 from ..eigen import eigh
-from . import dual
 
 # An eigenvalue of the rows' products below this share of the largest may stand for a zero.
 SUSPECT = 1e-10
@@ -53,7 +53,8 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
         penalty=Penalty(ridges[:, None, None].contiguous()), batch=(problem.count,), features=X.shape[2],
         omit=Omit.NOWHERE, index=None,
     )  # fmt: skip
-    coef, intercept, centre, level, counts = (part.to(problem.device) for part in dual.solve(filled, backend)[0])
+    solution, _ = backend.fused_fit(filled, "dual") or (dual.solve(filled, backend.moments), False)
+    coef, intercept, centre, level, counts = (part.to(problem.device) for part in solution)
     counts[..., 0] = torch.where(
         zero[:, None] & (counts[..., 0] >= 0), rank.masked_fill(ridges > 0, features)[:, None], UNSETTLED
     )
@@ -63,7 +64,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
 
 def _null_space(problem: Problem, Z: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
     """(b, N, n), whose columns are orthonormal or zero, and how many directions (b,) are left."""
-    values, vectors = eigh(dual.row_products(problem, Z, backend).tril().nan_to_num_(0.0, 0.0, 0.0))
+    values, vectors = eigh(dual.row_products(problem, Z, backend.moments).tril().nan_to_num_(0.0, 0.0, 0.0))
     small = values <= SUSPECT * values[:, -1:]
     null = (vectors * small[:, None])[..., : int(small.sum(1).max())]
     # The products have squared the condition number. One step on the rows themselves makes up for that.

@@ -1,6 +1,6 @@
 """The closed form. Each problem climbs only as far as it must:
 
-1. `cholesky`, or `dual` for a wide problem: normal equations that certify themselves;
+1. `normal_equations`: Cholesky, with a certificate of its accuracy;
 2. `deflation`, for a large wide problem only: the same, once its dependent rows are filled in;
 3. `orthogonal`: QR, the rank rule, then the solution of the triangle or the answer of least norm.
    With very many targets, `projection` does that for the design alone.
@@ -22,12 +22,9 @@ from ...inputs.faults import raise_first_fault
 from ...kernels import routing
 from ...problem import Omit, Problem, spans
 from ...problem.solution import UNSETTLED, Solution, solve_uploaded
-from ...runtime.plans import Plan
-from . import cholesky, deflation, dual, orthogonal, projection, regrouping, ridges
+from . import deflation, normal_equations, orthogonal, projection, regrouping, ridges
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
-# With so few numbers in y, trying the first rung costs less than looking for its gaps beforehand.
-MAX_GUESSED = 50_000
 
 
 def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
@@ -38,29 +35,6 @@ def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
             return _checked(problem, *_arrange_on_gpu(problem, solver), solver, nan_policy)
         _check_ridge(problem)
     return _checked(problem, *_arrange(problem, solver), solver, nan_policy)
-
-
-def plan(problem: Problem, solver: str, many_targets: bool) -> Plan | None:
-    """The first rung as a function of (X, y, weights), if healthy data of this form needs nothing else.
-
-    What it leaves unsettled goes to `resume`.
-    """
-    plain = not (_is_empty(problem) or isinstance(problem.penalty.ridge, Tensor))
-    if problem.omit and problem.targets > 1 and problem.y.numel() <= MAX_GUESSED:
-        problem = replace(problem, omit=Omit.IN_X)  # a target with gaps stays unsettled
-    if solver not in ("auto", "cholesky") or not plain or _regrouping(problem, solver):
-        return None
-    return kernels.backend_for(problem).plan_fit(problem, many_targets)
-
-
-def resume(problem: Problem, solution: Solution, solver: str, nan_policy: str) -> Solution:
-    if problem.omit and problem.targets > 1:
-        return solve(problem, solver, nan_policy)
-    if problem.count == 1 and solver == "auto" and not routing.is_deflated(problem):
-        return _checked(problem, *_last_rung(problem, solver), solver, nan_policy)
-    shapes = Solution.shapes(problem)
-    solution = solution._replace(coef=solution.coef.view(shapes[0]), intercept=solution.intercept.view(shapes[1]))
-    return _checked(problem, *_climb_on(problem, solution, solver), solver, nan_policy)
 
 
 def _checked(problem: Problem, solution: Solution, settled: bool, solver: str, nan_policy: str) -> Solution:
@@ -122,10 +96,10 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
     if routing.is_projected(problem, solver):
         return partial(projection.solve, problem, solver)
     step = routing.targets_at_once(problem)
-    if problem.targets <= step:
-        return None
     if problem.on_gpu and solver == "cholesky":  # few launches matter more there than a small work space
         step = max(step, problem.work_space // max(step, problem.features))
+    if problem.targets <= step:
+        return None
     return partial(_by_runs, problem, list(spans(problem.targets, 1, step)), solver)
 
 
@@ -146,12 +120,13 @@ def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
     # QR would hold a wide problem whole, so one that exceeds the work space tries the first rung anyway.
     if solver in ("lstsq", "pinv") and not (problem.is_wide and problem.rows * problem.features > problem.work_space):
         return orthogonal.solve(problem, solver, backend)
-    rung = dual if routing.is_dual(problem) else cholesky
     if problem.needs_upload and (numbers_each := _numbers_uploaded(problem)) <= problem.work_space:
-        solution = solve_uploaded(problem, numbers_each, lambda part: rung.solve(part, kernels.backend_for(part))[0])
+        solution = solve_uploaded(
+            problem, numbers_each, lambda part: normal_equations.solve(part, kernels.backend_for(part))[0]
+        )
         settled = False
     else:
-        solution, settled = rung.solve(problem, backend)
+        solution, settled = normal_equations.solve(problem, backend)
     return (solution, True) if settled else _climb_on(problem, solution, solver)
 
 

@@ -26,7 +26,7 @@ def widest(arch):
 
 
 def launch(problem):
-    backend.fused_cholesky(problem)
+    backend.fused_fit(problem, "cholesky")
     if problem.dtype is torch.float32 and problem.rows < TALL[1] and problem.features > 8:
         count, features, targets = problem.count, problem.features, problem.targets
         origin, coef = (

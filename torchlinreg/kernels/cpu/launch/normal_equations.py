@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ....problem import Problem
-from ....problem.solution import Solution
+from ....problem.solution import Method, Solution
 from ....problem.tolerances import summation_noise
 from ... import routing
 from ..simd.job import LayoutRecord
@@ -16,19 +16,8 @@ from .tall import prepare_tall
 from .wide import prepare_wide
 
 
-def fused_cholesky(problem: Problem) -> tuple[Solution, bool]:
-    return _prepare_cholesky(problem).solve(problem)
-
-
-def fused_dual(problem: Problem) -> tuple[Solution, bool]:
-    return _prepare_dual(problem).solve(problem)
-
-
-def plan_fit(problem: Problem, many_targets: bool) -> Prepared:
-    prepared = (_prepare_dual if routing.is_dual(problem) else _prepare_cholesky)(problem).with_ridge(problem)
-    if not many_targets:
-        prepared.shapes = (*problem.batch, problem.features), problem.batch, *prepared.shapes[2:]
-    return prepared
+def fused_fit(problem: Problem, method: Method) -> tuple[Solution, bool] | None:
+    return (_prepare_dual if method == "dual" else _prepare_cholesky)(problem).solve(problem)
 
 
 @remembered

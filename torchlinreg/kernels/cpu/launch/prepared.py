@@ -1,6 +1,5 @@
 """A job with its launch, kept for the next problem of the same form."""
 
-import copy
 import ctypes
 import math
 from collections.abc import Callable
@@ -27,7 +26,6 @@ class Prepared:
         self.record, self.launch, self.shared, self.nested = record, launch, shared, record is not job
         self.dtype, self.shapes = problem.dtype, Solution.shapes(problem)
         self.large = 8 * max(map(math.prod, self.shapes)) >= pages.LARGE
-        self.original: Prepared | None = None
         self.job, job.kept_index = job, None  # it keeps the table of the batch's axes alive
 
     def run(self, problem: Problem, **outputs: Tensor) -> JobRecord:
@@ -42,32 +40,14 @@ class Prepared:
     def solve(self, problem: Problem) -> tuple[Solution, bool]:
         record, job = self.copy()
         point_at(job, problem)
-        return self._fit(record, job)
-
-    def with_ridge(self, problem: Problem) -> "Prepared":
-        """A copy for the whole of this batch and its ridge. It keeps the original, which owns the tables."""
-        twin = copy.copy(self)
-        twin.original, (twin.record, job) = self, self.copy()
-        point_at(job, problem)
-        return twin
-
-    def __call__(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Solution, bool]:
-        """`solve` as a plan: for the whole batch, and with the ridge that `with_ridge` gave it."""
-        record, job = self.copy()
-        job.x.address, job.y.address = X.data_ptr(), y.data_ptr()
-        if weights is not None:
-            job.weights.address = weights.data_ptr()
-        return self._fit(record, job)
-
-    def copy(self) -> tuple[Any, JobRecord]:
-        record: Any = type(self.record).from_buffer_copy(self.record)
-        return record, record.job if self.nested else record
-
-    def _fit(self, record: Any, job: JobRecord) -> tuple[Solution, bool]:
         solution = Solution.of_shapes(self.shapes, self.dtype, CPU)
         direct_output(job, solution.on_huge_pages() if self.large else solution)
         self.start(record)
         return solution, not job.unsettled
+
+    def copy(self) -> tuple[Any, JobRecord]:
+        record: Any = type(self.record).from_buffer_copy(self.record)
+        return record, record.job if self.nested else record
 
     def start(self, record: Any) -> None:
         if self.shared:

@@ -20,6 +20,7 @@ def _jit(function, **callees):
 
 
 judge_design = _jit(tolerances.judge_design)
+judge_rows, judge_cancellation = _jit(tolerances.judge_rows), _jit(tolerances.judge_cancellation)
 judge_step = _jit(tolerances.judge_step, judge_error=_jit(tolerances.judge_error))
 
 

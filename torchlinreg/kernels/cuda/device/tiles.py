@@ -126,6 +126,28 @@ def _places_of_shifts(shift, problem, features, targets, P: tl.constexpr, Q: tl.
 
 
 @triton.jit
+def solve_positive(gram, diagonal, right, size):
+    """`right @ inv(gram)` and `inv(gram)`, or NaN unless the first `size` rows of `gram` are positive definite.
+
+    It is symmetric Gauss-Jordan elimination. With a unit diagonal no pivot exceeds 1, so that a whole step, with
+    its pivot's row and column, is one update of rank 1 that cancels nothing. The steps leave 2I - inv(gram).
+    """
+    c = tl.arange(0, gram.shape[0])
+    scale = tl.where(c < size, tl.sqrt(reciprocal_of_pivot(diagonal)), 0.0)
+    gram, right = gram * scale[:, None] * scale[None, :], right * scale[None, :]
+    for j in range(size):
+        is_pivot = c == j
+        column = tl.sum(tl.where(is_pivot[None, :], gram, 0.0), 1)
+        reciprocal = reciprocal_of_pivot(tl.sum(tl.where(is_pivot, column, 0.0)))
+        column -= is_pivot.to(tl.float64)
+        row = column[None, :] * -reciprocal
+        gram = tl.fma(column[:, None], row, gram)
+        right = tl.fma(tl.sum(tl.where(is_pivot[None, :], right, 0.0), 1)[:, None], row, right)
+    inverse = tl.where(c[:, None] == c[None, :], 2 - gram, -gram)
+    return right * scale[None, :], inverse * scale[:, None] * scale[None, :]
+
+
+@triton.jit
 def _solve(
     out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff,
     P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr,
@@ -155,21 +177,8 @@ def _solve(
         if ridges is not None:
             right -= ridge * tl.load(slopes, inside, 0.0)
 
-    # Symmetric Gauss-Jordan. With a unit diagonal no pivot exceeds 1, so that a whole step, with its
-    # pivot's row and column, is one update of rank 1 that cancels nothing. It leaves 2I - inv(gram).
-    scale = tl.where(c < features, tl.sqrt(reciprocal_of_pivot(centred)), 0.0)
-    gram, right = gram * scale[:, None] * scale[None, :], right * scale[None, :]
-    for j in range(features):
-        is_pivot = c == j
-        column = tl.sum(tl.where(is_pivot[None, :], gram, 0.0), 1)
-        reciprocal = reciprocal_of_pivot(tl.sum(tl.where(is_pivot, column, 0.0)))
-        column -= is_pivot.to(tl.float64)
-        line = column[None, :] * -reciprocal
-        gram = tl.fma(column[:, None], line, gram)
-        right = tl.fma(tl.sum(tl.where(is_pivot[None, :], right, 0.0), 1)[:, None], line, right)
-    right *= scale[None, :]
-
-    diagonal = tl.sum(tl.where(on_diagonal, 2 - gram, 0.0), 0) * scale * scale
+    right, inverse = solve_positive(gram, centred, right, features)
+    diagonal = tl.sum(tl.where(on_diagonal, inverse, 0.0), 0)
     fragility = tl.sum(tl.sqrt(diagonal * (centred + weight * origin * origin)))
     design = tl.sum(diagonal * raw), fragility, tl.sum(diagonal) + 1 / weight
     moved, rise = tl.sum(right * right * raw[None, :], 1), tl.zeros_like(y_sum)

@@ -1,31 +1,33 @@
-"""The first rung for wide problems: Cholesky on the N x N Gram matrix of the rows.
+"""Solve wide problems by Cholesky on the N x N Gram matrix of the rows.
 
 With Z the weighted, centred design, coef = Z^T a where (Z Z^T + ridge I) a = y. Centring leaves
 Z Z^T singular along sqrt(weights), and absent rows leave it singular too; y has nothing in those
 directions, so they are filled in. The design is read in runs of columns.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ...kernels import Backend, portable
-from ...kernels.portable.cholesky import Factor, most_refinements
 from ...problem import Omit, Problem, spans
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
+from ...problem.statistics import Moments
 from ...problem.tolerances import ACCURACY, judge_cancellation, judge_rows, judge_step, summation_noise
 from ...problem.triangle import Triangle
+from . import products
+from .cholesky import Factor, most_refinements
+from .qr import centred_rows
+
+SumMoments = Callable[[Problem], Moments]
 
 
-def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
-    """The solution, UNSETTLED where it cannot be certified, and a promise that it nowhere is."""
-    if fused := backend.fused_dual(problem):
-        return fused
+def solve(problem: Problem, moments: SumMoments = products.moments) -> Solution:
+    """The solution, UNSETTLED where it cannot be certified. `moments` may be another back end's."""
     numbers_each = (problem.rows + problem.targets) * (problem.features + problem.targets)
-    return solve_in_chunks(problem, numbers_each, lambda part: _solve(part, backend)), False
+    return solve_in_chunks(problem, numbers_each, lambda part: _solve(part, moments))
 
 
 class _Design:
@@ -37,11 +39,11 @@ class _Design:
         if problem.omit and len(self.parts) > 1:  # a NaN in one run drops its row from all
             weights = torch.stack([part.load()[1] for part in self.parts]).amin(0)
             self.parts = [_with_weights(part, weights) for part in self.parts]
-        self.first, self.weights = portable.centred_rows(self.parts[0])
+        self.first, self.weights = centred_rows(self.parts[0])
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor, Triangle]]:
         for run, part in zip(self.runs, self.parts, strict=True):
-            rows = self.first if run.start == 0 else portable.centred_rows(part)[0]
+            rows = self.first if run.start == 0 else centred_rows(part)[0]
             yield run, rows.factor[..., : part.features], rows
 
 
@@ -51,24 +53,24 @@ def _with_weights(single: Problem, weights: Tensor) -> Problem:
     return replace(single, weights=weights.reshape(shape), omit=Omit.NOWHERE)
 
 
-def row_products(problem: Problem, Z: Tensor, backend: Backend) -> Tensor:
+def row_products(problem: Problem, Z: Tensor, moments: SumMoments) -> Tensor:
     """The lower triangle of Z Z^T: the moments of a problem whose rows are Z's columns."""
     count, features, rows = Z.shape
     transposed = replace(
         problem, X=Z.mT, y=Z.mT[..., :0], weights=None, penalty=NO_PENALTY, batch=(count,), rows=rows,
         features=features, targets=0, intercept=False, omit=Omit.NOWHERE, index=None,
     )  # fmt: skip
-    return backend.moments(transposed).products[:, 1:, 1:]
+    return moments(transposed).products[:, 1:, 1:]
 
 
-def _solve(problem: Problem, backend: Backend) -> Solution:
+def _solve(problem: Problem, moments: SumMoments) -> Solution:
     design, features = _Design(problem), problem.features
     first, ridge = design.first, problem.ridges()[:, None]
     y, rows = first.factor[..., -problem.targets :].mT, first.rows[:, None]
     gram = y.new_zeros(problem.count, problem.rows, problem.rows)
     squares, origin, drift = y.new_empty(3, problem.count, features)
     for run, Z, centred in design:
-        gram += row_products(problem, Z, backend)
+        gram += row_products(problem, Z, moments)
         squares[:, run] = Z.square().sum(1)
         origin[:, run], drift[:, run] = centred.origin[:, : Z.shape[2]], centred.drift[:, : Z.shape[2]]
     scales = (squares + origin.square() * first.weight[:, None]).sum(1, keepdim=True)

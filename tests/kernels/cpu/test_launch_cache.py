@@ -1,4 +1,4 @@
-"""A remembered plan serves only the calls that it was made for."""
+"""A cached launch serves only the calls that it was made for."""
 
 import gc
 import warnings
@@ -11,15 +11,12 @@ import torch
 
 import torchlinreg as tlr
 from tests.reference import F32, NAN, assert_close, assert_promised, constructed, randn
-from torchlinreg import model as model_module
-from torchlinreg import regression
 from torchlinreg.kernels.cpu.launch import schedule
 from torchlinreg.runtime import plans
 
 
 @pytest.fixture(autouse=True)
-def planned(unplanned, monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 1024)
+def kept_work_space(monkeypatch):
     monkeypatch.setattr(schedule, "KEPT_WORK", 2**14)
 
 
@@ -29,12 +26,12 @@ def everything(X, y, weights=None, nan_policy="raise", **options):
     return model.coef, model.intercept, model.rank, model.predict(X), model.residuals(X, y), *scores
 
 
-def test_a_second_call_skips_the_checks_and_reads_its_own_data(monkeypatch):
+def test_a_second_call_prepares_no_launch_and_reads_its_own_data():
     everything(*constructed((), 30, 3)[:2])
-    for module in regression, model_module:
-        monkeypatch.setattr(module, "to_problem", None)
+    prepared = dict(plans._plans)
     X, y, coef, intercept = constructed((), 30, 3)
     found = everything(X, y)
+    assert prepared and plans._plans == prepared
     assert_close(found[0], coef)
     assert_close(found[3], X @ coef.double() + intercept)
 

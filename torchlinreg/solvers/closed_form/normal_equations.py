@@ -1,0 +1,14 @@
+"""The first rung: Cholesky on the smaller Gram matrix, that of the columns or that of the rows."""
+
+from ...kernels import Backend, routing
+from ...kernels.portable import cholesky, dual
+from ...problem import Problem
+from ...problem.solution import Solution
+
+
+def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
+    """The solution, UNSETTLED where it cannot be certified, and whether all of it is known to be settled."""
+    if routing.is_dual(problem):
+        return backend.fused_fit(problem, "dual") or (dual.solve(problem, backend.moments), False)
+    fused = backend.fused_fit(problem, "cholesky")
+    return fused or (cholesky.solve(problem, backend.moments, backend.residual_products), False)
