@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +13,8 @@ import torch
 import torchlinreg as tlr
 from tests.other_shapes import assert_same_fit, on_each_back_end  # noqa: F401
 from tests.reference import DATA, F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
-from torchlinreg import kernels
 from torchlinreg.solvers import triangles
-from torchlinreg.solvers.streams import pooling, stream
+from torchlinreg.solvers.streams import gram, stream
 
 
 @pytest.fixture(params=["waiting", "reduced"])
@@ -23,6 +23,7 @@ def pieces(request, monkeypatch):
     if request.param == "reduced":
         monkeypatch.setattr(stream, "FEW_NUMBERS", 0)
         monkeypatch.setattr(stream, "FEW_ROWS", 0)
+        monkeypatch.setattr(gram, "MIN_ROWS", 0)
 
 
 def streamed(X, y, size, weights=None, ridge=0.0, **settings):
@@ -69,22 +70,12 @@ def test_float32_chunks_need_no_qr(launched, monkeypatch, size, targets):
     X, y, coef, _ = constructed((), 100_000, 5, targets, F32)
     monkeypatch.setattr(triangles, "of_rows", None)
     assert_close(streamed(X, y, size).coef, coef, 1e-6)
-    assert {"pool", "factor_pools", "join_stored"} <= launched
-
-
-@pytest.fixture
-def row_by_row(monkeypatch, launched):
-    """No piece waits, and each must be taken by the kernel for large batches."""
-    monkeypatch.setattr(stream, "FEW_NUMBERS", 0)
-    monkeypatch.setattr(stream, "FEW_ROWS", 0)
-    monkeypatch.setattr(triangles, "shortest", None)
-    yield
-    assert "add_rows" in launched and "pool" not in launched
+    assert "write_moments" in launched
 
 
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("dtype, kappa, offset", [(F32, 1e4, 0), (F32, 1, 1e4), (F64, 1e10, 0), (F64, 1, 1e11)])
-def test_a_large_batch_keeps_the_promises(row_by_row, dtype, kappa, offset, intercept):
+def test_a_large_batch_keeps_the_promises(pieces, dtype, kappa, offset, intercept):
     X, y = map(torch.stack, zip(*(conditioned(600, 4, kappa, dtype) for _ in range(35)), strict=True))
     X, weights = X + offset * intercept, torch.rand(35, 600, dtype=dtype)
     weights[:, :40], weights[0, 100] = 0, 1e9 if kappa == 1 else 2
@@ -95,7 +86,7 @@ def test_a_large_batch_keeps_the_promises(row_by_row, dtype, kappa, offset, inte
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("nan_policy", ["omit", "propagate"])
-def test_a_large_batch_with_gaps_and_low_rank(row_by_row, dtype, nan_policy):
+def test_a_large_batch_with_gaps_and_low_rank(pieces, dtype, nan_policy):
     X, y = torch.randint(-50, 50, (20, 1, 1000, 4)).to(dtype), randn(20, 3, 1000, 2, dtype=dtype)
     X[:5, ..., 3], X[5, ..., 0] = X[:5, ..., 0] - 3 * X[:5, ..., 1], 7
     X[7, 0, 10, 2] = y[8, 1, 120, 1] = y[9, 2] = NAN
@@ -133,19 +124,16 @@ def test_a_long_stream_stays_small_and_exact(monkeypatch):
     assert_close(accumulator.fit().coef, tlr.fit(X, y).coef, 1e-13)
 
 
-def test_a_pool_that_cholesky_cannot_factor(on, monkeypatch):
-    def failing(gram, factor=torch.linalg.cholesky_ex, **options):
-        is_pool = (gram.diagonal(0, 1, 2) == 1 + pooling.NOISE).all()
-        return factor(-gram if is_pool else gram, **options)
+def test_moments_that_cholesky_cannot_factor(monkeypatch):
+    def failing(matrix, factor=torch.linalg.cholesky_ex, **options):
+        return factor(-matrix, **options)
 
-    cpu = kernels.load("cpu")
-    monkeypatch.setattr(cpu, "factor_pools", lambda *given, factor=cpu.factor_pools: factor(*given[:2], -1e-9))
     monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
     X, y = torch.randint(-9, 9, (9000, 6)).float(), randn(9000, dtype=F32)
     X[:, 3:] = X[:, :3]
     calls, eigh = [], torch.linalg.eigh
     monkeypatch.setattr(torch.linalg, "eigh", lambda *given: calls.append(1) or eigh(*given))
-    assert_promised(on(streamed)(X, y, 3000), X, y)
+    assert_promised(streamed(X, y, 3000), X, y)
     assert calls
 
 
@@ -268,7 +256,48 @@ def test_bad_input():
     assert_same_fit(accumulator.fit(), tlr.fit(X, y))
 
 
-def test_a_saved_state_still_opens():
-    accumulator = tlr.Accumulator().load_state_dict(torch.load(DATA / "accumulator_format_1.pt"))
+def errors_and_logs(accumulator):
+    """Each target's sum of squared errors at full rank, and the sum of the logarithms of the weights."""
+    state = accumulator.state_dict()
+    return state["residual"].square().flatten(), state["log_weight"]
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("dtype, noise, tol", [(F32, 1e-2, 1e-9), (F64, 1e-9, 1e-6)])
+def test_a_stream_keeps_its_residuals_and_log_weights(on, pieces, dtype, noise, tol, intercept):
+    X, weights = randn(1500, 3, dtype=dtype), torch.rand(1500, dtype=dtype)
+    y = X @ randn(3, 2, dtype=dtype) + noise * randn(1500, 2, dtype=dtype)
+    weights[::7], weights[1000:] = 0, 1
+
+    def stored(X, y, weights):
+        first, second = (tlr.Accumulator(intercept=intercept) for _ in range(2))
+        first.update(X[:5], y[:5], weights[:5]).update(X[5:600], y[5:600], weights[5:600])
+        second.update(X[600:1000], y[600:1000], weights[600:1000]).update(X[1000:], y[1000:])
+        return torch.cat(errors_and_logs(copy.copy(first).merge(second)))
+
+    model = tlr.fit(X.double(), y.double(), weights=weights, intercept=intercept)
+    errors = weights.double() @ model.residuals(X.double(), y.double()).square()
+    wanted = torch.cat([errors, weights[weights > 0].double().log().sum()[None]])
+    assert_close(on(stored)(X, y, weights) / wanted, [1, 1, 1], tol)
+
+
+def test_residuals_follow_their_targets():
+    X, y = pd.DataFrame(randn(60, 2), columns=["a", "b"]), pd.DataFrame(randn(60, 2), columns=["u", "v"])
+    for gaps in 0, 1:
+        y.iloc[:gaps, 1] = NAN
+        first, second, whole = (tlr.Accumulator(nan_policy="omit") for _ in range(3))
+        first.update(X[:30], y[:30]).merge(second.update(X[30:][["b", "a"]], y[30:][["v", "u"]]))
+        assert_close(errors_and_logs(first)[0], errors_and_logs(whole.update(X, y))[0])
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_saved_state_still_opens(version):
+    accumulator = tlr.Accumulator().load_state_dict(torch.load(DATA / f"accumulator_format_{version}.pt"))
     model = accumulator.update([[9.0]], [19.0]).fit()
     assert_close(torch.stack([model.coef[0], model.intercept, model.n_rows]), [2.0, 1.0, 5.0])
+    for each in accumulator, tlr.Accumulator().update([[0.0]], [1.0]).merge(copy.copy(accumulator)):
+        assert_close(each.fit().coef, [2.0])
+        if version == 1:
+            assert all(unknown.isnan().all() for unknown in errors_and_logs(each))
+        else:
+            assert_close(torch.cat(errors_and_logs(each)), [8.0, math.log(4)])

@@ -17,12 +17,11 @@ from .inputs.memory import check_room
 from .model import LinearModel
 from .model.storage import FORMAT_VERSION, check_format
 from .problem import Problem
-from .runtime import plans
 from .runtime.devices import CPU
 from .runtime.transforms import never_compiled, refuse_tracing
 from .solvers.closed_form import ladder
 from .solvers.streams.contents import Contents, Layout
-from .solvers.streams.stream import Stream, plan_pooling, solve_stream
+from .solvers.streams.stream import solve_stream
 
 
 class Accumulator:
@@ -63,9 +62,6 @@ class Accumulator:
             held = self._contents
             (X, y, weights), axes, _ = align(held.axes if held else NO_AXES, X=X, y=y, weights=weights)
             X, y, weights = to_tensors(X, y, weights)
-            if held and (stream := self._pooled(held, X, y, weights)):
-                self._contents = Contents(held.layout, axes, *held[2:-1], stream)
-                return self
             piece, layout = self._checked(X, y, weights)
             if held:
                 self._contents = held.with_piece(piece, axes, self.nan_policy)
@@ -169,20 +165,6 @@ class Accumulator:
     def _state(self, held: Contents | None) -> dict[str, Any]:
         settings = {"format_version": FORMAT_VERSION, "intercept": self.intercept, "nan_policy": self.nan_policy}
         return settings | (held.to_state() if held else {})
-
-    def _pooled(self, held: Contents, X: Tensor, y: Tensor, weights: Tensor | None) -> Stream | None:
-        """The stream with one more piece in its pool, if a remembered plan can put it there."""
-        if not (pool := held.stream.pool) or not held.has_rows:
-            return None
-
-        def plan() -> plans.Plan | None:
-            problem = self._checked(X, y, weights)[0]
-            is_plain = problem.cutoff <= held.cutoff and not (problem.omit and problem.targets > 1)
-            return plan_pooling(problem) if is_plain else None
-
-        settings = "stream", held.layout, held.device, held.cutoff, self.intercept, self.nan_policy
-        moments = plans.run((X, y, weights), settings, plan, pool.moments)
-        return None if moments is None else held.stream.with_pool(moments, pool.backend)
 
     def _checked(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Problem, Layout]:
         problem, many_targets = to_problem(X, y, weights, 0.0, self.intercept, self.nan_policy)

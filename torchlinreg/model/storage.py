@@ -9,8 +9,9 @@ from torch.utils import _pytree as pytree
 
 from ..inputs.axes import Axes
 
-# Of models, summaries and accumulators. 2 added the labels of the targets and of the batch.
-FORMAT_VERSION = 2
+# Of models, summaries and accumulators. 2 added the labels of the targets and of the batch. 3 added an
+# accumulator's residual norms and its sums of log weights.
+FORMAT_VERSION = 3
 
 
 def check_format(state: dict[str, Any], what: str) -> None:

@@ -1,4 +1,4 @@
-"""The QR factor that stands in for a problem's rows, and how two of them merge."""
+"""The QR factor that stands in for a problem's rows, and how several of them merge."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,13 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.batched_qr import block_rows, top_rows
+from ..runtime.batched_qr import block_rows, reflected
+from . import Problem
+from .statistics import Elimination, column_norms
+from .tolerances import fit_slack
 
 
 class Triangle(NamedTuple):
     """Rows that give the same least-squares problem as the weighted, centred [X y], in float64.
 
-    They are the top D rows of its QR factor, or for a wide problem the rows themselves.
+    They are the top D rows [R z] of its QR factor, or for a wide problem the rows themselves. For any `coef`, a
+    target's weighted sum of squared errors is |z - R coef|² + residual². At full rank the fit makes the first term 0.
     """
 
     factor: Tensor  # (b, at most D, D + K)
@@ -20,27 +24,57 @@ class Triangle(NamedTuple):
     drift: Tensor  # (b, D + K), the mean less the origin
     weight: Tensor  # (b,), W = sum(w)
     pair_weight: Tensor  # (b,), W - sum(w²) / W, which one dominant weight does not swamp
-    rows: Tensor  # (b,)
+    rows: Tensor  # (b,), how many have a weight
+    residual: Tensor  # (b, K), the norm of the part of y that the factor leaves out; NaN if it is unknown
+    log_weight: Tensor  # (b,), sum(log w) over the rows that have a weight; NaN if it is unknown
 
 
-def triangulate(data: Tensor, features: int) -> Tensor:
-    """The top rows of the QR factor of (b, n, D + K). A non-finite column comes out as NaN."""
+def under_rank_rule(rows: Triangle, problem: Problem) -> Elimination:
+    """The triangles as `Backend.least_norm` takes them."""
+    floors = rows.origin[:, : problem.features].abs() * rows.pair_weight.sqrt()[:, None]
+    cutoffs, slacks = (torch.full_like(rows.weight, value) for value in (problem.cutoff, fit_slack(problem.cutoff)))
+    return Elimination(rows.factor, floors, cutoffs, slacks, rows.rows - int(problem.intercept))
+
+
+def factorise(data: Tensor, features: int) -> tuple[Tensor, Tensor]:
+    """The top rows of the QR factor of (b, n, D + K), and the norms (b, K) of the targets in its other rows.
+
+    A non-finite column comes out as NaN.
+    """
     # LAPACK's blocked updates would carry a NaN from one target into the others.
     poison = data.sum(1, keepdim=True) * 0
     data, block = data.nan_to_num(0.0, 0.0, 0.0), block_rows(features, data.device)
+    left_out = [poison[..., features:] + poison[..., :features].sum(2, keepdim=True)]
     while features and data.shape[1] > block:
         count = -(-data.shape[1] // block)
         padded = torch.nn.functional.pad(data, (0, 0, 0, -data.shape[1] % count))
-        data = top_rows(padded.unflatten(1, (count, -1)), features).flatten(1, 2)
-    return top_rows(data, features) + poison
+        blocks = reflected(padded.unflatten(1, (count, -1)), features)
+        data = blocks[:, :, :features].flatten(1, 2)
+        left_out.append(blocks[:, :, features:, features:].flatten(1, 2))
+    data = reflected(data, features)
+    return data[:, :features] + poison, column_norms(torch.cat([*left_out, data[:, features:, features:]], 1))
 
 
-def merge(
-    parts: Sequence[Triangle], count: int, features: int, triangulate: Callable[[Tensor, int], Tensor] = triangulate
+def triangulate(data: Tensor, features: int) -> Tensor:
+    """`factorise` without the norms."""
+    return factorise(data, features)[0]
+
+
+def reduced(
+    rows: Triangle, features: int, factorise: Callable[[Tensor, int], tuple[Tensor, Tensor]] = factorise
 ) -> Triangle:
-    """Join the triangles of runs of rows. Each part lists its runs problem by problem."""
-    factor = torch.cat([part.factor.unflatten(0, (count, -1)).flatten(1, 2) for part in parts], 1)
-    origin, drift, weight, pair_weight, rows = (
+    """The same problems, with a factor of any number of rows brought down to its triangle."""
+    factor, residual = factorise(rows.factor, features)
+    return rows._replace(factor=factor, residual=rows.residual.hypot(residual))
+
+
+def stacked(parts: Sequence[Triangle], count: int) -> Triangle:
+    """Join the triangles of runs of rows, without any QR. Each part lists its runs problem by problem.
+
+    The factor is the runs' factors one below the other, and then a row for each run's distance from the common mean.
+    """
+    factors = [part.factor.unflatten(0, (count, -1)).flatten(1, 2) for part in parts]
+    origin, drift, weight, pair_weight, rows, residual, log_weight = (
         torch.cat([field.unflatten(0, (count, -1)) for field in fields], 1)
         for fields in list(zip(*parts, strict=True))[1:]
     )
@@ -49,8 +83,18 @@ def merge(
     base = origin.take_along_dim(weight.argmax(1)[:, None, None], 1)
     means = (origin - base + drift).where(weight[..., None] != 0, 0.0)
     mean = share[:, None] @ means
-    between = (means - mean) * weight.sqrt()[..., None]
+    factor = torch.cat([*factors, (means - mean) * weight.sqrt()[..., None]], 1)
     pairs = (pair_weight * share).sum(1) + 2 * (weight[:, 1:] * share.cumsum(1)[:, :-1]).sum(1)
     centre = base + mean
-    factor = triangulate(torch.cat([factor, between], 1), features)
-    return Triangle(factor, centre[:, 0], (base - centre + mean)[:, 0], total, pairs, rows.sum(1))
+    totals = total, pairs, rows.sum(1), column_norms(residual), log_weight.sum(1)
+    return Triangle(factor, centre[:, 0], (base - centre + mean)[:, 0], *totals)
+
+
+def merge(
+    parts: Sequence[Triangle], count: int, features: int, triangulate: Callable[[Tensor, int], Tensor] | None = None
+) -> Triangle:
+    """`stacked`, then `reduced`. A `triangulate` of the caller's own takes the place of QR, and loses the residual."""
+    rows = stacked(parts, count)
+    if triangulate is None:
+        return reduced(rows, features)
+    return rows._replace(factor=triangulate(rows.factor, features), residual=rows.residual * torch.nan)

@@ -23,11 +23,16 @@ def block_rows(features: int, device: torch.device) -> int:
     return max(QR_BLOCK, 8 * features)
 
 
-def top_rows(data: Tensor, features: int) -> Tensor:
-    """The first `features` rows of R, for finite matrices (..., n, C)."""
+def reflected(data: Tensor, features: int) -> Tensor:
+    """Q^T data for finite matrices (..., n, C), where Q makes the first `features` columns triangular.
+
+    Rows that Q leaves all zero may be missing.
+    """
     if is_gpu(data.device) and data.shape[-2] > MAX_BATCHED_ROWS and data.shape[:-2].numel() >= MIN_IN_STEP:
-        return _reflect_in_step(data.clone(), features)[..., :features, :].triu()
-    tops = threads.map_batch(lambda some: torch.geqrf(some)[0][:, :features].triu(), data.flatten(0, -3))
+        data = _reflect_in_step(data.clone(), features)
+        data[..., :features].triu_()
+        return data
+    tops = threads.map_batch(lambda some: torch.geqrf(some)[0][:, : data.shape[-1]].triu(), data.flatten(0, -3))
     return tops.reshape(*data.shape[:-2], *tops.shape[1:])
 
 

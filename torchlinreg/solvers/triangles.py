@@ -1,4 +1,4 @@
-"""Batches of `Triangle`s: made from rows, joined, packed and picked from.
+"""Batches of `Triangle`s: made from rows, joined and picked from.
 
 Streams, windows and folds cannot return to their rows, or only at a price, so this is what they keep.
 """
@@ -12,7 +12,7 @@ from .. import kernels
 from ..kernels import Backend, routing
 from ..problem import Omit, Problem
 from ..problem.penalty import NO_PENALTY
-from ..problem.triangle import Triangle, merge
+from ..problem.triangle import Triangle, merge, reduced, stacked
 
 
 def each(function: Callable[..., Tensor], *triangles: Triangle) -> Triangle:
@@ -35,7 +35,8 @@ def empty(shape: tuple[int, ...], features: int, targets: int, device: torch.dev
         return torch.zeros((*shape, *more), dtype=torch.float64, device=device)
 
     columns = features + targets
-    return Triangle(zeros(features, columns), zeros(columns), zeros(columns), zeros(), zeros(), zeros().long())
+    totals = zeros(), zeros(), zeros().long(), zeros(targets), zeros()
+    return Triangle(zeros(features, columns), zeros(columns), zeros(columns), *totals)
 
 
 def of_rows(problem: Problem, backend: Backend) -> Triangle:
@@ -55,45 +56,20 @@ def shortest(problem: Problem) -> Triangle:
     return of_rows(problem, kernels.load("portable") if routing.is_wide(problem) else kernels.backend_for(problem))
 
 
-def pack(parts: Sequence[Triangle]) -> Tensor:
-    """(b, parts, (D + 2) (D + K) + 3): the origin, the factor's D rows, the drift, the weight, rows and pair weight."""
-    factor, origin, drift, *totals = (torch.stack(fields, 1) for fields in zip(*parts, strict=True))
-    weight, pair_weight, rows = totals
-    return torch.cat([origin, factor.flatten(2), drift, torch.stack([weight, rows, pair_weight], 2)], 2)
-
-
-def unpack(packed: Tensor, features: int) -> Triangle:
-    """From (b, (D + 2) (D + K) + 3)."""
-    lines, (weight, rows, pair_weight) = packed[:, :-3].unflatten(1, (features + 2, -1)), packed[:, -3:].unbind(1)
-    return Triangle(lines[:, 1:-1], lines[:, 0], lines[:, -1], weight, pair_weight, rows.long())
-
-
-def of_states(states: Tensor, count: int, features: int) -> Triangle:
-    """From (groups, (D + 3) (D + K) + 3, lanes): a spare line, the factor's upper part, and the other fields."""
-    flat = states.mT.flatten(0, 1)[:count]
-    lines, (weight, pair_weight, rows) = flat[:, :-3].unflatten(1, (features + 3, -1)), flat[:, -3:].unbind(1)
-    return Triangle(lines[:, 1:-2].triu(), lines[:, -2], lines[:, -1], weight, pair_weight, rows.long())
-
-
-def triangulate(stacked: Tensor, features: int) -> Tensor:
-    """`summaries.triangulate` by the back end's QR, which beats LAPACK. It fills a short factor up with zeros."""
-    (count, rows, columns), (X, y) = stacked.shape, stacked.tensor_split([features], 2)
+def factorise(data: Tensor, features: int) -> tuple[Tensor, Tensor]:
+    """`problem.triangle.factorise` by the back end's QR, which beats LAPACK. It fills a short factor up with zeros."""
+    (count, rows, columns), (X, y) = data.shape, data.tensor_split([features], 2)
     plain = Problem(
-        X,
-        y,
-        None,
-        NO_PENALTY,
-        (count,),
-        rows,
-        features,
-        columns - features,
-        False,
-        Omit.NOWHERE,
-        0.0,
-        X.dtype,
-        X.device,
-    )
-    return of_rows(plain, kernels.backend_for(plain)).factor
+        X, y, None, NO_PENALTY, (count,), rows, features, columns - features,
+        intercept=False, omit=Omit.NOWHERE, cutoff=0.0, dtype=X.dtype, device=X.device,
+    )  # fmt: skip
+    found = of_rows(plain, kernels.backend_for(plain))
+    return found.factor, found.residual
+
+
+def triangulate(data: Tensor, features: int) -> Tensor:
+    """`factorise` without the norms."""
+    return factorise(data, features)[0]
 
 
 def merged(parts: Sequence[Triangle], features: int) -> Triangle:
@@ -101,7 +77,7 @@ def merged(parts: Sequence[Triangle], features: int) -> Triangle:
     if len(parts) == 1 or not count:
         return parts[0]
     is_short = sum(part.factor.shape[1] + 1 for part in parts) < features
-    return merge(parts, count, features) if is_short else merge(parts, count, features, triangulate)
+    return merge(parts, count, features) if is_short else reduced(stacked(parts, count), features, factorise)
 
 
 def join(first: Triangle, second: Triangle) -> Triangle:
@@ -115,12 +91,12 @@ def join(first: Triangle, second: Triangle) -> Triangle:
 
 def target_by_target(rows: Triangle, features: int, positions: Tensor) -> Triangle:
     """The triangles of these positions in the flattened batch of `Problem.target_by_target`."""
-    targets = rows.origin.shape[1] - features
-    problems, column = positions // targets, features + positions % targets
+    targets = rows.residual.shape[1]
+    problems, target = positions // targets, positions % targets
 
     def narrowed(field: Tensor) -> Tensor:
-        if field.ndim == 1:
-            return field[problems]
-        return torch.cat([field[problems, ..., :features], field[problems, ..., column][..., None]], -1)
+        return torch.cat([field[problems, ..., :features], field[problems, ..., features + target][..., None]], -1)
 
-    return each(narrowed, rows)
+    totals = (field[problems] for field in (rows.weight, rows.pair_weight, rows.rows))
+    residual, log_weight = rows.residual[problems, target][:, None], rows.log_weight[problems]
+    return Triangle._make((*map(narrowed, (rows.factor, rows.origin, rows.drift)), *totals, residual, log_weight))

@@ -1,5 +1,7 @@
 """The rank and the least-norm answer of small problems, a whole batch in step.
 
+A triangle that clearly has full rank is solved as it is. The others take these steps:
+
 1. Divide each column by the scale of its rounding. Pick basis columns by pivoted Gram-Schmidt, and
    express the others in them as that goes. A column is dependent as soon as the rank rule holds
    for it and its coefficients, so no unrelated column has a say. The table T of those coefficients
@@ -12,6 +14,7 @@
    then in scaled units, and failing that keep b.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,8 +22,9 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ...problem.statistics import Elimination, column_norms
-from ...problem.tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE, TIE
+from ...problem.tolerances import DOUBLE_CUTOFF, EXCHANGE_ABOVE, RANK_MARGIN, TIE
 from ...problem.triangle import triangulate
+from ...runtime import threads
 from ...runtime.devices import is_gpu
 
 
@@ -32,7 +36,56 @@ class Basis(NamedTuple):
     clean: Tensor  # the same without the entries that are noise
 
 
-def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
+def least_norm(small: Elimination, solver: str = "auto") -> tuple[Tensor, Tensor]:
+    """`solver` is that of `fit`, and says how a triangle of full rank is solved."""
+    (count, rows, columns), features, factor = small.factor.shape, small.floors.shape[1], small.factor
+    if rows < features:
+        return _eliminate(small)
+    coef, rank = factor.new_empty(count, columns - features, features), torch.full_like(small.max_ranks, features)
+    # Most low-rank problems show it on the diagonal; the others are told by the inverse.
+    lost = small.floors.maximum(factor[..., :features].abs().amax(1)) * small.cutoffs[:, None]
+    clear = (factor.diagonal(0, 1, 2).abs() > lost).all(1) & (small.max_ranks >= features)
+    if clear.any():
+        clear[clear.clone()] = _is_full_rank(_some(small, clear))
+    if not clear.all():
+        coef[~clear], rank[~clear] = _eliminate(_some(small, ~clear))
+    full = rank == features
+    if full.any():
+        coef[full] = _solve_full_rank(_some(small, full).factor, solver)
+    return coef, rank
+
+
+def _some(small: Elimination, chosen: Tensor) -> Elimination:
+    return small if chosen.all() else Elimination(*(part[chosen] for part in small))
+
+
+def _is_full_rank(small: Elimination) -> Tensor:
+    """A sufficient test: the rank rule compares the 1-norms of inv(R)'s columns with 1 / cutoff."""
+    features = small.floors.shape[1]
+    R = small.factor[..., :features]
+    identity = torch.eye(features, dtype=R.dtype, device=R.device)
+    inverse = torch.linalg.solve_triangular(R / column_norms(R).hypot(small.floors)[:, None], identity, upper=True)
+    return inverse.square_().sum(2).sqrt_().sum(1) * small.cutoffs < RANK_MARGIN
+
+
+def _solve_full_rank(factor: Tensor, solver: str) -> Tensor:
+    features = factor.shape[1]
+    # Powers of two even out the columns without rounding them.
+    largest = factor.abs().amax(1, keepdim=True)
+    scales = (largest / (2 * largest.frexp().mantissa)).where(largest > 0, 1.0)
+    R, z = (factor / scales).tensor_split([features], 2)
+    if solver == "pinv":
+        inverse = threads.map_batch(partial(torch.linalg.pinv, rtol=0.0), R)
+        x = inverse @ z
+        x += inverse @ (z - R @ x)  # an explicit inverse leaves a residual of eps times kappa
+    elif solver == "lstsq":
+        x = torch.linalg.lstsq(R, z, driver="gels").solution
+    else:
+        x = torch.linalg.solve_triangular(R, z, upper=True)
+    return x.mT * (scales[..., features:].mT / scales[..., :features])
+
+
+def _eliminate(small: Elimination) -> tuple[Tensor, Tensor]:
     features = small.floors.shape[1]
     norms = column_norms(small.factor)
     scales = torch.cat([norms[:, :features].hypot(small.floors), norms[:, features:]], 1)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.triangle import Triangle, merge, triangulate
+from ...problem.triangle import Triangle, merge, reduced
 from .. import routing
 
 
@@ -25,8 +25,7 @@ def triangle(problem: Problem) -> Triangle:
 
 
 def _short_triangle(problem: Problem) -> Triangle:
-    rows, _ = centred_rows(problem)
-    return rows._replace(factor=triangulate(rows.factor, problem.features))
+    return reduced(centred_rows(problem)[0], problem.features)
 
 
 def centred_rows(problem: Problem, mean: Tensor | None = None) -> tuple[Triangle, Tensor]:
@@ -44,14 +43,18 @@ def centred_rows(problem: Problem, mean: Tensor | None = None) -> tuple[Triangle
         drift = share.mT @ data.sub_(origin)
         data -= drift
     weights, share = weights[..., 0], share[..., 0]
+    zeros = data.new_zeros(problem.count, problem.targets + 1)
+    residual = zeros[:, 1:]
     if not weighted:
         total = data.new_full((problem.count,), rows)
-        return Triangle(data, origin[:, 0], drift[:, 0], total, total - 1, total.long()), weights
+        return Triangle(data, origin[:, 0], drift[:, 0], total, total - 1, total.long(), residual, zeros[:, 0]), weights
     data *= weights.sqrt()[..., None]
     # W - sum(w²) / W, from terms that do not cancel. A cumulative sum is not repeatable on a GPU.
     largest, heaviest = share.max(1, keepdim=True)
     pairs = (weights.scatter(1, heaviest, 0.0) * (1 - share + largest)).sum(1)
-    return Triangle(data, origin[:, 0], drift[:, 0], weights.sum(1), pairs, weights.count_nonzero(1)), weights
+    used = weights != 0
+    totals = weights.sum(1), pairs, used.sum(1), residual, torch.xlogy(used, weights).sum(1)
+    return Triangle(data, origin[:, 0], drift[:, 0], *totals), weights
 
 
 def weighted_mean(data: Tensor, weights: Tensor) -> Tensor:

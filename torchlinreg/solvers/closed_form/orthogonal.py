@@ -1,22 +1,24 @@
-"""The careful rungs: reduce the rows to a triangle, decide the rank, then `lstsq` or `pinv`."""
+"""The careful rung: reduce the rows to a triangle by QR, decide its rank, and take the answer of least norm."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...kernels import Backend, load, portable, routing
+from ...kernels import Backend, portable, routing
 from ...problem import Problem
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import Elimination, column_norms
-from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, RANK_MARGIN, fit_slack, judge_rows, summation_noise
-from ...problem.triangle import Triangle, triangulate
-from ...runtime import threads
-from ...runtime.devices import is_gpu
+from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, judge_rows, summation_noise
+from ...problem.triangle import Triangle, under_rank_rule
+from .. import triangles
 from ..eigen import eigvalsh
+
+LeastNorm = Callable[[Elimination], tuple[Tensor, Tensor]]
 
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
@@ -66,63 +68,63 @@ def pseudo_inverse(rows: Triangle, problem: Problem, solver: str, backend: Backe
 
 def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
     """coef (b, K, D) and rank (b, K) for the factor's own targets, UNSETTLED where not finite."""
-    features, factor = problem.features, rows.factor
-    floors = rows.origin[:, :features].abs() * rows.pair_weight.sqrt()[:, None]
-    finite = (factor.sum(1) * 0 + rows.weight[:, None]).isfinite()
+    features, small = problem.features, under_rank_rule(rows, problem)
+    finite = (rows.factor.sum(1) * 0 + rows.weight[:, None]).isfinite()
     finite = finite[:, features:] & finite[:, :features].all(1, keepdim=True)
-    if not finite.all():  # LAPACK would fail for the whole batch
-        factor, floors = factor.nan_to_num(0.0, 0.0, 0.0), floors.nan_to_num(0.0, 0.0, 0.0)
-    small = Elimination(
-        factor,
-        floors,
-        torch.full_like(rows.weight, problem.cutoff),
-        torch.full_like(rows.weight, fit_slack(problem.cutoff)),
-        rows.rows - int(problem.intercept),
-    )
-    independent = _has_independent_rows(small) if features and (small.max_ranks < features).any() else None
+    if features == 0:
+        return rows.factor.new_empty(*finite.shape, 0), torch.where(finite, 0, UNSETTLED)
+    if problem.on_gpu or not finite.all():  # LAPACK would fail for the whole batch
+        factor, floors = (t.nan_to_num(0.0, 0.0, 0.0) for t in (small.factor, small.floors))
+        small = small._replace(factor=factor, floors=floors)
+    independent = _has_independent_rows(small)
     if independent is not None:  # then a column that lies near some others does so by chance, and counts as it is
         cutoffs = small.cutoffs.masked_fill(independent, DOUBLE_CUTOFF).minimum(small.cutoffs)
-        small = small._replace(floors=floors * ~independent[:, None], cutoffs=cutoffs)
-    # The default may take the back end's short cut; `lstsq` and `pinv` stay on torch.linalg.
-    backend = backend if solver == "auto" else load("portable")
-    if features == 0:
-        coef, rank = factor.new_empty(*finite.shape, 0), torch.zeros_like(rows.rows)
-    elif factor.shape[1] < features:
-        coef, rank = (
-            _solve_wide(small, problem.ridges(), backend) if problem.penalty.has_ridge else backend.least_norm(small)
-        )
+        small = small._replace(floors=small.floors * ~independent[:, None], cutoffs=cutoffs)
+    # "lstsq" and "pinv" stay on torch.linalg.
+    least_norm: LeastNorm = backend.least_norm if solver == "auto" else partial(portable.least_norm, solver=solver)
+    if not problem.penalty.has_ridge:
+        coef, rank = least_norm(small)
+        return coef, rank[:, None].where(finite, UNSETTLED)
+    ridges = problem.ridges()
+    if small.factor.shape[1] < features:
+        coef, rank = _solve_wide_ridge(small, ridges, least_norm)
     else:
-        if problem.penalty.has_ridge:
-            ridges = problem.ridges()
-            most = small.max_ranks.masked_fill(ridges > 0, features)
-            small = small._replace(factor=_with_penalty(factor, ridges, features), max_ranks=most)
-        coef, rank = _solve_square(small, solver, backend)
-    if independent is not None and problem.penalty.has_ridge:
-        rank = rank.masked_fill(independent & (problem.ridges() > 0), features)
+        factor, most = _with_penalty(small.factor, ridges, features), small.max_ranks.masked_fill(ridges > 0, features)
+        coef, rank = least_norm(small._replace(factor=factor, max_ranks=most))
+    if independent is not None:
+        rank = rank.masked_fill(independent & (ridges > 0), features)
     return coef, rank[:, None].where(finite, UNSETTLED)
 
 
-def _has_independent_rows(small: Elimination) -> Tensor:
-    """(b,): whether the rows are fewer than the features, and pass the test of `tolerances.judge_rows`."""
-    features, most = small.floors.shape[1], small.max_ranks
+def _has_independent_rows(batch: Elimination) -> Tensor | None:
+    """(b,): whether the rows are fewer than the features, and pass the test of `tolerances.judge_rows`.
+
+    None if no problem has so few.
+    """
+    features = batch.floors.shape[1]
+    few = (batch.max_ranks < features).nonzero()[:, 0]
+    if not len(few):
+        return None
+    small = batch if len(few) == len(batch.max_ranks) else Elimination(*(part[few] for part in batch))
     largest = small.factor[..., :features].abs().amax((1, 2)).maximum(small.floors.amax(1)).clamp(min=1 / RANGE)
     design, floors = small.factor[..., :features] / largest[:, None, None], small.floors / largest[:, None]
     values = eigvalsh(design @ design.mT).flip(1)
-    kept = torch.arange(values.shape[1], device=values.device) < most[:, None]
+    kept = torch.arange(values.shape[1], device=values.device) < small.max_ranks[:, None]
     reach, trace = values.clamp(min=0).reciprocal().where(kept, 0.0).sum(1), values.sum(1)
     scales = trace + floors.square().sum(1)
     noise = summation_noise(features / 64)
-    return judge_rows(trace * reach, reach, scales, 0.0, 0.0, noise, small.cutoffs)[1] & (most < features)
+    passed = judge_rows(trace * reach, reach, scales, 0.0, 0.0, noise, small.cutoffs)[1]
+    return passed.new_zeros(len(batch.max_ranks)).index_copy_(0, few, passed)
 
 
 def _with_penalty(factor: Tensor, ridges: Tensor, features: int) -> Tensor:
     """With the penalty on top, a ridge that dwarfs the data still leaves coef all its digits."""
     penalty = factor.new_zeros(len(factor), features, factor.shape[2])
     penalty.diagonal(0, 1, 2).copy_(ridges.sqrt()[:, None])
-    return triangulate(torch.cat([penalty, factor], 1), features)
+    return triangles.triangulate(torch.cat([penalty, factor], 1), features)
 
 
-def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+def _solve_wide_ridge(small: Elimination, ridges: Tensor, least_norm: LeastNorm) -> tuple[Tensor, Tensor]:
     """Ridge regression is the least-norm solution of [Z, sqrt(ridge) I] x = y, which has N rows."""
     (_, rows, _), features = small.factor.shape, small.floors.shape[1]
     design, targets = small.factor.tensor_split([features], 2)
@@ -130,7 +132,7 @@ def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[T
     scales = column_norms(design).hypot(small.floors)
     held = ridges.sqrt() > small.cutoffs * scales.where(scales > 0, math.inf).amin(1).nan_to_num(posinf=0.0)
     penalty = torch.diag_embed((ridges.sqrt() * held)[:, None].expand(-1, rows))
-    coef, rank = backend.least_norm(
+    coef, rank = least_norm(
         Elimination(
             torch.cat([design, penalty, targets], 2),
             torch.nn.functional.pad(small.floors * ~held[:, None], (0, rows)),
@@ -140,49 +142,3 @@ def _solve_wide(small: Elimination, ridges: Tensor, backend: Backend) -> tuple[T
         )
     )
     return coef[..., :features], rank.masked_fill(held, features)
-
-
-def _solve_square(small: Elimination, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
-    (count, features, columns), factor = small.factor.shape, small.factor
-    coef, rank = (factor.new_empty(count, columns - features, features), torch.full_like(small.max_ranks, features))
-    # Most low-rank problems show it on the diagonal; the others are told by the inverse.
-    lost = small.floors.maximum(factor[..., :features].abs().amax(1)) * small.cutoffs[:, None]
-    clear = (factor.diagonal(0, 1, 2).abs() > lost).all(1) & (small.max_ranks >= features)
-    if clear.any():
-        clear[clear.clone()] = _is_full_rank(_some(small, clear))
-    if not clear.all():
-        coef[~clear], rank[~clear] = backend.least_norm(_some(small, ~clear))
-    full = rank == features
-    if full.any():
-        coef[full] = _solve_full_rank(_some(small, full).factor, solver)
-    return coef, rank
-
-
-def _some(small: Elimination, chosen: Tensor) -> Elimination:
-    return small if chosen.all() else Elimination(*(part[chosen] for part in small))
-
-
-def _is_full_rank(small: Elimination) -> Tensor:
-    """A sufficient test: the rank rule compares the 1-norms of inv(R)'s columns with 1 / cutoff."""
-    features = small.floors.shape[1]
-    R = small.factor[..., :features]
-    identity = torch.eye(features, dtype=R.dtype, device=R.device)
-    inverse = torch.linalg.solve_triangular(R / column_norms(R).hypot(small.floors)[:, None], identity, upper=True)
-    return inverse.square_().sum(2).sqrt_().sum(1) * small.cutoffs < RANK_MARGIN
-
-
-def _solve_full_rank(factor: Tensor, solver: str) -> Tensor:
-    features = factor.shape[1]
-    # Powers of two even out the columns without rounding them.
-    largest = factor.abs().amax(1, keepdim=True)
-    scales = (largest / (2 * largest.frexp().mantissa)).where(largest > 0, 1.0)
-    R, z = (factor / scales).tensor_split([features], 2)
-    if solver == "pinv":
-        inverse = threads.map_batch(partial(torch.linalg.pinv, rtol=0.0), R)
-        x = inverse @ z
-        x += inverse @ (z - R @ x)  # an explicit inverse leaves a residual of eps times kappa
-    elif solver == "auto" and is_gpu(R.device):  # where lstsq loops over large triangles
-        x = torch.linalg.solve_triangular(R, z, upper=True)
-    else:
-        x = torch.linalg.lstsq(R, z, driver="gels").solution
-    return x.mT * (scales[..., features:].mT / scales[..., :features])

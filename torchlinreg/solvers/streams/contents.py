@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ...inputs.axes import UNLABELLED, Axes, Axis, Role, batch_roles, match_labels
 from ...problem import Omit, Problem
-from ...problem.triangle import Triangle
+from ...problem.triangle import Triangle, reduced
 from .. import triangles
 from .stream import Stream
+
+# The fields of a `Triangle` that older stored states lack. They load as NaN, which stands for unknown.
+SINCE_FORMAT_3 = "residual", "log_weight"
 
 
 class Layout(NamedTuple):
@@ -39,7 +42,7 @@ class Contents(NamedTuple):
 
     @staticmethod
     def of_piece(piece: Problem, layout: Layout, axes: Axes, nan_policy: str) -> "Contents":
-        double, stream = piece.dtype is torch.float64, Stream(piece.features, False)
+        double, stream = piece.dtype is torch.float64, Stream(piece.features, piece.intercept, False)
         empty = Contents(layout, axes, piece.device, double, piece.cutoff, _has_usable_row(piece), stream)
         return empty._with_rows(piece, nan_policy)
 
@@ -76,22 +79,27 @@ class Contents(NamedTuple):
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Contents":
-        keys = *Layout._fields, *Triangle._fields, "feature_names", "double", "cutoff", "apart"
+        stored = [name for name in Triangle._fields if state["format_version"] >= 3 or name not in SINCE_FORMAT_3]
+        keys = *Layout._fields, *stored, "feature_names", "double", "cutoff", "apart"
         if missing := [key for key in keys if key not in state]:
             raise ValueError(f"state lacks {missing}; pass all that Accumulator.state_dict() returned")
         layout = Layout(tuple(state["batch"]), state["features"], state["targets"])
-        rows = Triangle(*(state[name].detach().clone() for name in Triangle._fields))
         targets = 1 if layout.targets is None else layout.targets
         count, own = (math.prod(layout.batch) * targets, 1) if state["apart"] else (math.prod(layout.batch), targets)
         like = triangles.empty((count,), layout.features, own, torch.device("meta"))
-        like = like._replace(factor=like.factor[:, : rows.factor.shape[-2]])  # few rows make a short factor
-        for name, found, wanted in zip(Triangle._fields, rows, like, strict=True):
+        like = like._replace(factor=like.factor[:, : state["factor"].shape[-2]])  # few rows make a short factor
+        for name in stored:
+            found, wanted = state[name], getattr(like, name)
             if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
                 raise ValueError(
                     f"state[{name!r}] is {found.dtype} {tuple(found.shape)}, not {wanted.dtype} {tuple(wanted.shape)}; "
                     "pass the state as Accumulator.state_dict() returned it"
                 )
-        stream = Stream(layout.features, state["apart"]).with_triangle(rows)
+        rows = Triangle._make(
+            state[name].detach().clone() if name in stored else state["weight"].new_full(wanted.shape, math.nan)
+            for name, wanted in like._asdict().items()
+        )
+        stream = Stream(layout.features, bool(state["intercept"]), state["apart"]).with_triangle(rows)
         precision = state["double"], state["cutoff"], bool(rows.rows.any())
         return Contents(layout, Axes.from_state(state), rows.weight.device, *precision, stream)
 
@@ -101,8 +109,8 @@ class Contents(NamedTuple):
         if piece.omit and piece.targets > 1 and not held.stream.apart:
             if not piece.y.isnan().any():
                 piece.omit = Omit.IN_X
-            elif held.stream == Stream(piece.features, False):
-                held = held._replace(stream=Stream(piece.features, True))
+            elif not (held.stream.levels or held.stream.summed or held.stream.waiting):
+                held = held._replace(stream=held.stream._replace(apart=True))
             else:
                 held = held._holding(held._total(True), True)
         return held._replace(stream=held.stream.with_rows(piece, nan_policy))
@@ -115,7 +123,7 @@ class Contents(NamedTuple):
         return triangles.target_by_target(rows, self.layout.features, positions)
 
     def _holding(self, rows: Triangle, apart: bool) -> "Contents":
-        stream = Stream(self.layout.features, apart).with_triangle(rows)
+        stream = Stream(self.layout.features, self.stream.intercept, apart).with_triangle(rows)
         return self._replace(stream=stream, device=rows.weight.device)
 
     def _in_order_of(self, axes: Axes) -> "Contents":
@@ -140,9 +148,15 @@ class Contents(NamedTuple):
             problems = (problems[:, None] * size + arranged(role, size)).flatten()
         y_columns = problems.new_zeros(1) if apart else arranged("target", 1 if targets is None else targets)
         columns = torch.cat([arranged("feature", features), features + y_columns])
-        rows = triangles.each(lambda t: t[problems][..., columns] if t.ndim > 1 else t[problems], self.stream.total())
+        rows = triangles.pick(self.stream.total(), problems)
+        rows = rows._replace(
+            factor=rows.factor[..., columns],
+            origin=rows.origin[:, columns],
+            drift=rows.drift[:, columns],
+            residual=rows.residual[:, y_columns],
+        )
         if rows.factor.shape[1] == features:  # a shorter factor need not be triangular
-            rows = rows._replace(factor=triangles.triangulate(rows.factor, features))
+            rows = reduced(rows, features, triangles.factorise)
         return self._holding(rows, apart)._replace(axes=Axes.of_roles(known))
 
 

@@ -7,7 +7,7 @@ from ..simd.places import ridge_of
 from ..simd.stage import stage
 from ..simd.vector import LANES, Doubles, Vectors, any_lane, doubles, lane_numbers, magnitude, splat, where
 from .elimination import solve_small
-from .householder import load_centred
+from .householder import PAIR_WEIGHT, ROWS, WEIGHT, load_centred, totals_of
 from .record import Dense
 from .results import write_fits
 
@@ -18,16 +18,16 @@ def answer(
     totals: Doubles,
 ) -> None:  # fmt: skip
     job, small, features, step = dense.job, dense.small, dense.features, dense.step
-    floors, poison, finite = state + dense.left, state + dense.right, math.isfinite(totals[0])
+    floors, poison, finite = state + dense.left, state + dense.right, math.isfinite(totals[WEIGHT])
     for v in range(small.width):
         total = splat(0.0)
         for i in range(small.rows):
             total += factor[i * step + v] * 0.0
-        poison[v], floors[v] = total, magnitude(origin[v]) * math.sqrt(totals[2])
+        poison[v], floors[v] = total, magnitude(origin[v]) * math.sqrt(totals[PAIR_WEIGHT])
         finite &= not any_lane(where(lane_numbers() < float(features - v * LANES), total, 0.0) != 0.0)
     rank, coef, line = UNSETTLED, doubles(state + dense.coef), dense.coef_step * LANES
     if finite:
-        most = features if ridge_of(job, work) > 0 else int(totals[1]) - job.intercept
+        most = features if ridge_of(job, work) > 0 else int(totals[ROWS]) - job.intercept
         scratch = state + dense.factor
         rank = solve_small(
             small, scratch, doubles(factor), step * LANES, doubles(floors), job.cutoff, dense.slack, most, coef, line
@@ -38,14 +38,14 @@ def answer(
             offset -= coef[k * line + j] * doubles(drift)[j]
         doubles(state + dense.offsets)[k] = offset
         doubles(state + dense.ranks)[k] = rank if math.isfinite(offset) else UNSETTLED
-    write_fits(dense, state, problem, 0, dense.targets, origin, doubles(origin) + features, totals[1])
+    write_fits(dense, state, problem, 0, dense.targets, origin, doubles(origin) + features, totals[ROWS])
 
 
 @stage
 def answer_triangle(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     origin = state + dense.sums
     drift = origin + (dense.features + 1) * dense.step
-    answer(dense, work, state, problem, origin + dense.step, origin, drift, doubles(drift + dense.step))
+    answer(dense, work, state, problem, origin + dense.step, origin, drift, totals_of(dense, origin))
 
 
 @stage

@@ -118,7 +118,8 @@ def solve_small(
     """Fill a line of `coef` for each target, and return the rank. These steps count numbers."""
     features, order, scales = small.features, integers(work + small.order), doubles(work + small.scales)
     scale_columns(small, work, factor, step, floors)
-    rank = find_basis(small, work, cutoff, max_rank) if small.triangular else -1
+    # A square factor of too few rows may be those rows themselves, and no triangle.
+    rank = find_basis(small, work, cutoff, max_rank) if small.triangular and max_rank >= features else -1
     if rank < 0:
         rank = eliminate(small, work, cutoff, max_rank)
     for k in range(small.targets):  # the answer on the basis alone, should no attempt hold

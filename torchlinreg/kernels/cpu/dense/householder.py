@@ -1,7 +1,7 @@
 """Reduce rows to their `Triangle` by blocked Householder QR, a tile at a time.
 
-A triangle is D + 2 lines of `step` vectors: its origin, its factor and its drift. Then comes a
-vector that starts with the weight, the count of rows and the pair weight. A tile has y right after X.
+A triangle is D + 3 lines of `step` vectors: its origin, its factor, its drift, and the residuals under y's columns.
+Then comes a vector that starts with its totals. A tile has y right after X.
 """
 
 import math
@@ -22,6 +22,7 @@ from ..simd.vector import (
     lane_numbers,
     power_of_two,
     splat,
+    sqrt,
     where,
 )
 from .record import Dense
@@ -31,8 +32,53 @@ from .steps import wait_for
 # A panel's columns are scaled to about 1. What is left of one that others explain shrinks by eps
 # with each reflection, and is dropped once its square is below this.
 NEGLIGIBLE = 1e-60
+# The totals of a triangle or a tile.
+WEIGHT, ROWS, PAIR_WEIGHT, LOG_WEIGHT, TOTALS = range(5)
+# Weights are multiplied, which saves a logarithm for each, while they and their product are within this factor of 1.
+MAX_PRODUCT = 1e100
 # The scratch space: the reflections' leads and factors, their products, their effect on a strip, and themselves.
 LEADS, FACTORS, SCALES, PRODUCTS, EFFECT, PANEL = 0, 1, 2, 3, 3 + LANES, 3 + LANES + LANES * WIDTH
+
+
+@stage
+def is_returned(dense: Dense) -> bool:
+    """Whether the triangle is the result. One that is solved on the spot needs no residuals or logarithms."""
+    return dense.small.size == 0
+
+
+@stage
+def totals_of(dense: Dense, triangle: Vectors) -> Doubles:
+    return doubles(triangle + (dense.features + 3) * dense.step)
+
+
+@stage
+def add_residuals(dense: Dense, triangle: Vectors, lines: Vectors, rows: int) -> None:
+    """Add y's columns of these lines to the triangle's residuals, as norms add."""
+    step, norms = dense.step, triangle + (dense.features + 2) * dense.step
+    for v in range(dense.features // LANES, (dense.features + dense.targets + LANES - 1) // LANES):
+        size = power_of_two(norms[v])
+        for n in range(rows):
+            power = power_of_two(lines[n * step + v])
+            size = where(power > size, power, size)
+        size = where(size > 0.0, size, 1.0)
+        scale = 1.0 / size
+        squares = (norms[v] * scale) * (norms[v] * scale)
+        for n in range(rows):
+            value = lines[n * step + v] * scale
+            squares += value * value
+        norms[v] = sqrt(squares) * size
+
+
+@stage
+def sum_logarithms(weights: Doubles, rows: int) -> float:
+    total, product = 0.0, 1.0
+    for n in range(rows):
+        weight = weights[n] if weights[n] else 1.0
+        if 1 / MAX_PRODUCT < weight < MAX_PRODUCT and 1 / MAX_PRODUCT < product < MAX_PRODUCT:
+            product *= weight
+        else:
+            total, product = total + math.log(product) + math.log(weight), 1.0
+    return total + math.log(product)
 
 
 @stage
@@ -105,40 +151,44 @@ def fold(
             multiply(panel, LANES, 1, effect, WIDTH, tile + strip, step, rows, height, count, 1.0, True)
         if turn >= 0:
             fetch_add(turns + p, 1)
+    if is_returned(dense) and dense.targets:
+        if dense.features % LANES:  # the first targets share the last panel, and have been reflected there
+            size = 1.0 / scratch[SCALES]
+            for n in range(rows):
+                tile[n * step + dense.x_width - 1] = scratch[PANEL + n] * size
+        if turn >= 0:
+            wait_for(turns + dense.x_width, turn)
+        add_residuals(dense, triangle, tile, rows)
+        if turn >= 0:
+            fetch_add(turns + dense.x_width, 1)
 
 
 @stage
 def join_means(dense: Dense, triangle: Vectors, origin: Vectors, drift: Vectors, totals: Doubles) -> None:
     """Move the triangle's mean to that of both sets of rows. `origin` becomes the row that stands for the gap."""
-    own_drift, own = triangle + (dense.features + 1) * dense.step, doubles(triangle + (dense.features + 2) * dense.step)
-    weight, swap = own[0] + totals[0], totals[0] > own[0]
-    share = (own[0] if swap else totals[0]) / weight if weight else 0.0
-    between = share * (totals[0] if swap else own[0])
+    own_drift, own = triangle + (dense.features + 1) * dense.step, totals_of(dense, triangle)
+    weight, swap = own[WEIGHT] + totals[WEIGHT], totals[WEIGHT] > own[WEIGHT]
+    heavy, light = (totals, own) if swap else (own, totals)
+    share = light[WEIGHT] / weight if weight else 0.0
+    between = share * heavy[WEIGHT]
     for v in range((dense.features + dense.targets + LANES - 1) // LANES):
         gap = (origin[v] - triangle[v]) + (drift[v] - own_drift[v])
         base, rest = (origin[v], drift[v] - gap * share) if swap else (triangle[v], own_drift[v] + gap * share)
         triangle[v] = base + rest
         own_drift[v], origin[v] = (base - triangle[v]) + rest, gap * math.sqrt(between)
-    heavy, light = (totals[2], own[2]) if swap else (own[2], totals[2])
-    own[0], own[1], own[2] = weight, own[1] + totals[1], heavy * (1 - share) + light * share + 2 * between
+    own[PAIR_WEIGHT] = heavy[PAIR_WEIGHT] * (1 - share) + light[PAIR_WEIGHT] * share + 2 * between
+    own[WEIGHT], own[ROWS], own[LOG_WEIGHT] = weight, own[ROWS] + totals[ROWS], own[LOG_WEIGHT] + totals[LOG_WEIGHT]
 
 
 @stage
 def absorb(dense: Dense, triangle: Vectors, other: Vectors, scratch: Vectors) -> None:
     """Fold one triangle into another, and spoil it."""
     features, step = dense.features, dense.step
-    join_means(dense, triangle, other, other + (features + 1) * step, doubles(other + (features + 2) * step))
+    join_means(dense, triangle, other, other + (features + 1) * step, totals_of(dense, other))
+    add_residuals(dense, triangle, other + (features + 2) * step, 1)
     for line in range(0, features + 1, dense.tile_rows):
-        fold(
-            dense,
-            triangle,
-            other + line * step,
-            min(dense.tile_rows, features + 1 - line),
-            max(0, line - 1),
-            scratch,
-            integers(0),
-            -1,
-        )
+        rows = min(dense.tile_rows, features + 1 - line)
+        fold(dense, triangle, other + line * step, rows, max(0, line - 1), scratch, integers(0), -1)
 
 
 @stage
@@ -149,42 +199,35 @@ def load_centred(
     tile, weights = work + dense.at_tile, doubles(work + dense.at_weights)
     width = (dense.features + dense.targets + LANES - 1) // LANES
     load_tile(dense, work, row, rows, 0, dense.targets, totals)
-    find_means(tile, dense.step, rows, width, weights, totals[0] if dense.job.intercept else 0.0, origin, drift)
+    weight, weighted = totals[WEIGHT], dense.job.weights.address != 0
+    find_means(tile, dense.step, rows, width, weights, weight if dense.job.intercept else 0.0, origin, drift)
     centre_tile(tile, dense.step, rows, width, doubles(work + dense.at_roots), origin, drift)
-    pairs, before, share = 0.0, 0.0, 1.0 / totals[0]
-    for n in range(rows if dense.job.weights.address and totals[0] else 0):
+    pairs, before, share = 0.0, 0.0, 1.0 / weight
+    for n in range(rows if weighted and weight else 0):
         pairs, before = pairs + weights[n] * before, before + weights[n] * share
-    totals[2] = 2 * pairs if dense.job.weights.address else max(totals[1] - 1, 0.0)
+    totals[PAIR_WEIGHT] = 2 * pairs if weighted else max(totals[ROWS] - 1, 0.0)
+    totals[LOG_WEIGHT] = sum_logarithms(weights, rows) if weighted and is_returned(dense) else 0.0
 
 
 @stage
 def begin_triangle(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     """The first segment starts with the penalty. On top, one that dwarfs the data leaves it all its digits."""
-    triangle, root = (
-        state + (dense.sums + step * dense.sums_size),
-        0.0 if step else math.sqrt(ridge_of(dense.job, work)),
-    )
+    triangle = state + (dense.sums + step * dense.sums_size)
+    root = 0.0 if step else math.sqrt(ridge_of(dense.job, work))
     clear(triangle, dense.sums_size)
     for j in range(dense.features if root else 0):
         doubles(triangle + (1 + j) * dense.step)[j] = root
-    for p in range(0 if step else dense.x_width + 1):
+    for p in range(0 if step else dense.x_width + 2):
         integers(state + dense.stats)[p] = 0
 
 
 @stage
 def reduce_in_turn(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     """A step is a tile, which follows the one before it through the triangle. That needs no merge."""
-    triangle, tile, turns, row = (
-        state + dense.sums,
-        work + dense.at_tile,
-        integers(state + dense.stats),
-        step * dense.tile_rows,
-    )
-    rows, drift, totals = (
-        min(dense.tile_rows, dense.job.rows - row),
-        work + dense.at_other,
-        doubles(work + (dense.at_other + dense.step)),
-    )
+    triangle, tile, turns = state + dense.sums, work + dense.at_tile, integers(state + dense.stats)
+    drift, totals = work + dense.at_other, doubles(work + (dense.at_other + dense.step))
+    row = step * dense.tile_rows
+    rows = min(dense.tile_rows, dense.job.rows - row)
     load_centred(dense, work, row, rows, tile + rows * dense.step, drift, totals)
     wait_for(turns, step)
     join_means(dense, triangle, tile + rows * dense.step, drift, totals)
@@ -225,9 +268,9 @@ def merge_segments(dense: Dense, work: Vectors, state: Vectors, problem: int, st
 
 @stage
 def write_triangle(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
-    """`out_coef` is (count, D + 2, D + K), and `out_counts` (count, 3)."""
-    lines, columns, triangle = dense.features + 2, dense.features + dense.targets, state + dense.sums
+    """The lines go to `out_coef` (count, D + 3, D + K), and the totals to `out_counts` (count, TOTALS)."""
+    lines, columns, triangle = dense.features + 3, dense.features + dense.targets, state + dense.sums
     out = dense.job.out_coef + 8 * problem * lines * columns
     copy_doubles(address_of(triangle), dense.step * VECTOR_BYTES, 8, out, 8 * columns, lines, columns)
-    for i in range(3):
-        doubles(dense.job.out_counts)[3 * problem + i] = doubles(triangle + lines * dense.step)[i]
+    for i in range(TOTALS):
+        doubles(dense.job.out_counts)[TOTALS * problem + i] = totals_of(dense, triangle)[i]

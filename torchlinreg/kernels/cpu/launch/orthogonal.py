@@ -13,6 +13,7 @@ from ....problem.tolerances import fit_slack
 from ....problem.triangle import Triangle
 from ....runtime.devices import CPU
 from ... import routing
+from ..dense.householder import TOTALS
 from ..dense.record import EliminationRecord, EliminationsRecord
 from ..simd.job import round_up
 from ..simd.matmul import WIDTH
@@ -36,19 +37,20 @@ def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
 
 
 def triangle(problem: Problem) -> Triangle:
-    count, problem = problem.count, replace(problem, penalty=NO_PENALTY)
-    out, totals = new_doubles(count, problem.features + 2, problem.features + problem.targets), new_doubles(count, 3)
+    count, features, problem = problem.count, problem.features, replace(problem, penalty=NO_PENALTY)
+    lines, totals = new_doubles(count, features + 3, features + problem.targets), new_doubles(count, TOTALS)
     if count:
-        _prepare_triangle(problem).run(problem, out_coef=out, out_counts=totals)
-    weight, rows, pair_weight = totals.unbind(1)
-    return Triangle(out[:, 1:-1], out[:, 0], out[:, -1], weight, pair_weight, rows.long())
+        _prepare_triangle(problem).run(problem, out_coef=lines, out_counts=totals)
+    weight, rows, pair_weight, log_weight = totals.unbind(1)
+    origin, factor, drift, residual = lines[:, 0], lines[:, 1:-2], lines[:, -2], lines[:, -1, features:]
+    return Triangle(factor, origin, drift, weight, pair_weight, rows.long(), residual, log_weight)
 
 
 def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
     small = Elimination(*(part.contiguous() for part in small))
     (count, rows, columns), features = small.factor.shape, small.floors.shape[1]
     coef, ranks = new_doubles(count, columns - features, features), torch.empty(count, dtype=torch.int64, device=CPU)
-    layout, cost = small_layout(rows, features, columns - features, triangular=False)
+    layout, cost = small_layout(rows, features, columns - features, triangular=rows == features)
     job = EliminationsRecord(layout, count, task_size(count, cost), *(t.data_ptr() for t in (*small, coef, ranks)))
     run("dense.elimination.least_norm", job, -(-count // job.task_size), cost * job.task_size, layout.size * LANES)
     return coef, ranks
@@ -76,7 +78,7 @@ def reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool 
     record, step = dense.record, width | 1
     record.step, record.y_at, record.level_rows = step, features, max(FAN * TILE_ROWS, 8 * features)
     record.tile_rows = round_up(max(1, rows if whole else min(rows, TILE_ROWS)), LANES)
-    record.sums_size, phases = 0 if whole else (features + 2) * step + 1, []
+    record.sums_size, phases = 0 if whole else (features + 3) * step + 1, []
     if dense.shares and record.x_width >= MIN_PANELS_IN_TURN and rows <= record.level_rows:
         phases = [("householder.begin_triangle", 1, 0), ("householder.reduce_in_turn", -(-rows // TILE_ROWS), 0)]
     elif not whole:
@@ -89,7 +91,7 @@ def reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool 
     second = record.sums_size * (record.segment_length > record.level_rows)
     work = dict(weights=record.tile_rows // LANES, roots=record.tile_rows // LANES, tile=(record.tile_rows + 1) * step)
     work |= dict(scratch=3 + (1 + WIDTH) * LANES + record.tile_rows + 1, other=step + 1 + second)
-    state = dict(origin=step, drift=step, left=step, right=step, stats=vectors(record.x_width + 1), factor=small.size)
+    state = dict(origin=step, drift=step, left=step, right=step, stats=vectors(record.x_width + 2), factor=small.size)
     dense.allot(work, state | dict(sums=record.segments * record.sums_size))
     return dense, phases
 
