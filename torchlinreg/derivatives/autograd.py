@@ -79,12 +79,23 @@ class _EagerFit(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = tuple(part.contiguous() for part in ladder.solve(inputs[5], inputs[4].solver, inputs[4].nan_policy))
         _Fit.setup_context(ctx, inputs, output)
-        ctx.traced = False
+        ctx.traced, ctx.shapes = False, [output[i].shape for i in (0, 1, 3)]
+        ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return *_Fit.backward(ctx, *gradients), None
+    def backward(ctx: Any, d_coef: Any, d_intercept: Any, _: Any, d_level: Any, __: Any) -> Any:
+        """One zero stands for the gradients of the results that were not used."""
+        given = d_coef, d_intercept, d_level
+        used = next((gradient for gradient in given if gradient is not None), None)
+        if used is None:
+            return (None,) * len(ctx.needs_input_grad)
+        zero = torch.zeros((), dtype=used.dtype, device=used.device)
+        d_coef, d_intercept, d_level = (
+            zero.expand(shape) if gradient is None else gradient
+            for gradient, shape in zip(given, ctx.shapes, strict=True)
+        )
+        return *_Fit.backward(ctx, d_coef, d_intercept, None, d_level, None), None
 
 
 class _Gradients(torch.autograd.Function):

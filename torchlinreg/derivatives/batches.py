@@ -1,7 +1,7 @@
 """Bring a batch to the rule in chunks, and add up the gradients of what its problems share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -27,7 +27,7 @@ def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: s
     elif shared := _shared_axes(problem, fitted):
         found = _as_targets(problem, fitted, needs, solver, shared)
     else:
-        found = _fused(problem, fitted, needs) or _by_chunks(problem, fitted, needs, solver)
+        found = _by_chunks(problem, fitted, needs, solver)
     return [None if d is None else _like(d, t) for d, t in zip(found, inputs, strict=True)]
 
 
@@ -38,17 +38,6 @@ def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
 
 def _inputs(problem: Problem) -> list[Tensor]:
     return [problem.X, problem.y, problem.weights, problem.penalty.ridge]  # type: ignore[list-item]
-
-
-def _fused(problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
-    """For data that each problem has to itself, in the results' dtype. Only the ridge may be shared."""
-    data = [t for t, need in zip(_inputs(problem)[:3], needs, strict=False) if need]
-    if any(t.shape[:-2] != problem.batch or t.dtype is not problem.dtype for t in (*data, *fitted[:3], *fitted[4:])):
-        return None
-    found = kernels.backend_for(problem).fused_gradients(problem, fitted, needs)
-    if found and found[3] is not None:
-        found[3] = found[3].sum_to_size(_inputs(problem)[3].shape)
-    return found
 
 
 def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:
@@ -116,7 +105,7 @@ def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: 
     numbers_each += sum(
         math.prod(t.shape[1:]) for t, direct in zip(totals, own, strict=True) if t is not None and not direct
     )
-    for place, part in [] if empty else problem.chunks(numbers_each):
+    for place, part in [] if empty else _chunks(problem, numbers_each):
         out = [
             None if t is None else t[place] if direct else t.new_empty(part.count, *t.shape[1:], device=part.device)
             for t, direct in zip(totals, own, strict=True)
@@ -126,6 +115,12 @@ def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: 
             if total is not None and found is not None and not direct:
                 _add_up(total, found.to(total.device), tensor.shape[:-2], problem.batch, place)
     return totals
+
+
+def _chunks(problem: Problem, numbers_each: int) -> Iterable[tuple[slice, Problem]]:
+    """A batch that fits into the work space stays whole, so that its tensors need not be indexed."""
+    whole = problem.count * numbers_each <= problem.work_space
+    return [(slice(None), problem)] if whole else problem.chunks(numbers_each)
 
 
 def _add_up(total: Tensor, found: Tensor, shape: tuple[int, ...], batch: tuple[int, ...], place: slice) -> None:

@@ -1,80 +1,61 @@
-"""Apply the inverse of a problem's Gram matrix A to given vectors.
-
-Vectors are lines (b, J, 1 + D) over the terms [1, x - centre]. The constant's part is ignored
-without an intercept.
-"""
+"""Apply the inverse of a problem's Gram matrix A to vectors (b, J, 1 + D) over the terms [1, x - centre]."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..kernels import Backend
-from ..kernels.portable.cholesky import NormalEquations
+from ..kernels.portable.inverse import eliminate_constant, restore_constant
 from ..problem import Problem
+from ..problem.statistics import RightSides
 from ..solvers.closed_form import orthogonal
 
 
 class Inverted(NamedTuple):
-    """With P the projection onto the row space of the centred design."""
+    """The last two are None, or else zero, unless the rank is low."""
 
-    solved: Tensor  # pinv(A) right
-    unreached: Tensor | None  # (I - P) right, where the rank is low
-    also_solved: Tensor | None  # pinv(A) also, where the rank is low
+    solved: Tensor  # pinv(A) times the vectors
+    null_part: Tensor | None = None  # their part outside the row space of the centred design
+    solved_fit: Tensor | None = None  # pinv(A) times the slopes of the fit
 
 
-def apply_inverse(
-    problem: Problem, centre: Tensor, right: Tensor, backend: Backend, wanted: Tensor | None, also: Tensor | None = None
-) -> Inverted:
-    """By Cholesky, and by QR for the `wanted` problems (b,) where that is not accurate.
+def apply_inverse(problem: Problem, right: RightSides, fit: Tensor, backend: Backend, may_wait: bool) -> Inverted:
+    """By Cholesky, and by QR where that is not accurate. A `fit` (b, J, 1 + D) that starts with NaN needs neither.
 
-    With `wanted` None there is only Cholesky, and the host never waits for the device.
+    Unless the host `may_wait` for the device there is only Cholesky.
     """
     problem = problem.with_targets(problem.y[..., :1])  # only "omit" looks at it
-    if problem.is_wide and wanted is not None:
-        solved, accurate = torch.zeros_like(right), torch.zeros_like(wanted)
+    if problem.is_wide and may_wait:
+        solved, certified = torch.zeros_like(right.vectors), fit.new_zeros(problem.count, dtype=torch.bool)
     else:
-        solved, accurate = backend.fused_inverse(problem, centre, right) or by_cholesky(problem, centre, right, backend)
-    if wanted is None or not len(pending := (wanted & ~accurate).nonzero()[:, 0]):
-        return Inverted(solved, None, None)
-    result = (solved, torch.zeros_like(right), torch.zeros_like(right))
-    also = torch.zeros_like(right) if also is None else also
-    for place, part in problem.select(pending).chunks(orthogonal_numbers(problem)):
+        solved, certified = backend.solve_gram(problem, right, None)
+    if not may_wait or certified.all():
+        return Inverted(solved)
+    pending = (fit[..., 0].isfinite().any(1) & ~certified).nonzero()[:, 0]
+    if not len(pending):
+        return Inverted(solved)
+    result = solved, torch.zeros_like(solved), torch.zeros_like(solved)
+    for place, part in problem.select(pending).chunks(qr_work_space(problem)):
         some = pending[place]
-        for whole, found in zip(result, _by_qr(part, centre[some], right[some], also[some], backend), strict=True):
-            whole[some] = found
+        found = _by_qr(part, RightSides(*(t[some] for t in right)), fit[some], backend)
+        for whole, values in zip(result, found, strict=True):
+            whole[some] = values
     return Inverted(*result)
 
 
-def orthogonal_numbers(problem: Problem) -> int:
-    """The work space that `orthogonal.inverse_root` needs for each problem."""
+def qr_work_space(problem: Problem) -> int:
+    """The numbers that `orthogonal.inverse_root` needs for each problem."""
     return 2 * (problem.features + 1) * max(problem.rows, 8 * min(problem.features, problem.rows))
 
 
-def by_cholesky(problem: Problem, centre: Tensor, right: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
-    """inv(A) right, and whether that is accurate (b,)."""
-    normal = NormalEquations(problem, backend.moments(problem))
-    drift = normal.origin[:, : problem.features] - centre + normal.drift[0]
-    slopes = normal.factor.solve(_without_constant(problem, right, drift))
-    return _with_constant(problem, slopes, right, drift, normal.weight), normal.can_invert(problem.dtype)
-
-
-def _by_qr(problem: Problem, centre: Tensor, right: Tensor, also: Tensor, backend: Backend) -> tuple[Tensor, ...]:
-    features = problem.features
+def _by_qr(problem: Problem, right: RightSides, fit: Tensor, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
+    (centre, vectors), features = right, problem.features
     rows, root, rank = orthogonal.inverse_root(problem, backend)
-    drift, weight = rows.origin[:, :features] - centre + rows.drift[:, :features], rows.weight[:, None]
-    centred, low = _without_constant(problem, right, drift), (rank < features)[:, None, None]
+    mean, weight = rows.origin[:, :features] - centre + rows.drift[:, :features], rows.weight[:, None]
+    centred, low = eliminate_constant(problem, vectors, mean), (rank < features)[:, None, None]
     half = centred @ root.mT
-    unreached = torch.nn.functional.pad(centred - half @ rows.factor, (1, 0))
-    also_solved = _with_constant(problem, also[..., 1:] @ root.mT @ root, torch.zeros_like(also), drift, weight)
-    return _with_constant(problem, half @ root, right, drift, weight), unreached * low, also_solved * low
-
-
-def _without_constant(problem: Problem, right: Tensor, drift: Tensor) -> Tensor:
-    """Eliminate the constant term; `drift` is the mean less the centre."""
-    return right[..., 1:] - right[..., :1] * drift[:, None] if problem.intercept else right[..., 1:]
-
-
-def _with_constant(problem: Problem, slopes: Tensor, right: Tensor, drift: Tensor, weight: Tensor) -> Tensor:
-    constant = right[..., 0] / weight - (slopes * drift[:, None]).sum(-1)
-    return torch.cat([(constant if problem.intercept else torch.zeros_like(constant))[..., None], slopes], -1)
+    null_part = pad(centred - half @ rows.factor, (1, 0))
+    solved_fit = restore_constant(problem, fit[..., 1:] @ root.mT @ root, torch.zeros_like(fit), mean, weight)
+    return restore_constant(problem, half @ root, vectors, mean, weight), null_part * low, solved_fit * low

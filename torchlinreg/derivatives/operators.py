@@ -100,7 +100,7 @@ def _root_shapes(*arguments: Any) -> Tensor:
 def _root(*arguments: Any) -> Tensor:
     problem, out = put_together(arguments[:4], Settings(*arguments[4:])), _root_shapes(*arguments)
     flat = out.view(problem.count, *out.shape[-2:])
-    for place, part in problem.chunks(inverse.orthogonal_numbers(problem)) if out.numel() else []:
+    for place, part in problem.chunks(inverse.qr_work_space(problem)) if out.numel() else []:
         flat[place] = orthogonal.inverse_root(part, kernels.backend_for(part))[1]
     return out
 

@@ -12,73 +12,89 @@ A wide problem with independent rows has r = ridge * alpha / sqrt(w), which roun
 and u = n / ridge + ..., which overflows. So it takes the same rule in terms of its rows: see `_wide`.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..kernels import Backend, routing
 from ..problem import Omit, Problem, spans
 from ..problem.penalty import Penalty
 from ..problem.solution import Fitted
-from ..problem.statistics import Adjoint
+from ..problem.statistics import Adjoint, RightSides
 from ..problem.tolerances import DOUBLE_CUTOFF
 from .inverse import apply_inverse
 
+# The size of a wide problem's rows is estimated from this many of them.
+SAMPLED_ROWS = 8
 
-class _Chunk(NamedTuple):
-    """The same in float64 as lines over [1, x - centre], with zeros for the results that are NaN."""
 
-    problem: Problem
-    origin: Tensor  # (b, D + K)
-    fit: Tensor  # (b, K, 1 + D)
-    gradient: Tensor  # (b, K, 1 + D)
-    counts: Tensor  # (b, K, 2)
-    wanted: Tensor | None  # (b,): which have a result; None if the host must not wait to see
+class _Vectors(NamedTuple):
+    """A `Fitted` in float64, over the terms [1, x - centre]."""
+
+    origin: Tensor  # (b, D + K): the centre, and the value of y above which the offset lies
+    fit: Tensor  # (b, K, 1 + D): t. A target without a result has the offset NaN and slopes of 0.
+    gradient: Tensor  # (b, K, 1 + D): g
 
 
 def fill_gradients(
     problem: Problem, fitted: Fitted, solver: str, backend: Backend, out: Sequence[Tensor | None]
 ) -> None:
     """Fill dX, dy, dw and dridge, each (count, m, n) or None, for problems that fit into the work space."""
-    chunk = _load(problem, fitted, solver)
+    vectors, may_wait = _to_vectors(problem, fitted), solver != "cholesky"
     if not problem.is_wide:
-        _tall(chunk, backend, out)
+        _tall(problem, vectors, backend, may_wait, out)
         return
-    _wide(chunk, backend, out)
-    if chunk.wanted is None:
-        return
-    rank, rows = chunk.counts.amax(1).unbind(-1)
-    dependent = (chunk.wanted & (rank != problem.features) & (rank < rows - int(problem.intercept))).nonzero()[:, 0]
-    if len(dependent):
+    _wide(problem, vectors, backend, may_wait, out)
+    if may_wait and len(dependent := _with_dependent_rows(problem, fitted, vectors.fit)):
         some = [None if t is None else t[dependent] for t in out]
-        parts = chunk.origin, chunk.fit, chunk.gradient, chunk.counts, chunk.wanted
-        _tall(_Chunk(problem.select(dependent), *(part[dependent] for part in parts)), backend, some)
+        _tall(problem.select(dependent), _Vectors(*(part[dependent] for part in vectors)), backend, may_wait, some)
         for whole, found in zip(out, some, strict=True):
             if whole is not None and found is not None:
                 whole[dependent] = found
 
 
-def _load(problem: Problem, fitted: Fitted, solver: str) -> _Chunk:
-    coef, centre, level, counts, d_coef, d_intercept, d_level = (
-        problem.take(t).expand(problem.count, -1, -1) for t in fitted
-    )
-    known = level[..., 1:].isfinite()
-    fit = torch.cat([level[..., 1:], coef], -1).where(known, 0.0)
-    gradient = torch.cat([d_level[..., 1:] + d_intercept, d_coef - d_intercept * centre], -1).where(known, 0.0)
-    origin = torch.cat([centre[:, 0], level[..., 0]], 1).nan_to_num(0.0, 0.0, 0.0)
-    return _Chunk(problem, origin, fit, gradient, counts, None if solver == "cholesky" else known.any((1, 2)))
+def _to_vectors(problem: Problem, fitted: Fitted) -> _Vectors:
+    """The intercept is `level - centre @ coef`, so its gradient passes to both."""
+    coef, centre, level, _, d_coef, d_intercept, d_level = (_own(problem, t) for t in fitted)
+    origin = _joined(problem, centre[:, 0], level[..., 0])
+    fit, gradient = _joined(problem, level[..., 1:], coef), _joined(problem, d_level[..., 1:], d_coef)
+    fit[..., 1:].nan_to_num_(0.0, math.inf, -math.inf)
+    gradient[..., :1].add_(d_intercept)
+    gradient[..., 1:].addcmul_(d_intercept, origin[:, None, : problem.features], value=-1)
+    return _Vectors(origin, fit, gradient)
 
 
-def _tall(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None:
-    problem, origin, fit, gradient, _, wanted = chunk
-    u, n, q = apply_inverse(problem, origin[:, : problem.features], gradient, backend, wanted, also=fit)
-    u = u.nan_to_num_(0.0, 0.0, 0.0)
+def _own(problem: Problem, tensor: Tensor) -> Tensor:
+    """(count, m, n) of a (B, m, n) tensor. Where the whole batch is meant, a view will do."""
+    if problem.index is None and tensor.shape[:-2] == problem.batch and tensor.device == problem.device:
+        return tensor.reshape(problem.count, *tensor.shape[-2:])
+    return problem.take(tensor).expand(problem.count, -1, -1)
+
+
+def _joined(problem: Problem, left: Tensor, right: Tensor) -> Tensor:
+    """Side by side in float64."""
+    shape = *left.shape[:-1], left.shape[-1] + right.shape[-1]
+    return torch.cat([left, right], -1, out=torch.empty(shape, dtype=torch.float64, device=problem.device))
+
+
+def _finite_(values: Tensor) -> Tensor:
+    """Set what is not finite to 0, in place."""
+    return values.nan_to_num_(0.0, 0.0, 0.0)
+
+
+def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> None:
+    origin, fit, gradient = vectors
+    u, n, q = apply_inverse(problem, RightSides(origin[:, : problem.features], gradient), fit, backend, may_wait)
+    _finite_(u)
     if out[3] is not None:
         out[3].copy_(-(u[..., 1:] * fit[..., 1:]).sum((1, 2), keepdim=True))
     if n is not None and q is not None and out[0] is not None:
-        fit, u = torch.cat([fit, -n], 1), torch.cat([u, q], 1)
+        fit, u = torch.cat([fit, _finite_(-n)], 1), torch.cat([u, q], 1)
     needs = [t is not None for t in out]
     if out[0] is not None and routing.sums_targets_first(problem, needs):
         _design_gradient(problem, Adjoint(origin, fit, u), backend, out[0])
@@ -88,56 +104,75 @@ def _tall(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None
 
 def _design_gradient(problem: Problem, adjoint: Adjoint, backend: Backend, dX: Tensor) -> None:
     """The sum over the targets of r u - v coef is y u - a (t^T u + u^T t): one product with y in place of four."""
-    (origin, fit, u), targets = adjoint, problem.targets
+    origin, known, targets = adjoint.origin, adjoint.fit[..., :1].isfinite(), problem.targets
+    fit, u = adjoint.fit.where(known, 0.0), adjoint.response.where(known, 0.0)
     crossed = backend.matmul(fit.mT, u)
     of_residuals = crossed if fit.shape[1] == targets else backend.matmul(fit[:, :targets].mT, u[:, :targets])
     of_terms = (of_residuals + crossed.mT)[..., 1:].neg()
     matrix = torch.cat([of_terms[:, 1:], u[:, :targets, 1:]], 1)
     for rows in spans(problem.rows, problem.count * (problem.features + targets), problem.work_space):
         data, weights = problem.row_range(rows).load()
-        found = backend.matmul(data.sub_(origin[:, None]).nan_to_num_(0.0, 0.0, 0.0), matrix)
-        dX[:, rows] = found.add_(of_terms[:, :1]).mul_(weights).nan_to_num_(0.0, 0.0, 0.0)
+        found = backend.matmul(_finite_(data.sub_(origin[:, None])), matrix)
+        dX[:, rows] = _finite_(found.add_(of_terms[:, :1]).mul_(weights))
 
 
-def _wide(chunk: _Chunk, backend: Backend, out: Sequence[Tensor | None]) -> None:
+def _with_dependent_rows(problem: Problem, fitted: Fitted, fit: Tensor) -> Tensor:
+    """The positions of the wide problems that `_wide` cannot serve. A ridge gives the rank D."""
+    rank, rows = _own(problem, fitted.counts).amax(1).unbind(-1)
+    dependent = (rank != problem.features) & (rank < rows - int(problem.intercept))
+    return (dependent & ~fit[..., 0].isnan().all(1)).nonzero()[:, 0]
+
+
+def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> None:
     """With Z the weighted, centred design and M = Z Z^T + ridge, coef = Z^T alpha for alpha = inv(M) y.
 
     Let beta = inv(M) Z g and n = g - Z^T beta. Then dZ = alpha n^T - beta coef^T, dy = beta and
     dridge = -alpha.beta, before the weighting and centring are undone.
     """
-    (problem, origin, fit, gradient, _, wanted), (dX, dy, dw, dridge) = chunk, out
-    features, ridge = problem.features, problem.ridges()[:, None, None]
+    (origin, fit, gradient), (dX, dy, dw, dridge) = vectors, out
+    features, ridge, known = problem.features, problem.ridges()[:, None, None], fit[..., :1].isfinite()
     data, weights = problem.load()
-    total = weights.sum(1, keepdim=True)
-    root, share = weights.sqrt(), (weights / total).nan_to_num(0.0).mT * problem.intercept
-    drift = data.nan_to_num_(0.0, 0.0, 0.0).new_zeros(problem.count, 1, data.shape[2])
+    Z, y = data.tensor_split([features], 2)
+    g_offset, g = gradient.where(known, 0.0).tensor_split([1], 2)
+    root, total = weights.sqrt().mT, weights.sum(1, keepdim=True)
     if problem.intercept:
+        share = _finite_(weights / total).mT
         drift = share @ data.sub_(origin[:, None])
         data -= drift
+        g = g - g_offset * drift[..., :features]
     if problem.is_weighted:
-        data *= root
-    Z, y = data.tensor_split([features], 2)
-    g = gradient[..., 1:] - gradient[..., :1] * drift[..., :features]
-    right = torch.nn.functional.pad(torch.cat([y.mT, g @ Z.mT], 1), (1, 0))
-    # Centring leaves M singular along sqrt(w). One more column, in y's place, fills that in.
-    y[..., :1] = share.sqrt().mT * Z[:, :8].square().sum((1, 2), keepdim=True).div(8).sqrt()
-    transposed = Problem(
-        data[..., : features + 1].mT, data.mT[:, : features + 1, :0], None, Penalty(ridge), (problem.count,),
-        features + 1, problem.rows, 0, False, Omit.NOWHERE, DOUBLE_CUTOFF, problem.dtype, problem.device,
-    )  # fmt: skip
-    solved = apply_inverse(transposed, torch.zeros_like(root[..., 0]), right, backend, wanted).solved
-    alpha, beta = solved[..., 1:].nan_to_num_(0.0, 0.0, 0.0).chunk(2, 1)
-    n, weighted_v = g.baddbmm_(beta, Z, alpha=-1), root.mT * beta + share * gradient[..., :1]
+        data *= root.mT
+    right = pad(torch.cat([y.mT, g @ Z.mT], 1), (1, 0))
+    if problem.intercept:  # centring leaves M singular along sqrt(w); one more column, in y's place, fills that in
+        y[..., :1] = (share.mT * Z[:, :SAMPLED_ROWS].square().sum((1, 2), keepdim=True) / SAMPLED_ROWS).sqrt()
+    transposed = _transposed(problem, data[..., : features + problem.intercept], ridge)
+    sides = RightSides(right.new_zeros(problem.count, problem.rows), right)
+    solved = apply_inverse(
+        transposed, sides, torch.cat([fit[..., :1]] * 2, 1).expand_as(right), backend, may_wait
+    ).solved
+    alpha, beta = _finite_(solved[..., 1:]).chunk(2, 1)
+    alpha = alpha * known
+    n, weighted_v = _finite_(g.baddbmm(beta, Z, alpha=-1)), root * beta
+    if problem.intercept:
+        weighted_v += share * g_offset
     if dX is not None:
-        dX.copy_(torch.cat([root.mT * alpha, -weighted_v], 1).mT @ torch.cat([n, fit[..., 1:]], 1))
+        dX.copy_(torch.cat([root * alpha, -weighted_v], 1).mT @ torch.cat([n, fit[..., 1:]], 1))
     if dy is not None:
         dy.copy_(weighted_v.mT)
     if dridge is not None:
         dridge.copy_(-(alpha * beta).sum((1, 2), keepdim=True))
     if dw is not None:  # an absent row has no alpha, but its r and v are as for a tall problem
-        u = n / ridge
-        u = torch.cat(
-            [gradient[..., :1] / total * problem.intercept - (u * drift[..., :features]).sum(-1, keepdim=True), u], -1
-        )
-        backend.row_gradients(problem, Adjoint(origin, fit, u.nan_to_num_(0.0, 0.0, 0.0)), (None, None, dw))
-        dw.copy_((ridge * (alpha * weighted_v).sum(1)[..., None] / (weights * root)).where(weights > 0, dw))
+        u = pad(n / ridge, (1, 0))
+        if problem.intercept:
+            u[..., :1] = g_offset / total - (u[..., 1:] * drift[..., :features]).sum(-1, keepdim=True)
+        backend.row_gradients(problem, Adjoint(origin, fit, _finite_(u)), (None, None, dw))
+        dw.copy_((ridge * (alpha * weighted_v).sum(1)[..., None] / (weights * root.mT)).where(weights > 0, dw))
+
+
+def _transposed(problem: Problem, Z: Tensor, ridge: Tensor) -> Problem:
+    """The problem whose Gram matrix is Z Z^T + ridge."""
+    count, features, rows = Z.shape
+    return replace(
+        problem, X=Z.mT, y=Z.mT[..., :1], weights=None, penalty=Penalty(ridge), batch=(count,), rows=rows,
+        features=features, targets=1, intercept=False, omit=Omit.NOWHERE, cutoff=DOUBLE_CUTOFF, index=None,
+    )  # fmt: skip

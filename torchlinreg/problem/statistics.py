@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -37,19 +38,43 @@ class Projector(NamedTuple):
     rows: Tensor  # (b,)
 
 
+class GramFactor(NamedTuple):
+    """The Cholesky factor of Z^T Z + ridge, where Z is the weighted and centred design. All in float64."""
+
+    origin: Tensor  # (b, 1, D), the mean of X, rounded; zero without an intercept
+    drift: Tensor  # (b, 1, D), the mean less the origin
+    weight: Tensor  # (b, 1, 1), the sum of the weights
+    scales: Tensor  # (b, 1, D), the columns' norms before centring, against which they were rounded
+    factor: Tensor  # (b, D, D), the upper triangle R
+    inverse: Tensor  # (b, D, D), inv(R)
+
+    @staticmethod
+    def empty(count: int, features: int, device: torch.device) -> "GramFactor":
+        shapes = (1, features), (1, features), (1, 1), (1, features), (features, features), (features, features)
+        return GramFactor(*(torch.empty(count, *shape, dtype=torch.float64, device=device) for shape in shapes))
+
+
+class RightSides(NamedTuple):
+    """Right-hand sides for the normal equations of the terms [1, x - centre], in float64."""
+
+    centre: Tensor  # (b, D), contiguous along D
+    vectors: Tensor  # (b, J, 1 + D), contiguous. Without an intercept the first entry of each counts as 0.
+
+
 class Adjoint(NamedTuple):
     """What turns rows into their gradients. With a = [1, x - origin] and w the row's weight:
 
-        r[k] = (y[k] - origin) - a @ fit[k] for the K targets, and 0 for any further line
+        r[k] = (y[k] - origin) - a @ fit[k] for the K targets, and 0 for any further vector
         v[j] = a @ response[j]; where r[j] or v[j] is not finite, both are 0
         dX = sum((w r[j]) response[j, 1:] - (w v[j]) fit[j, 1:]),  dy[k] = w v[k],  dw = sum(r[j] v[j])
 
-    A dw that overflows its dtype is 0. `derivatives.rule` derives this.
+    So a target with a NaN in fit[k, 0] adds nothing. A dw that overflows its dtype is 0.
+    `derivatives.rule` derives all this.
     """
 
     origin: Tensor  # (b, D + K), float64 like the others
     fit: Tensor  # (b, J, 1 + D); J is K, or 2K where the rank is low
-    response: Tensor  # (b, J, 1 + D)
+    response: Tensor  # (b, J, 1 + D), the gradient of the fit times the inverse Gram matrix
 
 
 def column_norms(matrix: Tensor) -> Tensor:

@@ -6,32 +6,29 @@ from typing import Protocol
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.solution import Fitted, Solution
-from ...problem.statistics import Adjoint
+from ...problem.solution import Solution
+from ...problem.statistics import Adjoint, GramFactor, RightSides
 
 MODULES = {
+    "solve_gram": ["portable.inverse", "cpu.launch.inverse", "cuda.inverse"],
     "row_gradients": ["portable.gradients", "cpu.launch.derivatives", "cuda.gradients"],
-    "fused_gradients": ["cpu.launch.derivatives"],
-    "fused_inverse": ["cpu.launch.derivatives"],
     "fused_summary": ["cpu.launch.summary"],
 }
 
 
 class Part(Protocol):
+    def solve_gram(self, problem: Problem, right: RightSides | None, out: GramFactor | None) -> tuple[Tensor, Tensor]:
+        """Sum and factor each Gram matrix, with its ridge: the solutions (b, J, 1 + D), and which (b,) are certified.
+
+        It leaves the factor in the contiguous `out`, if there is one. Certified means full rank, and
+        `GRADIENT_ACCURACY` with no refinement. The problem has one target, which only says which rows are absent.
+        """
+
     def row_gradients(self, problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
         """Fill dX (b, N, D), dy (b, N, K) and dw (b, N, 1), each contiguous float32 or float64, or None.
 
         Like `moments` it takes any number of rows, and it reads them once.
         """
-
-    def fused_gradients(self, problem: Problem, fitted: Fitted, needs: Sequence[bool]) -> list[Tensor | None] | None:
-        """All of `derivatives.rule` in one go: each problem's own dX, dy, dw and dridge, where needed.
-
-        None if there is no kernel for this shape, or if Cholesky is not accurate enough for some problem.
-        """
-
-    def fused_inverse(self, problem: Problem, centre: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
-        """All of `derivatives.inverse.by_cholesky` in one go, or None if there is no kernel for this shape."""
 
     def fused_summary(
         self, problem: Problem, cov: str, codes: Tensor | None, span: int
