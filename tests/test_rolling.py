@@ -95,7 +95,7 @@ def test_windows_of_low_rank(on, dtype):
 
 
 def test_the_kernels_settle_all_but_extreme_scales(launched, monkeypatch):
-    monkeypatch.setattr(windows, "_views", None)
+    monkeypatch.setattr(windows, "_solve_unsettled", None)
     X, y = randn(3, 1000, 4).cumsum(1) + 1e6, randn(3, 1000)
     for window in 6, 65, 500, None:
         assert tlr.fit_rolling(X, y, window).rank[:, 500:].eq(4).all()

@@ -1,13 +1,16 @@
 """Launch the kernels for rolling windows."""
 
+from typing import NamedTuple
+
 import torch
 
 from ....problem import Problem, spans
-from ....problem.blocks import plan_blocks
 from ....problem.solution import Solution
 from ....problem.tolerances import fit_slack
+from ....problem.windows import NOT_FINITE, Windows
 from ....runtime import threads
 from ....runtime.devices import CPU
+from ...portable import windows as portable
 from ..simd.job import LayoutRecord, layout
 from ..simd.vector import LANES
 from .describe import describe, direct_output
@@ -21,19 +24,32 @@ RUN_NUMBERS, MIN_RUN_RESULTS = 2**10, 2**16
 TILE_ROWS = 16
 # The results of some windows are written together, if they take at most this many vectors.
 RESULT_VECTORS = 256
+# Rows join a factor one by one for up to twice this many, whose rounding stays well below the rank rule.
+MAX_BLOCK = 128
+# The factors of a block's head are kept until its windows are solved. They may hold this many numbers.
+MAX_BLOCK_NUMBERS, MIN_BLOCK = 2**17, 8
 
 
-def fused_windows(series: Problem, window: int, min_rows: int, out: Solution) -> bool | None:
+class Blocks(NamedTuple):
+    """See `problem.windows`."""
+
+    length: int  # L, in rows
+    total: int  # in a series; the last may reach past its end
+    head: int  # rows: at least L - 1, or none for expanding windows
+    core: int  # blocks, as far as the series has them
+
+
+def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
     features, targets, settled = series.features, series.targets, True
     cached = max(RUN_NUMBERS // (features + 3), MIN_RUN_RESULTS // (series.count * series.rows), features)
     step = min(cached, MAX_FACTOR_NUMBERS // max(features, 4) - features)
     if step < 1:
-        return None
+        return portable.fit_windows(series, windows, out)
     if targets <= step:
-        return _fit(series, window, min_rows, out, targets)
+        return _fit(series, windows, out, targets)
     for run in spans(targets, 1, -(-targets // -(-targets // step))):
         some = Solution(out.coef[..., run, :], out.intercept[..., run], out.centre, *(t[..., run, :] for t in out[3:]))
-        settled &= _fit(series.with_targets(series.y[..., run]), window, min_rows, some, targets)
+        settled &= _fit(series.with_targets(series.y[..., run]), windows, some, targets)
     return settled
 
 
@@ -46,19 +62,31 @@ def state_layout(problem: Problem) -> tuple[LayoutRecord, int, int]:
     return at, (features + 3) * width + TOTALS, 4 * (features + 8) * (width + 16)
 
 
-def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets: int) -> bool:
+def _plan_blocks(series: Problem, window: int) -> Blocks:
+    """As long as may be, while each lane of each thread still gets one."""
+    numbers = (series.features + 3) * (series.features + series.targets)
+    for_each_lane = -(-series.count * series.rows // (LANES * threads.available()))
+    pieces = -(-window // max(MIN_BLOCK, min(for_each_lane, MAX_BLOCK, MAX_BLOCK_NUMBERS // numbers)))
+    length = window // pieces if window < series.rows else -(-window // pieces)
+    total = -(-series.rows // length)
+    if window == series.rows:
+        return Blocks(length, total, 0, total - 1)
+    return Blocks(length, total, length + window % length - 1, window // length - 1)
+
+
+def _fit(series: Problem, windows: Windows, out: Solution, all_targets: int) -> bool:
     features, targets, count = series.features, series.targets, series.count
     width = features + targets
     from ..windows.blocks import STATES, WindowRecord
 
-    blocks = plan_blocks(series, window, -(-count * series.rows // (LANES * threads.available())))
+    blocks = _plan_blocks(series, windows.length)
     record, (at, size, row_cost) = WindowRecord(), state_layout(series)
     answers, described = record.answers, describe(series, at)
-    answers.job, answers.min_rows, answers.results = described, max(1, min(min_rows, series.rows + 1)), at.size
+    answers.job, answers.min_rows, answers.results = described, windows.min_rows, at.size
     job, results = answers.job, targets * (features + 5) + features
     direct_output(job, out)
     answers.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results)) if targets == all_targets else 1
-    answers.all_targets = all_targets
+    answers.all_targets, answers.not_finite = all_targets, NOT_FINITE
     record.own, record.size = at.size + answers.depth * results, size
     record.length, record.head, record.core = blocks.length, blocks.head, blocks.core
     answers.spare = record.own + STATES + (3 + blocks.length * bool(blocks.head)) * record.size
@@ -78,14 +106,15 @@ def _fit(series: Problem, window: int, min_rows: int, out: Solution, all_targets
             launch("join_level", record.level_size // 2, join_cost + 3 * LANES * record.size, vectors)
             record.level += record.level_size
 
-    pending = torch.empty(-(-count * blocks.total // LANES), dtype=torch.int64, device=CPU)
-    record.pending = pending.data_ptr()
+    flags = torch.empty(2, -(-count * blocks.total // LANES), dtype=torch.int64, device=CPU)
+    record.pending, record.spoilt = flags.data_ptr(), flags.data_ptr() + flags.nbytes // 2
     cost = blocks.length * (3 * row_cost + join_cost * bool(blocks.head))
     launch("fit_windows", blocks.total, cost, answers.spare)
-    if not pending.any():
-        return True
+    any_pending, any_spoilt = flags.any(1).tolist()
+    if not any_pending:
+        return not any_spoilt
     answers.small, low_rank_cost = small_layout(features, features, targets, triangular=True)
     answers.low_rank, answers.slack = address_of_stage("windows.deficient.solve_deficient"), fit_slack(series.cutoff)
     vectors = answers.spare + answers.small.size + 2 + features * (1 + width + targets) // LANES
     launch("fit_windows", blocks.total, cost + blocks.length * LANES * low_rank_cost, vectors)
-    return not pending.any()
+    return not flags.any()

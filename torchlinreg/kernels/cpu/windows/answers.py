@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from ....problem.solution import UNSETTLED
 from ....problem.tolerances import RANGE, RANK_MARGIN
 from ..dense.record import EliminationRecord
-from ..simd.job import RANK, RIDGE, JobRecord, integer_fields, record_type
+from ..simd.job import RANK, RIDGE, USABLE, JobRecord, integer_fields, record_type
 from ..simd.stage import call_at, stage
 from ..simd.vector import LANES, Integers, Vectors, any_lane, doubles, integers, singles, splat, to_single, where
 from .states import COUNT, WEIGHT
@@ -23,7 +23,7 @@ class AnswerRecord(ctypes.Structure):
     _fields_ = [
         ("job", JobRecord),
         ("small", EliminationRecord),
-        *integer_fields("min_rows all_targets depth results low_rank spare"),
+        *integer_fields("min_rows not_finite all_targets depth results low_rank spare"),
         ("slack", ctypes.c_double),
     ]
 
@@ -94,7 +94,10 @@ def solve(answers: Answers, work: Vectors, state: Vectors, slot: int, grown: boo
 
 @stage
 def finish(answers: Answers, work: Vectors, state: Vectors, slot: int) -> None:
-    """Fill in the other results. With too few rows or data that is not finite they are NaN, with rank 0."""
+    """Fill in the other results, which are NaN with too few rows or with data that is not finite.
+
+    A lane's `accepted` becomes 0 if a target is unsettled, and its USABLE if one is not finite.
+    """
     job, depth = answers.job, answers.depth
     features, targets, width = job.at.features, job.at.targets, job.at.columns - 1
     origin, totals, drift = state + (features + 1) * width, state + (features + 3) * width, work + job.at.raw
@@ -113,13 +116,15 @@ def finish(answers: Answers, work: Vectors, state: Vectors, slot: int) -> None:
         offset, intercept = (mean - base) + origin[width + features + k], base
         for j in range(features):
             offset, intercept = offset - coef[j] * drift[j], intercept - coef[j] * centre[j]
-        wanted = enough & (poison + mean * 0.0 == 0.0)
+        finite = poison + mean * 0.0 == 0.0
+        wanted = enough & finite
         found = where(wanted, where(offset * 0.0 == 0.0, rank, float(UNSETTLED)), 0.0)
         blank = where(wanted & (found > -0.5), 1.0, math.nan)
         for j in range(features):
             coef[j] *= blank
         intercepts[place], levels[2 * place], levels[2 * place + 1] = (intercept + offset) * blank, base, offset * blank
-        counts[2 * place], counts[2 * place + 1] = found, totals[COUNT]
+        counts[2 * place], counts[2 * place + 1] = where(finite, found, float(answers.not_finite)), totals[COUNT]
+        work[job.at.state + USABLE] = where(finite, work[job.at.state + USABLE], 0.0)
         work[job.at.accepted] = where(found < 0.0, 0.0, work[job.at.accepted])
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from ..lanes.cholesky import load_ridges
 from ..lanes.tile import load_tile, prepare
-from ..simd.job import RIDGE, integer_fields, record_type
+from ..simd.job import RIDGE, USABLE, integer_fields, record_type
 from ..simd.places import clear, locate
 from ..simd.stage import stage
 from ..simd.vector import LANES, Vectors, any_lane, doubles, integers, splat, sqrt
@@ -28,12 +28,13 @@ class WindowRecord(ctypes.Structure):
     """The job's problems are the series, but its count is that of the lanes' items, `each` for a series.
 
     `tree` is (series, nodes, size - C), and its `level` that is being joined starts at that node.
-    A core has up to `core` blocks. `pending` has a flag for each LANES blocks, which stays set while one is unsettled.
+    A core has up to `core` blocks. `pending` and `spoilt` have a flag for each LANES blocks, which says
+    that a window of theirs is unsettled, or not finite.
     """
 
     _fields_ = [
         ("answers", AnswerRecord),
-        *integer_fields("own size each length head core tree leaves nodes level level_size pending"),
+        *integer_fields("own size each length head core tree leaves nodes level level_size pending spoilt"),
     ]
 
 
@@ -188,7 +189,7 @@ def fit_windows(windows: Windows, work: Vectors, task: int, fresh: bool) -> None
         start_prefix(windows, work, prefix, prefix + size)
         if windows.head:
             scan_head(windows, work, suffixes, spare)
-        work[at.accepted], grown, slot = splat(1.0), False, 0
+        work[at.accepted], work[at.state + USABLE], grown, slot = splat(1.0), splat(1.0), False, 0
         for row in range(windows.length):
             if row % at.tile_rows == 0:
                 load_rows(windows, work, row, min(at.tile_rows, windows.length - row))
@@ -208,3 +209,4 @@ def fit_windows(windows: Windows, work: Vectors, task: int, fresh: bool) -> None
                 write_windows(windows, work, first, row + 1 - slot, row + 1)
                 slot = 0
         integers(windows.pending)[first // LANES] = any_lane(work[at.accepted] == 0.0)
+        integers(windows.spoilt)[first // LANES] = any_lane(work[at.state + USABLE] == 0.0)

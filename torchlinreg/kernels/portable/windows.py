@@ -1,0 +1,139 @@
+"""The QR factor of any window of a series, merged as `problem.windows` explains, and the fits of full rank."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...problem import Omit, Problem, spans
+from ...problem.penalty import NO_PENALTY
+from ...problem.solution import UNSETTLED, Solution
+from ...problem.tolerances import judge_design
+from ...problem.triangle import Triangle, merge, triangulate
+from ...problem.windows import NOT_FINITE, Level, Windows, plan_levels
+from . import qr
+
+# The rows of a block. With more features it has as many rows as those, so that its factor is no larger than it is.
+MIN_BLOCK_ROWS = 16
+
+
+def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
+    by_series = out.reshaped(series.count, series.rows)
+    for place, part in series.chunks(WindowTriangles.numbers_kept(series)):
+        triangles, flat = WindowTriangles(part, windows), Solution(*(t[place] for t in by_series)).flat()
+        for entries, rows, settings in triangles.in_runs(torch.arange(len(flat.coef), device=series.device)):
+            flat.put(entries, _solve_full_rank(rows, settings, windows.min_rows))
+    return False
+
+
+class WindowTriangles:
+    """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more merge."""
+
+    def __init__(self, series: Problem, windows: Windows, triangle: Callable[[Problem], Triangle] = qr.triangle):
+        self.series, self.triangle, self.each_row = series, triangle, series.segments(1)
+        self.first, *upper = plan_levels(series.rows, windows, max(MIN_BLOCK_ROWS, series.features))
+        self.cores = self._windows_of_blocks(self._blocks_of_rows(), upper) if upper else None
+
+    @staticmethod
+    def numbers_kept(series: Problem) -> int:
+        """For each series, about: the triangles of its blocks and of its cores, and the positions of its entries."""
+        return series.rows * (3 * (series.features + series.targets) + 2)
+
+    def in_runs(self, entries: Tensor) -> Iterator[tuple[Tensor, Triangle, Problem]]:
+        """Runs of these positions in the flattened (series, N), their triangles, and a batch with their settings."""
+        series = self.series
+        for run in self._runs(len(entries), self.first.merges + 2 * series.features):
+            owners, stops = entries[run] // series.rows, entries[run] % series.rows + 1
+            rows = self._own_rows(owners, stops)
+            found = self._with_cores(self.triangle(rows), self.cores, self.first, owners, stops)
+            square = pad(found.factor, (0, 0, 0, series.features - found.factor.shape[1]))
+            penalty = series.select(owners).take
+            yield entries[run], found._replace(factor=square), replace(rows, penalty=series.penalty.map(penalty))
+
+    def _own_rows(self, owners: Tensor, stops: Tensor) -> Problem:
+        """The rows that these windows add to their cores, as a batch."""
+        positions, present = _own_items(self.first, owners, stops)
+        data, weights = (t.view(*present.shape, t.shape[2]) for t in self.each_row.select(positions).load())
+        (X, y), (count, rows) = data.tensor_split([self.series.features], 2), present.shape
+        return replace(
+            self.series, X=X, y=y, weights=weights.where(present[..., None], 0.0), penalty=NO_PENALTY,
+            batch=(count,), rows=rows, omit=Omit.NOWHERE, index=None,
+        )  # fmt: skip
+
+    def _blocks_of_rows(self) -> Triangle:
+        blocks = self.series.segments(self.first.block)
+        return _joined(
+            [self.triangle(blocks.select(range(blocks.count)[run])) for run in self._runs(blocks.count, blocks.rows)]
+        )
+
+    def _windows_of_blocks(self, blocks: Triangle, levels: list[Level]) -> Triangle:
+        """For each series, the windows of the first of these levels that stop before block 0, 1, ..., `items`."""
+        level, cores = levels[0], None
+        if len(levels) > 1:
+            each_block = level._replace(width=level.block)
+            stops = range(level.block, level.items + 1, level.block)
+            cores = self._windows_of_blocks(self._merged(blocks, None, each_block, stops), levels[1:])
+        return self._merged(blocks, cores, level, range(level.items + 1))
+
+    def _merged(self, blocks: Triangle, cores: Triangle | None, level: Level, stops: range) -> Triangle:
+        """The windows with these stops, for each series."""
+        parts = []
+        for run in self._runs(self.series.count * len(stops), (level.merges + 1) * (self.series.features + 3)):
+            entries = torch.arange(run.start, run.stop, device=self.series.device)
+            owners, own_stops = entries // len(stops), stops.start + entries % len(stops) * stops.step
+            positions, present = _own_items(level, owners, own_stops)
+            absent = ~present.flatten()
+            own = Triangle(*(f[positions].masked_fill_(absent.view(-1, *[1] * (f.ndim - 1)), 0) for f in blocks))
+            parts.append(self._with_cores(own, cores, level, owners, own_stops))
+        return _joined(parts)
+
+    def _with_cores(
+        self, own: Triangle, cores: Triangle | None, level: Level, owners: Tensor, stops: Tensor
+    ) -> Triangle:
+        """`own` has one triangle for each window, or several in a row."""
+        if cores is None:
+            return own if len(own.weight) == len(owners) else merge([own], len(owners), self.series.features)
+        positions = owners * (level.items // level.block + 1) + stops // level.block
+        return merge([Triangle(*(field[positions] for field in cores)), own], len(owners), self.series.features)
+
+    def _runs(self, count: int, rows_each: int) -> Iterator[slice]:
+        return spans(count, 2 * rows_each * (self.series.features + self.series.targets + 1), self.series.work_space)
+
+
+def _own_items(level: Level, owners: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
+    """What these windows add to their cores: positions in the flattened (series, items), and which (b, n) exist."""
+    steps, within = torch.arange(level.merges, device=stops.device), stops[:, None] % level.block
+    items = stops[:, None] - within + steps - level.width * (steps >= within)
+    return (owners[:, None] * level.items + items.clamp(min=0)).flatten(), items >= 0
+
+
+def _joined(parts: list[Triangle]) -> Triangle:
+    return Triangle(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _solve_full_rank(rows: Triangle, settings: Problem, min_rows: int) -> Solution:
+    """Back substitution, where the inverse of the factor shows that the rank rule cuts nothing."""
+    features, factor = settings.features, rows.factor
+    determined = rows.rows >= features + settings.intercept
+    identity = torch.eye(*factor.shape[1:], dtype=factor.dtype, device=factor.device)
+    finite = (factor.sum(1) * 0 + rows.origin + rows.weight[:, None]).isfinite()
+    if settings.penalty.has_ridge:
+        ridges = settings.ridges()
+        factor = triangulate(torch.cat([ridges.sqrt()[:, None, None] * identity, factor], 1), features)
+        determined, finite = determined | (ridges > 0), finite & ridges.isfinite()[:, None]
+    (R, right), (x_drift, y_drift) = factor.tensor_split([features], 2), rows.drift.tensor_split([features], 1)
+    coef = torch.linalg.solve_triangular(R, right, upper=True).mT
+    offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+
+    inverse_diagonal = torch.linalg.solve_triangular(R, identity[:, :features], upper=True).square().sum(2)
+    scales = R.square().sum(1) + rows.weight[:, None] * rows.origin[:, :features].square()
+    fragility, magnitude = (inverse_diagonal * scales).sqrt().sum(1), inverse_diagonal.sum(1) + 1 / rows.weight
+    full_rank = judge_design(0.0, fragility, magnitude, features, 0.0, settings.cutoff)[1] & determined
+    finite = finite[:, features:] & finite[:, :features].all(1, keepdim=True)
+    enough = rows.rows[:, None] >= min_rows
+    rank = torch.where(full_rank[:, None] & offset.isfinite() & enough & finite, features, UNSETTLED)
+    solution = Solution.through(settings, coef, rows.origin, offset, rank, rows.rows)
+    solution.rank.masked_fill_(~enough, 0).masked_fill_(~finite, NOT_FINITE)
+    return solution
