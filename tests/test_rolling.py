@@ -243,3 +243,28 @@ def test_a_saved_model_still_opens():
     model = torch.load(DATA / "rolling_model_format_1.pt")
     assert model.min_rows == 2
     assert_close(model.predict(torch.arange(4.0)[:, None], lag=1), [NAN, NAN, 2.0, 7.0])
+
+
+@pytest.mark.parametrize("features", [1, 9])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_bad_value_that_no_full_window_shows(on, features, intercept):
+    X, y, weights = randn(5, features), randn(5, 2), torch.ones(5)
+    X[3], weights[3] = NAN, INF
+    for match, options in [
+        ("X holds NaN at row 3", {}),
+        ("weights holds inf at row 3", dict(weights=weights, nan_policy="omit")),
+        (r"weights holds -1\.0 at row 0", dict(weights=-torch.ones(5), nan_policy="omit")),
+        ("ridge must be finite", dict(ridge=torch.tensor(-1.0), nan_policy="omit")),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            on(tlr.fit_rolling)(X, y, 9, intercept=intercept, **options)
+
+
+@pytest.mark.parametrize("window", [30, 80])
+def test_many_features(on, window):
+    """On a GPU the shorter windows are summed afresh."""
+    X, y, ridge = randn(2, 100, 9), randn(2, 100, 2), torch.tensor([0.0, 3.0])
+    X[0, 50, 3] = NAN
+    for policy in "omit", "propagate":
+        model = on(tlr.fit_rolling)(X, y, window, min_rows=7, ridge=ridge, nan_policy=policy)
+        assert_same_fit(model, one_by_one(X, y, window, 7, ridge=ridge, nan_policy=policy))

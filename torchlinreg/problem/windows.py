@@ -41,6 +41,10 @@ class Level(NamedTuple):
         """How many items a window adds to its core."""
         return self.block + self.width % self.block
 
+    def blocks_as_windows(self) -> tuple["Level", range]:
+        """The level and the stops of those windows that are this level's whole blocks."""
+        return self._replace(width=self.block), range(self.block, self.items + 1, self.block)
+
 
 def plan_levels(rows: int, windows: Windows, block: int) -> list[Level]:
     """The first level has blocks of `block` rows."""

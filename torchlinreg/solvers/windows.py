@@ -18,6 +18,7 @@ from ..kernels.portable.windows import WindowTriangles
 from ..problem import Omit, Problem, spans
 from ..problem.solution import UNSETTLED, Solution
 from ..problem.windows import NOT_FINITE, Windows
+from . import triangles
 from .closed_form import ladder, orthogonal, regrouping
 
 # The most features for which the CPU and a GPU have a kernel.
@@ -58,8 +59,8 @@ def _solve(series: Problem, windows: Windows, given: Problem, nan_policy: str) -
         lowest = int(solution.rank.amin())
         if lowest == NOT_FINITE:
             _check(given, nan_policy)
-            solution.rank.masked_fill_(solution.rank == NOT_FINITE, 0)
-        if lowest < 0:
+            lowest = int(solution.rank.masked_fill_(solution.rank == NOT_FINITE, 0).amin())
+        if lowest == UNSETTLED:
             _solve_unsettled(series, windows, solution.reshaped(series.count, series.rows))
     return solution
 
@@ -75,8 +76,8 @@ def _solve_unsettled(series: Problem, windows: Windows, solution: Solution) -> N
     backend, flat, pending = kernels.backend_for(series), solution.flat(), (solution.rank == UNSETTLED).any(2)
     owners = pending.any(1).nonzero()[:, 0]
     for run in spans(len(owners), WindowTriangles.numbers_kept(series), series.work_space):
-        triangles = WindowTriangles(series.select(owners[run]), windows, backend.triangle)
-        for entries, rows, settings in triangles.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
+        merged = WindowTriangles(series.select(owners[run]), windows, triangles.factorise)
+        for entries, rows, settings in merged.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
             found = orthogonal.solution_of(rows, settings, backend)
             found.rank.clamp_(min=0)
             flat.put(owners[run][entries // series.rows] * series.rows + entries % series.rows, found)

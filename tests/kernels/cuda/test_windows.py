@@ -95,7 +95,7 @@ def fitted(X, y, window):
     return model.coef, model.intercept, model.n_rows.double()
 
 
-@pytest.mark.parametrize("position", range(-5, 0), ids="coef intercept centre level counts".split().__getitem__)
+@pytest.mark.parametrize("position", range(-5, 0), ids=["coef", "intercept", "centre", "level", "counts"].__getitem__)
 def test_each_result_is_compared(guarded_device, launches, monkeypatch, position):
     spoil(monkeypatch, "merge_rows", position, slightly)
     X, y = data(guarded_device, 6, 1)

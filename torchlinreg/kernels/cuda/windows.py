@@ -73,8 +73,7 @@ class _Merges:
         level, *upper = levels
         if not upper:
             return None
-        stops = range(level.block, level.items + 1, level.block)
-        blocks = self._merged(items, item_rows, level._replace(width=level.block), stops, None, None)
+        blocks = self._merged(items, item_rows, *level.blocks_as_windows(), None, None)
         cores = self._cores(blocks, upper, item_rows * level.block)
         return self._merged(blocks, item_rows * level.block, upper[0], range(upper[0].items + 1), self.ridges, cores)
 
@@ -147,7 +146,7 @@ class _Sums(NamedTuple):
     """The moments of one window, from the portable back end."""
 
     products: Tensor  # (D + K, D), centred, with the ridge
-    norms: Tensor  # (D + K,), of the columns as they were summed; infinite where their squares are out of range
+    norms: Tensor  # (D + K,), of the columns as they were summed; not finite where nothing can be compared
     shift: Tensor  # (D + K,)
     mean: Tensor  # (D + K,), less the shift
     weight: Tensor
@@ -162,6 +161,7 @@ class _Sums(NamedTuple):
         raw.diagonal().add_(window.ridges() * penalised)
         squares, mean = torch.cat([raw.diagonal(), moments.squares[0]]), sums / weight * series.intercept
         norms = (squares + 1 / RANGE).sqrt().where((squares < RANGE) & (weight > 1 / RANGE), torch.inf)
+        norms += norms[:features].sum() * 0  # a feature that is not finite or out of range spoils the others
         return _Sums(raw - sums[:, None] * mean[:features], norms, moments.shift[0], mean, weight, moments.rows[0])
 
 

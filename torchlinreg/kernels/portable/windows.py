@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,12 +12,14 @@ from ...problem import Omit, Problem, spans
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution
 from ...problem.tolerances import judge_design
-from ...problem.triangle import Triangle, merge, triangulate
+from ...problem.triangle import Triangle, factorise, reduced, stacked, triangulate
 from ...problem.windows import NOT_FINITE, Level, Windows, plan_levels
-from . import qr
+from .qr import centred_rows
 
 # The rows of a block. With more features it has as many rows as those, so that its factor is no larger than it is.
 MIN_BLOCK_ROWS = 16
+
+Factorise = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
 def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
@@ -29,10 +32,11 @@ def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
 
 
 class WindowTriangles:
-    """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more merge."""
+    """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more QR."""
 
-    def __init__(self, series: Problem, windows: Windows, triangle: Callable[[Problem], Triangle] = qr.triangle):
-        self.series, self.triangle, self.each_row = series, triangle, series.segments(1)
+    def __init__(self, series: Problem, windows: Windows, factorise: Factorise = factorise) -> None:
+        self.series, self.each_row = series, series.segments(1)
+        self.reduced = partial(reduced, features=series.features, factorise=factorise)
         self.first, *upper = plan_levels(series.rows, windows, max(MIN_BLOCK_ROWS, series.features))
         self.cores = self._windows_of_blocks(self._blocks_of_rows(), upper) if upper else None
 
@@ -44,13 +48,16 @@ class WindowTriangles:
     def in_runs(self, entries: Tensor) -> Iterator[tuple[Tensor, Triangle, Problem]]:
         """Runs of these positions in the flattened (series, N), their triangles, and a batch with their settings."""
         series = self.series
-        for run in self._runs(len(entries), self.first.merges + 2 * series.features):
+        for run in self._runs(len(entries), self.first.merges + series.features):
             owners, stops = entries[run] // series.rows, entries[run] % series.rows + 1
-            rows = self._own_rows(owners, stops)
-            found = self._with_cores(self.triangle(rows), self.cores, self.first, owners, stops)
+            own = self._own_rows(owners, stops)
+            found = centred_rows(own)[0]
+            if self.cores is not None:
+                found = stacked([_cores_of(self.cores, self.first, owners, stops), found], len(owners))
+            found = self.reduced(found)
             square = pad(found.factor, (0, 0, 0, series.features - found.factor.shape[1]))
-            penalty = series.select(owners).take
-            yield entries[run], found._replace(factor=square), replace(rows, penalty=series.penalty.map(penalty))
+            settings = replace(own, penalty=series.penalty.map(series.select(owners).take))
+            yield entries[run], found._replace(factor=square), settings
 
     def _own_rows(self, owners: Tensor, stops: Tensor) -> Problem:
         """The rows that these windows add to their cores, as a batch."""
@@ -64,42 +71,36 @@ class WindowTriangles:
 
     def _blocks_of_rows(self) -> Triangle:
         blocks = self.series.segments(self.first.block)
-        return _joined(
-            [self.triangle(blocks.select(range(blocks.count)[run])) for run in self._runs(blocks.count, blocks.rows)]
-        )
+        parts = (blocks.select(range(run.start, run.stop)) for run in self._runs(blocks.count, blocks.rows))
+        return _concatenated([self.reduced(centred_rows(part)[0]) for part in parts])
 
     def _windows_of_blocks(self, blocks: Triangle, levels: list[Level]) -> Triangle:
         """For each series, the windows of the first of these levels that stop before block 0, 1, ..., `items`."""
         level, cores = levels[0], None
         if len(levels) > 1:
-            each_block = level._replace(width=level.block)
-            stops = range(level.block, level.items + 1, level.block)
-            cores = self._windows_of_blocks(self._merged(blocks, None, each_block, stops), levels[1:])
+            cores = self._windows_of_blocks(self._merged(blocks, None, *level.blocks_as_windows()), levels[1:])
         return self._merged(blocks, cores, level, range(level.items + 1))
 
     def _merged(self, blocks: Triangle, cores: Triangle | None, level: Level, stops: range) -> Triangle:
         """The windows with these stops, for each series."""
-        parts = []
+        merged = []
         for run in self._runs(self.series.count * len(stops), (level.merges + 1) * (self.series.features + 3)):
             entries = torch.arange(run.start, run.stop, device=self.series.device)
             owners, own_stops = entries // len(stops), stops.start + entries % len(stops) * stops.step
             positions, present = _own_items(level, owners, own_stops)
             absent = ~present.flatten()
             own = Triangle(*(f[positions].masked_fill_(absent.view(-1, *[1] * (f.ndim - 1)), 0) for f in blocks))
-            parts.append(self._with_cores(own, cores, level, owners, own_stops))
-        return _joined(parts)
-
-    def _with_cores(
-        self, own: Triangle, cores: Triangle | None, level: Level, owners: Tensor, stops: Tensor
-    ) -> Triangle:
-        """`own` has one triangle for each window, or several in a row."""
-        if cores is None:
-            return own if len(own.weight) == len(owners) else merge([own], len(owners), self.series.features)
-        positions = owners * (level.items // level.block + 1) + stops // level.block
-        return merge([Triangle(*(field[positions] for field in cores)), own], len(owners), self.series.features)
+            parts = [own] if cores is None else [_cores_of(cores, level, owners, own_stops), own]
+            merged.append(self.reduced(stacked(parts, len(owners))))
+        return _concatenated(merged)
 
     def _runs(self, count: int, rows_each: int) -> Iterator[slice]:
         return spans(count, 2 * rows_each * (self.series.features + self.series.targets + 1), self.series.work_space)
+
+
+def _cores_of(cores: Triangle, level: Level, owners: Tensor, stops: Tensor) -> Triangle:
+    positions = owners * (level.items // level.block + 1) + stops // level.block
+    return Triangle(*(field[positions] for field in cores))
 
 
 def _own_items(level: Level, owners: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,7 +110,7 @@ def _own_items(level: Level, owners: Tensor, stops: Tensor) -> tuple[Tensor, Ten
     return (owners[:, None] * level.items + items.clamp(min=0)).flatten(), items >= 0
 
 
-def _joined(parts: list[Triangle]) -> Triangle:
+def _concatenated(parts: list[Triangle]) -> Triangle:
     return Triangle(*map(torch.cat, zip(*parts, strict=True)))
 
 

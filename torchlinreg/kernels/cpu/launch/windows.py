@@ -11,7 +11,7 @@ from ....problem.windows import NOT_FINITE, Windows
 from ....runtime import threads
 from ....runtime.devices import CPU
 from ...portable import windows as portable
-from ..simd.job import LayoutRecord, layout
+from ..simd.job import layout
 from ..simd.vector import LANES
 from .describe import describe, direct_output
 from .orthogonal import small_layout
@@ -53,15 +53,6 @@ def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
     return settled
 
 
-def state_layout(problem: Problem) -> tuple[LayoutRecord, int, int]:
-    """For the stages of `states`: the work space, the vectors of one state, and the cost of adding a row to it."""
-    from ..windows.states import TOTALS
-
-    features, width = problem.features, problem.features + problem.targets
-    at = layout(features, problem.targets, TILE_ROWS)
-    return at, (features + 3) * width + TOTALS, 4 * (features + 8) * (width + 16)
-
-
 def _plan_blocks(series: Problem, window: int) -> Blocks:
     """As long as may be, while each lane of each thread still gets one."""
     numbers = (series.features + 3) * (series.features + series.targets)
@@ -75,21 +66,24 @@ def _plan_blocks(series: Problem, window: int) -> Blocks:
 
 
 def _fit(series: Problem, windows: Windows, out: Solution, all_targets: int) -> bool:
+    """For a run of the targets, whose results are a view into those of `all_targets`."""
+    from ..windows.blocks import FACTORS, WindowRecord
+    from ..windows.factors import TOTALS
+
     features, targets, count = series.features, series.targets, series.count
     width = features + targets
-    from ..windows.blocks import STATES, WindowRecord
-
     blocks = _plan_blocks(series, windows.length)
-    record, (at, size, row_cost) = WindowRecord(), state_layout(series)
-    answers, described = record.answers, describe(series, at)
-    answers.job, answers.min_rows, answers.results = described, windows.min_rows, at.size
-    job, results = answers.job, targets * (features + 5) + features
+    record, at = WindowRecord(), layout(features, targets, TILE_ROWS)
+    solver, described = record.solver, describe(series, at)
+    solver.job, solver.min_rows, solver.results = described, windows.min_rows, at.size
+    job, results = solver.job, targets * (features + 5) + features
     direct_output(job, out)
-    answers.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results)) if targets == all_targets else 1
-    answers.all_targets, answers.not_finite = all_targets, NOT_FINITE
-    record.own, record.size = at.size + answers.depth * results, size
+    solver.depth = max(1, min(TILE_ROWS, RESULT_VECTORS // results)) if targets == all_targets else 1
+    solver.all_targets, solver.not_finite = all_targets, NOT_FINITE
+    record.own, record.size = at.size + solver.depth * results, (features + 3) * width + TOTALS
     record.length, record.head, record.core = blocks.length, blocks.head, blocks.core
-    answers.spare = record.own + STATES + (3 + blocks.length * bool(blocks.head)) * record.size
+    solver.scratch = record.own + FACTORS + (3 + blocks.length * bool(blocks.head)) * record.size
+    row_cost = 4 * (features + 8) * (width + 16)
     join_cost = row_cost * (features + 4) // 8
 
     def launch(name: str, each: int, cost: int, vectors: int) -> None:
@@ -100,7 +94,7 @@ def _fit(series: Problem, windows: Windows, out: Solution, all_targets: int) -> 
         levels = [(blocks.total - 1) >> height for height in range(blocks.core.bit_length())]
         record.leaves, record.nodes = levels[0], sum(levels)
         tree = new_doubles(count, record.nodes, record.size - width)
-        record.tree, vectors = tree.data_ptr(), record.own + STATES + 2 * record.size
+        record.tree, vectors = tree.data_ptr(), record.own + FACTORS + 2 * record.size
         launch("reduce_blocks", levels[0], blocks.length * row_cost, vectors)
         for record.level_size in levels[:-1]:
             launch("join_level", record.level_size // 2, join_cost + 3 * LANES * record.size, vectors)
@@ -109,12 +103,12 @@ def _fit(series: Problem, windows: Windows, out: Solution, all_targets: int) -> 
     flags = torch.empty(2, -(-count * blocks.total // LANES), dtype=torch.int64, device=CPU)
     record.pending, record.spoilt = flags.data_ptr(), flags.data_ptr() + flags.nbytes // 2
     cost = blocks.length * (3 * row_cost + join_cost * bool(blocks.head))
-    launch("fit_windows", blocks.total, cost, answers.spare)
+    launch("fit_windows", blocks.total, cost, solver.scratch)
     any_pending, any_spoilt = flags.any(1).tolist()
     if not any_pending:
         return not any_spoilt
-    answers.small, low_rank_cost = small_layout(features, features, targets, triangular=True)
-    answers.low_rank, answers.slack = address_of_stage("windows.deficient.solve_deficient"), fit_slack(series.cutoff)
-    vectors = answers.spare + answers.small.size + 2 + features * (1 + width + targets) // LANES
+    solver.small, low_rank_cost = small_layout(features, features, targets, triangular=True)
+    solver.low_rank, solver.slack = address_of_stage("windows.low_rank.solve_deficient"), fit_slack(series.cutoff)
+    vectors = solver.scratch + solver.small.size + 2 + features * (1 + width + targets) // LANES
     launch("fit_windows", blocks.total, cost + blocks.length * LANES * low_rank_cost, vectors)
     return not flags.any()

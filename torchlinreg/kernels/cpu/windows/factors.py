@@ -1,11 +1,11 @@
 """Running QR factors, one in each lane: add a row to one, join two, and move them to and from memory.
 
-A state stands for some rows, and holds these vectors, with C = D + K:
+A factor stands for some rows, as a `Triangle` does. With C = D + K, it holds these vectors:
 
-    line (C): a row on its way into a factor;  factor (D, C), whose lower part is undefined;
-    origin (C), drift (C), weight, pair weight, rows: as in `Triangle`
+    an incoming row (C);  [R z] (D, C), undefined below the diagonal;  origin (C);  drift (C);
+    weight, pair weight and the count of rows
 
-Data that is not finite spoils `origin` or the weight. A factor that is spoilt alone has overflowed.
+Data that is not finite spoils the origin or the weight. If R alone is spoilt, it has overflowed.
 """
 
 from ..simd.job import Job
@@ -19,120 +19,120 @@ WEIGHT, PAIRS, COUNT, TOTALS = range(4)
 
 
 @stage
-def reflect(lines: Vectors, active: int, j: int, top: Vectors, new: Vectors, width: int, tau: Vectors) -> None:
-    """Apply the reflection I - tau [1; u] [1; u]^T, whose u is column j of `lines`, to the columns after it."""
+def reflect(below: Vectors, active: int, j: int, top: Vectors, new: Vectors, width: int, tau: Vectors) -> None:
+    """Apply the reflection I - tau [1; u] [1; u]^T, whose u is column j of `below`, to the columns after it."""
     c = j + 1
     while c + 4 <= width:  # four sums at a time hide each other's latency
         d0, d1, d2, d3 = top[c], top[c + 1], top[c + 2], top[c + 3]
         for i in range(active):
-            u, own = lines[i * width + j], lines + (i * width + c)
+            u, own = below[i * width + j], below + (i * width + c)
             d0, d1, d2, d3 = d0 + u * own[0], d1 + u * own[1], d2 + u * own[2], d3 + u * own[3]
         d0, d1, d2, d3 = d0 * tau[0], d1 * tau[0], d2 * tau[0], d3 * tau[0]
         new[c], new[c + 1], new[c + 2], new[c + 3] = top[c] - d0, top[c + 1] - d1, top[c + 2] - d2, top[c + 3] - d3
         for i in range(active):
-            u, own = lines[i * width + j], lines + (i * width + c)
+            u, own = below[i * width + j], below + (i * width + c)
             own[0], own[1], own[2], own[3] = own[0] - d0 * u, own[1] - d1 * u, own[2] - d2 * u, own[3] - d3 * u
         c += 4
     for rest in range(c, width):
         dot = top[rest]
         for i in range(active):
-            dot += lines[i * width + j] * lines[i * width + rest]
+            dot += below[i * width + j] * below[i * width + rest]
         dot *= tau[0]
         new[rest] = top[rest] - dot
         for i in range(active):
-            lines[i * width + rest] -= dot * lines[i * width + j]
+            below[i * width + rest] -= dot * below[i * width + j]
 
 
 @stage
-def fold(lines: Vectors, height: int, source: Vectors, target: Vectors, features: int, width: int) -> None:
-    """target = the QR factor of the factor `source` over `lines`: one dense line, then those of a factor."""
+def update_qr(below: Vectors, height: int, source: Vectors, target: Vectors, features: int, width: int) -> None:
+    """target = the [R z] of `source` stacked on `below`, whose `height` rows are a dense one and then a triangle."""
     for j in range(features):
         active, top, new = min(height, j + 2), source + j * width, target + j * width
-        head, tail = top[j], lines[j] * lines[j]
+        head, tail = top[j], below[j] * below[j]
         for i in range(1, active):
-            tail += lines[i * width + j] * lines[i * width + j]
+            tail += below[i * width + j] * below[i * width + j]
         idle, norm = tail < NEGLIGIBLE, sqrt(head * head + tail)
         # What is dropped leaves a trace, so that a tiny column cannot pass for one of zeros.
-        trace = where(head != 0.0, head, where(lines[j] != 0.0, lines[j], lines[(active - 1) * width + j]))
+        trace = where(head != 0.0, head, where(below[j] != 0.0, below[j], below[(active - 1) * width + j]))
         diagonal = where(idle, trace, where(head > 0.0, 0.0 - norm, norm))
         lead = head - diagonal
         scale = where(idle, 0.0, 1.0 / (diagonal * lead))
         tau, shrink = 0.0 - lead * scale * lead, diagonal * scale  # with |u| <= 1 a tiny target does not underflow
         if height == 1:
-            u = lines[j] * shrink
+            u = below[j] * shrink
             for c in range(j + 1, width):
-                dot = (top[c] + u * lines[c]) * tau
-                new[c], lines[c] = top[c] - dot, lines[c] - dot * u
+                dot = (top[c] + u * below[c]) * tau
+                new[c], below[c] = top[c] - dot, below[c] - dot * u
         else:
             for i in range(active):
-                lines[i * width + j] *= shrink
+                below[i * width + j] *= shrink
             new[j] = tau
-            reflect(lines, active, j, top, new, width, new + j)
+            reflect(below, active, j, top, new, width, new + j)
         new[j] = diagonal
 
 
 @stage
-def join_means(a: Vectors, b: Vectors, out: Vectors, line: Vectors, width: int) -> None:
-    """Join the parts of two states from `origin` on; `line` gets the spread between them.
+def join_means(a: Vectors, b: Vectors, out: Vectors, between: Vectors, width: int) -> None:
+    """Join two factors' means and totals, from `origin` on. `between` gets the row that their distance adds to R.
 
     The new mean starts from the heavier one, so that a light outlier costs it no digits.
     """
     of_a, of_b, totals = a + 2 * width, b + 2 * width, out + 2 * width
     total, swap = of_a[WEIGHT] + of_b[WEIGHT], of_b[WEIGHT] > of_a[WEIGHT]
     share = where(total == 0.0, 0.0, where(swap, of_a[WEIGHT], of_b[WEIGHT]) / total)
-    between, move = where(swap, of_b[WEIGHT], of_a[WEIGHT]) * share, where(swap, 0.0 - share, share)
-    root = sqrt(between)
+    spread, move = where(swap, of_b[WEIGHT], of_a[WEIGHT]) * share, where(swap, 0.0 - share, share)
+    root = sqrt(spread)
     for c in range(width):
         gap = (b[c] - a[c]) + (b[width + c] - a[width + c])
         origin, drift = where(swap, b[c], a[c]), where(swap, b[width + c], a[width + c]) + move * gap
-        line[c], out[c] = gap * root, origin + drift
+        between[c], out[c] = gap * root, origin + drift
         out[width + c] = (origin - out[c]) + drift
-    pairs = where(swap, of_b[PAIRS], of_a[PAIRS]) + move * (of_b[PAIRS] - of_a[PAIRS]) + 2.0 * between
+    pairs = where(swap, of_b[PAIRS], of_a[PAIRS]) + move * (of_b[PAIRS] - of_a[PAIRS]) + 2.0 * spread
     totals[WEIGHT], totals[PAIRS], totals[COUNT] = total, pairs, of_a[COUNT] + of_b[COUNT]
 
 
 @stage
-def join(job: Job, state: Vectors, other: Vectors) -> None:
-    """Add `other` to `state`. That spoils `other`."""
+def join(job: Job, factor: Vectors, other: Vectors) -> None:
+    """Add `other` to `factor`. That spoils `other`."""
     features, width = job.at.features, job.at.columns - 1
     means = (features + 1) * width
-    join_means(state + means, other + means, state + means, other, width)
-    fold(other, features + 1, state + width, state + width, features, width)
+    join_means(factor + means, other + means, factor + means, other, width)
+    update_qr(other, features + 1, factor + width, factor + width, features, width)
 
 
 @stage
-def add_row(job: Job, row: Vectors, source: Vectors, target: Vectors, spare: Vectors) -> None:
-    """target = source with the tile's row that starts at `row`. `spare` has a drift and a pair weight of zero."""
+def add_row(job: Job, row: Vectors, source: Vectors, target: Vectors, scratch: Vectors) -> None:
+    """target = source with the tile's row that starts at `row`. `scratch` has a drift and a pair weight of zero."""
     features, width, step, root = job.at.features, job.at.columns - 1, job.at.tile_step, row[0]
     means, present, kept = (features + 1) * width, root != 0.0, float(job.intercept)
-    own = spare + means
+    own = scratch + means
     own[2 * width + WEIGHT], own[2 * width + COUNT] = root * root, where(present, 1.0, 0.0)
     for c in range(width):
         own[c] = where(present, row[(c + 1) * step] * kept, 0.0)
-    join_means(source + means, own, target + means, spare, width)
+    join_means(source + means, own, target + means, scratch, width)
     if not job.intercept:
         for c in range(width):
-            spare[c] = where(present, row[(c + 1) * step] * root, 0.0)
-    fold(spare, 1, source + width, target + width, features, width)
+            scratch[c] = where(present, row[(c + 1) * step] * root, 0.0)
+    update_qr(scratch, 1, source + width, target + width, features, width)
 
 
 @stage
-def load(job: Job, address: int, places: Integers, state: Vectors) -> None:
-    """Each lane gets its entry of an array of states without their lines, or no rows if its place is negative."""
+def load(job: Job, address: int, places: Integers, factor: Vectors) -> None:
+    """Each lane gets its entry of an array of factors, stored from R on. A negative place stands for no rows."""
     width = job.at.columns - 1
     size = (job.at.features + 2) * width + TOTALS
     for i in range(width + size):
-        state[i] = splat(-0.0)
+        factor[i] = splat(-0.0)
     for lane in range(LANES):
         for i in range(size if places[lane] >= 0 else 0):
-            doubles(state + (width + i))[lane] = doubles(address)[places[lane] * size + i]
+            doubles(factor + (width + i))[lane] = doubles(address)[places[lane] * size + i]
 
 
 @stage
-def save(job: Job, address: int, places: Integers, state: Vectors) -> None:
+def save(job: Job, address: int, places: Integers, factor: Vectors) -> None:
     """The reverse of `load`."""
     width = job.at.columns - 1
     size = (job.at.features + 2) * width + TOTALS
     for lane in range(LANES):
         for i in range(size if places[lane] >= 0 else 0):
-            doubles(address)[places[lane] * size + i] = doubles(state + (width + i))[lane]
+            doubles(address)[places[lane] * size + i] = doubles(factor + (width + i))[lane]

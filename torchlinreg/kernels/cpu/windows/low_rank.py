@@ -1,0 +1,45 @@
+"""Solve the windows without a certificate by pivoted elimination, lane by lane. It is compiled on first need.
+
+From `scratch` on, the work space holds that of the elimination, then one lane's [R z], floors and slopes.
+"""
+
+import math
+
+from ....problem.tolerances import RANGE
+from ..dense.elimination import solve_small
+from ..simd.job import RANK, RIDGE
+from ..simd.stage import stage
+from ..simd.vector import LANES, Doubles, Vectors, doubles
+from .factors import COUNT, PAIRS, WEIGHT
+from .solve import Solver
+
+
+@stage
+def unpack(solver: Solver, factor: Doubles, R: Doubles, floors: Doubles) -> bool:
+    """Copy one lane. Returns whether no square in R has underflowed or overflowed."""
+    features, width = solver.job.at.features, solver.job.at.columns - 1
+    origin, totals = factor + (features + 1) * width * LANES, factor + (features + 3) * width * LANES
+    in_range, root = 1 / RANGE < totals[WEIGHT * LANES] < RANGE, math.sqrt(totals[PAIRS * LANES])
+    for c in range(width):
+        size = 0.0
+        for i in range(features):
+            R[i * width + c] = factor[((i + 1) * width + c) * LANES] if i <= c else 0.0
+            size += abs(R[i * width + c])
+        if c < features:
+            floors[c] = abs(origin[c * LANES]) * root
+            in_range &= size == 0.0 or 1 / RANGE < size * size < RANGE
+    return in_range
+
+
+@stage
+def solve_deficient(solver: Solver, work: Vectors, factor: Vectors, slopes: Vectors) -> None:
+    job, small, scratch = solver.job, solver.small, work + solver.scratch
+    features, width, R = small.features, small.features + small.targets, doubles(scratch + small.size)
+    floors, coef = R + features * width, R + features * (width + 1)
+    rank, rows = doubles(work + (job.at.state + RANK)), doubles(factor + ((features + 3) * width + COUNT))
+    for lane in range(LANES):
+        if rank[lane] < 0 and rows[lane] >= solver.min_rows and unpack(solver, doubles(factor) + lane, R, floors):
+            most = features if doubles(work + (job.at.state + RIDGE))[lane] > 0 else int(rows[lane]) - job.intercept
+            rank[lane] = solve_small(small, scratch, R, width, floors, job.cutoff, solver.slack, most, coef, features)
+            for i in range(small.targets * features):
+                doubles(slopes + i)[lane] = coef[i]
