@@ -10,20 +10,9 @@ import torchlinreg as tlr
 from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa: F401
 from tests.reference import DATA, F32, F64, NAN, array, assert_close, assert_promised, conditioned, randn
 from torchlinreg.solvers.closed_form import ladder
-from torchlinreg.solvers.cross_validation import spectrum, validation
+from torchlinreg.solvers.cross_validation import spectrum
 
 RIDGES = [0.0, 2.0**-7, 3.0, 500.0]
-
-
-@pytest.fixture(params=["kernel", "gram"])
-def rung(request, monkeypatch):
-    """The first rung that the CPU takes."""
-    if request.param == "gram":
-        no_kernel(monkeypatch)
-
-
-def no_kernel(monkeypatch):
-    monkeypatch.setattr(validation, "_by_kernel", lambda *_: None)
 
 
 def refitted(X, y, ridges, folds, weights=None, **options):
@@ -68,20 +57,20 @@ def test_the_errors_are_those_of_refitting(on, folds, features, variant):
 
 @pytest.mark.parametrize("folds", [None, 4, "labels"])
 @pytest.mark.parametrize("shape, dtype", [((70, 5), F64), ((2100, 12), F32), ((20, 90), F64)])
-def test_ordinary_problems_need_no_svd(rung, request, launched, monkeypatch, folds, shape, dtype):
+def test_ordinary_problems_need_no_svd(launched, monkeypatch, folds, shape, dtype):
     X, y = randn(2, *shape, dtype=dtype) + 5, randn(2, shape[0], 2, dtype=dtype)
     weights, ridges = torch.rand(shape[0], dtype=F64) * (torch.arange(shape[0]) > 2), np.logspace(-1, 3, 11).tolist()
     folds = torch.arange(shape[0]) % 3 if folds == "labels" else 7 if shape[0] > 100 and not folds else folds
     X[..., 1] = X[..., 0]
     monkeypatch.setattr(spectrum, "of_factor", None)
     model = tlr.ridge_cv(X, y, ridges, folds=folds, weights=weights)
-    assert ("validate" in launched) == ("kernel" in request.node.name) or shape[0] < shape[1]
+    assert "sum_errors" in launched or shape[0] < shape[1]
     assert_errors(model[1], refitted(X[1], y[1], ridges, folds, weights), 1e-9 if dtype == F64 else 1e-6)
 
 
 @pytest.mark.parametrize("folds", [None, 4])
 @pytest.mark.parametrize("hard", ["units", "far", "collinear", "singletons", "spike", "repeated rows", "tiny"])
-def test_hard_designs(on, rung, folds, hard):
+def test_hard_designs(on, folds, hard):
     X = randn(*((20, 45) if hard in ("repeated rows", "tiny") else (120, 40)))
     y = X[:, :2] + randn(len(X), 2)
     if hard == "units":
@@ -114,12 +103,11 @@ def test_float32_columns_that_only_rounding_tells_apart(on, folds):
 @pytest.mark.parametrize("folds", [None, 3])
 @pytest.mark.parametrize("features, dtype", [(37, F64), (37, F32), (150, F64)])
 def test_many_targets_share_a_decomposition(launched, monkeypatch, folds, features, dtype):
-    X, calls, decompose = randn(101, features, dtype=dtype), [], spectrum.decompose_gram
+    X, calls, decompose = randn(101, features, dtype=dtype), [], spectrum.of_gram
     y = X @ randn(features, 1010, dtype=dtype) + randn(101, 1010, dtype=dtype) * torch.logspace(-5, 2, 1010)
-    monkeypatch.setattr(spectrum, "decompose_gram", lambda *given: calls.append(1) or decompose(*given))
-    no_kernel(monkeypatch)
+    monkeypatch.setattr(spectrum, "of_gram", lambda gram, *a, **k: calls.extend(gram) or decompose(gram, *a, **k))
     model = tlr.ridge_cv(X[None], y.unflatten(1, (2, 505)).transpose(0, 1), RIDGES, folds=folds)
-    assert len(calls) == (folds if folds and features < 100 else 1) and {"sum_errors", "multiply_strip"} & launched
+    assert len(calls) == (folds if folds and features < 100 else 1) and {"sum_errors", "multiply_block"} & launched
     some = torch.arange(0, 1010, 101) + 100
     want = refitted(X, y[:, some], RIDGES, folds)
     np.testing.assert_allclose(model.cv_mse.flatten(1)[:, some], want, rtol=1e-7 if dtype == F64 else 1e-5)
@@ -133,7 +121,6 @@ def test_the_fit_of_many_targets_keeps_the_promises(on, monkeypatch, folds, dtyp
     X, calls, solve = conditioned(200, 6, kappa, dtype)[0] + (kappa == 1) * 1e9, [], ladder.solve
     y = X @ randn(6, 70, dtype=dtype) + randn(200, 70, dtype=dtype) * torch.logspace(-9, 2, 70)
     monkeypatch.setattr(ladder, "solve", lambda *given: calls.append(1) or solve(*given))
-    no_kernel(monkeypatch)
     on(tlr.ridge_cv)(X, y, RIDGES, folds=folds)
     assert bool(calls) == climbs
     y[:, 3] = 5.0
@@ -158,14 +145,13 @@ def test_in_small_pieces(small_work_space, folds, shape):
 
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_similar_ridges_share_their_predictions(launched, monkeypatch, dtype):
-    from torchlinreg.kernels.cpu.launch import strips
+    from torchlinreg.kernels.cpu.launch import held_out
 
-    X, ridges, found, fewer = randn(300, 61, dtype=dtype), np.logspace(-3, 4, 14).tolist(), [], strips._fewer_filters
+    X, ridges, found, fewer = randn(300, 61, dtype=dtype), np.logspace(-3, 4, 14).tolist(), [], held_out._fewer_filters
     y = X @ randn(61, 250, dtype=dtype) + randn(300, 250, dtype=dtype) * torch.logspace(-3, 2, 250)
-    monkeypatch.setattr(strips, "_fewer_filters", lambda *given: found.append(fewer(*given)) or found[-1])
-    no_kernel(monkeypatch)
+    monkeypatch.setattr(held_out, "_fewer_filters", lambda *given: found.append(fewer(*given)) or found[-1])
     model = tlr.ridge_cv(X, y, ridges)
-    assert found[0][1].shape[1] < 11 and "multiply_strip" in launched
+    assert found[0][1].shape[1] < 11 and "sum_errors" in launched
     want = refitted(X, y[:, ::83], ridges, None)
     np.testing.assert_allclose(model.cv_mse[:, ::83], want, rtol=1e-9 if dtype == F64 else 1e-6)
 
@@ -183,7 +169,7 @@ def test_one_ridge_for_all_targets_and_the_model(capsys):
 
 @pytest.mark.parametrize("folds", [None, 3])
 @pytest.mark.parametrize("features", [0, 3, 30])
-def test_a_bad_problem_spoils_only_itself(on, rung, folds, features):
+def test_a_bad_problem_spoils_only_itself(on, folds, features):
     X, y, weights = randn(4, 12, features), randn(4, 12, 2), torch.ones(4, 12)
     want = tlr.ridge_cv(X, y, RIDGES, folds=folds)
     X[0, 1], y[0, 1], y[1, 2, 0], weights[2, 1:] = NAN, NAN, NAN, 0

@@ -21,9 +21,10 @@ from .model import LinearModel
 from .problem import Problem
 from .problem.penalty import Penalty
 from .problem.solution import Solution
+from .runtime import devices
 from .runtime.transforms import never_compiled
 from .solvers.cross_validation import validation
-from .solvers.cross_validation.held_out import Rows
+from .solvers.cross_validation.folds import Fold
 
 
 class RidgeCVModel(LinearModel):
@@ -99,15 +100,17 @@ def ridge_cv(
 
 
 def _to_ridges(value: ArrayLike, device: torch.device) -> Tensor:
-    ridges = to_tensor("ridges", value).to(device, torch.float64)
+    ridges = to_tensor("ridges", value)
     if ridges.ndim != 1 or not len(ridges):
         raise ValueError(f"ridges has shape {tuple(ridges.shape)}; pass a list of candidates, such as [0.1, 1, 10]")
     if bad := [ridge for ridge in ridges.tolist() if not 0 <= ridge < math.inf]:
-        raise ValueError(f"ridges must be finite and at least 0, got {bad[0]}")
-    return ridges
+        raise ValueError(f"ridges must be finite and at least 0, got {float(bad[0])}")
+    if ridges.is_cpu and device.type == "cuda":  # from page-locked memory, the host need not wait for the copy
+        return devices.pinned(ridges.double()).to(device, non_blocking=True)
+    return ridges.to(device).double()
 
 
-def _to_folds(folds: ArrayLike, problem: Problem) -> list[Rows]:
+def _to_folds(folds: ArrayLike, problem: Problem) -> list[Fold]:
     rows = problem.rows
     if isinstance(folds, numbers.Integral):
         if not 2 <= (count := int(folds)) <= rows:

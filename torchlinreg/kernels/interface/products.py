@@ -1,19 +1,18 @@
 """A part of `Backend`."""
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from ...problem import Problem
+from ...problem.ridge_path import LeaveOneOut, RidgePath
 from ...problem.solution import Solution
 from ...problem.statistics import Projector
 
 MODULES = {
     "project": ["portable.projection", "cpu.launch.projection"],
-    "matmul": ["portable.matmul", "cpu.launch.strips"],
-    "held_out_errors": ["portable.matmul", "cpu.launch.strips"],
-    "fused_validation": ["cpu.launch.folds"],
+    "matmul": ["portable.matmul", "cpu.launch.matmul"],
+    "held_out_errors": ["portable.held_out", "cpu.launch.held_out", "cuda.held_out"],
 }
 
 
@@ -21,22 +20,14 @@ class Part(Protocol):
     def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
         """Apply solved designs to their targets. The flag promises that all are settled."""
 
-    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right` for float64 (b, m, n) and (b, n, K)."""
+    def matmul(self, left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
+        """`left @ (right - shift)` in float64, for float64 `left` (b, m, n) and `right` (b, n, K) of any dtype.
 
-    def held_out_errors(
-        self, scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float
-    ) -> Tensor:
-        """(b, A, K): for each of A ridges, the sum over the rows of `(gains * (y - (scores * filters) @ coef))²`.
-
-        scores: (b, n, r).  y: (b, n, K).  coef: (b, r, K).  filters: (b, A, r).  gains: (b, A, n).
-        A back end may change each filter by the share `slack`, if that saves work.
+        `shift` is float64 (b, 1, K). Where the mask `present` (b, n) is False, a row counts as 0 whatever it holds.
         """
 
-    def fused_validation(
-        self, problem: Problem, ridges: Tensor, edges: Sequence[int] | None, accuracy: float
-    ) -> tuple[Tensor, bool] | None:
-        """The mean held-out errors (b, A, K) of the folds between `edges`, or of leave-one-out.
+    def held_out_errors(self, problem: Problem, path: RidgePath, one_out: LeaveOneOut | None = None) -> Tensor:
+        """(b, A, K): for each ridge and target, the weighted sum of the rows' squared residuals.
 
-        They are NaN where `accuracy` is not certified, and the flag promises that they nowhere are.
+        With `one_out`, each residual is first divided by 1 - leverage. It takes any number of rows.
         """

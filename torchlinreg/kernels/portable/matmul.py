@@ -1,4 +1,4 @@
-"""Matrix products with many targets."""
+"""A float64 matrix times the columns of another, of any dtype."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,12 @@ from torch import Tensor
 from ...problem import spans, work_space_of
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
-
-
-def held_out_errors(scores: Tensor, y: Tensor, coef: Tensor, filters: Tensor, gains: Tensor, slack: float) -> Tensor:
-    (count, rows, rank), targets, errors = scores.shape, y.shape[2], []
-    for ridges in spans(filters.shape[1], count * max(rows, rank) * targets, work_space_of(y.device)):
-        filtered = filters[:, ridges].mT[..., None] * coef[:, :, None]
-        fitted = (scores @ filtered.flatten(2)).unflatten(2, filtered.shape[2:])
-        errors.append(fitted.sub_(y[:, :, None]).mul_(gains[:, ridges].mT[..., None]).square_().sum(1))
-    return torch.cat(errors, 1)
+def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
+    if right.dtype is torch.float64 and shift is None and present is None:
+        return left @ right
+    out = left.new_empty(*left.shape[:2], right.shape[2])
+    for run in spans(right.shape[2], len(left) * right.shape[1], work_space_of(left.device)):
+        columns = right[..., run].to(left.device)
+        columns = columns.double() if shift is None else columns - shift[..., run]
+        out[..., run] = left @ (columns if present is None else columns.where(present[..., None], 0.0))
+    return out

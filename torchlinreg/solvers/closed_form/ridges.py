@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from ...kernels import routing
 from ...problem import Problem, spans
 from ...problem.solution import UNSETTLED, Solution
-from ..cross_validation.held_out import Table
+from ..cross_validation import by_gram
+from ..cross_validation.folds import flattened
 from .regrouping import Solve, by_targets
 
 
@@ -42,9 +44,11 @@ def complete(solution: Solution, problem: Problem, solve: Callable[[Problem], So
 
 def _by_spectrum(problem: Problem) -> Solution:
     values, labels = _distinct(problem)
-    table = Table(problem, values[0], careful=False)
-    trained = table.train(table.summarise(table.pieces(slice(0, problem.rows))))
-    return table.solution(problem, trained, labels).reshaped(*problem.batch)
+    return (
+        by_gram.of_all_rows(flattened(problem), values[0].to(problem.device, torch.float64))
+        .fit(labels)
+        .reshaped(*problem.batch)
+    )
 
 
 def _distinct(problem: Problem) -> tuple[Tensor, Tensor]:

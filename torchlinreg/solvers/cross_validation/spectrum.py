@@ -1,4 +1,4 @@
-"""One decomposition of a design, which serves all ridges and all targets."""
+"""The singular values and vectors of a design, which serve all ridges and all targets."""
 
 from typing import NamedTuple
 
@@ -7,88 +7,77 @@ from torch import Tensor
 
 from ...problem import Problem
 from ...problem.statistics import column_norms
-from ...problem.tolerances import ACCURACY, DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
+from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
 from ...problem.triangle import Triangle
 from ..eigen import eigh
 
-# The normal equations serve where the bound on the relative error of held-out predictions is below this.
+# A Gram matrix serves where the bound on the relative error of held-out predictions is below this.
 HELD_OUT_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-7}
 
 
-class Spectrum(NamedTuple):
-    """The slopes for ridge a are `basis @ (filters[a] * (basis^T Z^T y))`.
+class Eigen(NamedTuple):
+    """A Gram matrix with each of A ridges added to its diagonal."""
 
-    The filters are NaN where they cannot be relied on, as for data whose squares float64 cannot hold.
-    """
+    vectors: Tensor  # (b, r, n), an eigenvector in each line
+    filters: Tensor  # (b, A, r), 1 / (eigenvalue + ridge); NaN where that is not certified
+    error: Tensor  # (b, A), a bound on the relative error of a solve
 
-    basis: Tensor  # (b, D, r), the right singular vectors
-    norms: Tensor  # (b, D), of the centred columns
-    scales: Tensor  # (b, D), of the columns' rounding
+
+class Singular(NamedTuple):
+    """The SVD of a design, with each of A ridges."""
+
+    left: Tensor  # (b, r, m), a singular vector in each line
+    right: Tensor  # (b, r, D), likewise
     squares: Tensor  # (b, A, r), of the singular values; 0 where the rank rule cuts a direction
-    filters: Tensor  # (b, A, r), 1 / (square + ridge); 0 where it is cut
-    doubt: Tensor | None  # (b, A, 1), the share of the allowed error that the Gram matrix has used
+    filters: Tensor  # (b, A, r), 1 / (square + ridge); 0 where it is cut, and NaN where float64 cannot hold it
 
 
-def of_products(gram: Tensor, rows: Triangle, ridges: Tensor, problem: Problem) -> Spectrum:
-    """From the centred products of the columns. `rows` gives their means and weight."""
-    norms = gram.diagonal(0, 1, 2).sqrt()
-    scales = norms.hypot(rows.origin * rows.pair_weight.sqrt()[:, None])
-    basis, squares, filters, doubt = decompose_gram(gram, scales.square().sum(1), ridges, problem)
-    return Spectrum(basis, norms, scales, squares.expand_as(filters), filters, doubt)
+def of_gram(
+    gram: Tensor, ridges: Tensor, problem: Problem, scales: Tensor, noise: float, cancelled: Tensor | float = 0.0,
+    skipped: int = 0,
+) -> Eigen:  # fmt: skip
+    """From the lower triangle of `gram` (b, n, n), without the `skipped` least eigenvalues.
 
+    A ridge is certified if its error is within HELD_OUT_ACCURACY, the rank rule would cut nothing, and
+    no square is out of range.
 
-def decompose_gram(
-    gram: Tensor, scales: Tensor, ridges: Tensor, problem: Problem, skipped: int = 0
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The eigenvectors but the first `skipped`, and their squares (b, 1, r), filters and doubt, as in `Spectrum`.
-
-    scales: (b,), the sum of the squared scales of the columns' rounding.
+    scales: (b, 1), the sum of the squared scales of the columns' rounding; NaN if the data is not finite.
+    noise: the relative rounding of the sums in `gram`.
+    cancelled: (b, 1), what was subtracted from its trace after they were rounded.
     """
-    squares, vectors = eigh(gram.nan_to_num(0.0, 0.0, 0.0))
-    squares = squares[:, None, skipped:].clamp(min=0)
-    held = squares + ridges[:, None]
-    noise = 4 * summation_noise(max(problem.rows, problem.features) / 64) / HELD_OUT_ACCURACY[problem.dtype]
-    least, scales = held[..., :1], scales[:, None, None]
-    doubt = squares[..., -1:] * noise / least
-    uncut = scales * (problem.cutoff / RANK_MARGIN) ** 2 < least
-    sure = (doubt < 1) & uncut & (least > 1 / RANGE) & (held[..., -1:] + scales < RANGE)
-    return vectors[..., skipped:], squares, held.reciprocal().where(sure, torch.nan), doubt
+    values, vectors = eigh(gram.nan_to_num(0.0, 0.0, 0.0))
+    ridged = values[:, None, skipped:].clamp(min=0) + ridges[:, None]
+    least, largest, eigh_noise = ridged[..., 0], values[:, -1:], 3 * summation_noise(gram.shape[1] / 64)
+    error = (largest * (noise + eigh_noise)).add_(cancelled, alpha=noise) / least
+    smallest_safe = (scales * (problem.cutoff / RANK_MARGIN) ** 2).clamp_(min=1 / RANGE)
+    certified = (
+        (error < HELD_OUT_ACCURACY[problem.dtype]) & (least > smallest_safe) & (ridged[..., -1] + scales < RANGE)
+    )
+    return Eigen(vectors.mT[:, skipped:], ridged.reciprocal().where(certified[..., None], torch.nan), error)
 
 
-def of_factor(rows: Triangle, ridges: Tensor, cutoff: float, noise: float) -> tuple[Spectrum, Tensor]:
-    """By the SVD, with the left singular vectors (b, m, r). `rows` has no targets. No value up to `noise` is real."""
-    poison = (rows.factor.sum((1, 2)) * 0 + rows.weight * 0)[:, None, None]
-    factor = rows.factor.nan_to_num(0.0, 0.0, 0.0)
-    norms = column_norms(factor) if factor.numel() else torch.zeros_like(rows.origin)
+def of_factor(rows: Triangle, features: int, ridges: Tensor, cutoff: float, noise: float) -> Singular:
+    """From the first `features` columns of the factor. Singular values up to `noise` count as 0."""
+    design = rows.factor[..., :features]
+    nan_if_spoilt = (design.sum((1, 2)) * 0 + rows.weight * 0)[:, None, None]
+    design, origin = design.nan_to_num(0.0, 0.0, 0.0), rows.origin[:, :features]
+    norms = column_norms(design) if design.numel() else torch.zeros_like(origin)
     # With the largest columns first, the small singular values of a graded matrix keep their digits.
     order = norms.argsort(dim=1, descending=True, stable=True)
-    graded = factor.take_along_dim(order[:, None], 2)
+    graded = design.take_along_dim(order[:, None], 2)
     if graded.shape[1] < graded.shape[2]:
-        left, values, basis = torch.linalg.svd(graded, full_matrices=False)
-        basis = basis.mT
+        U, values, right = torch.linalg.svd(graded, full_matrices=False)
+        left = U.mT
     else:
         Q, R = torch.linalg.qr(graded)
-        basis, values, left = torch.linalg.svd(R.mT)
-        left = Q @ left.mT
-    basis, values = basis.take_along_dim(order.argsort(1)[..., None], 1), values[:, None]
+        V, values, left = torch.linalg.svd(R.mT)
+        left, right = left @ Q.mT, V.mT
+    right, values = right.take_along_dim(order.argsort(1)[:, None], 2), values[:, None]
 
-    scales = norms.hypot(rows.origin * rows.pair_weight.sqrt()[:, None])
-    rounding, size = (torch.stack([scales * cutoff, norms], 1) @ basis.abs()).tensor_split(2, 1)
+    scales = norms.hypot(origin * rows.pair_weight.sqrt()[:, None])
+    rounding, size = (torch.stack([scales * cutoff, norms], 1) @ right.abs().mT).tensor_split(2, 1)
     cut = (values.hypot(ridges.sqrt()[:, None]) <= rounding) | (values <= DOUBLE_CUTOFF * size + noise)
-    squares = values.square().masked_fill(cut, 0.0) + poison
-    held = squares + ridges[:, None]
-    filters = held.reciprocal().where((held > 1 / RANGE) & (held < RANGE), torch.nan).masked_fill(cut, 0.0) + poison
-    return Spectrum(basis, norms, scales, squares, filters, None), left
-
-
-def certify(spectrum: Spectrum, ridges: Tensor, problem: Problem) -> Tensor:
-    """(b, A): whether the slopes of a tall problem have full rank and keep the promised accuracy.
-
-    They solve the normal equations in the caller's units, so their error is the rounding of the
-    products times the squared condition number, and times the ratio of the columns' norms once scaled.
-    """
-    least, most = (squares + ridges for squares in spectrum.squares.aminmax(dim=2))
-    thinnest, thickest = (norm.hypot(ridges.sqrt()) for norm in spectrum.norms.aminmax(dim=1, keepdim=True))
-    error = 4 * summation_noise(problem.rows / 64) * (most / least) * (thickest / thinnest)
-    full_rank = spectrum.scales.square().sum(1, True) * (problem.cutoff / RANK_MARGIN) ** 2 < least
-    return (error <= ACCURACY[problem.dtype]) & full_rank & (least > 1 / RANGE) & (most < RANGE)
+    squares = values.square().masked_fill(cut, 0.0) + nan_if_spoilt
+    ridged = squares + ridges[:, None]
+    filters = ridged.reciprocal().where((ridged > 1 / RANGE) & (ridged < RANGE), torch.nan).masked_fill(cut, 0.0)
+    return Singular(left, right, squares, filters + nan_if_spoilt)

@@ -1,46 +1,41 @@
-"""The cross-validated error of ridge regression. Each problem climbs only as far as it must:
+"""Choose each target's ridge by its cross-validated error, and fit all rows with it.
 
-1. a back end's kernel, with a Cholesky factor for each ridge and fold; or, where there is none or
-   it would be slower, one decomposition of each fold's Gram matrix for all ridges and targets;
-2. the same decomposition by QR and the SVD, which is what a `careful` table means.
+The errors come from the Gram matrix, and for the problems that this cannot certify, from the SVD.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ... import kernels
 from ...problem import Omit, Problem
 from ...problem.penalty import Penalty
 from ...problem.solution import Solution
 from ..closed_form import ladder, regrouping
 from ..closed_form.ridges import complete
-from . import wide_folds
-from .held_out import Rows, Table
-from .spectrum import HELD_OUT_ACCURACY
-from .tall_folds import Folding
+from . import by_gram, by_svd, wide
+from .folds import Fold, flattened
 
 # With fewer targets the final fit is too quick to be worth taking from the decomposition.
 MIN_SHARED_TARGETS = 64
-# Rows are copied into the order of their folds if that takes at most this many work spaces.
-MAX_COPIED_CHUNKS = 6
+# Plain torch sums a problem's moments in runs of rows. Chunks of problems leave room for runs this long.
+MIN_RUN_ROWS = 64
 
 Report = Callable[[int], object]  # gets the number of held-out rows just done, times their targets
+Folds = Sequence[Fold] | None  # None stands for leave-one-out
 
 
 class Errors(NamedTuple):
     mean: Tensor  # (b, A, K): the weighted mean squared error over all held-out rows
     finite: bool  # a promise that they all are
-    fit: Callable[[Tensor], Solution] | None = None  # of a single problem, from the index of each target's ridge
+    fit: by_gram.Fit | None = None  # only for a single problem
 
 
 def solve(
-    problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, per_target: bool, nan_policy: str, report: Report
+    problem: Problem, ridges: Tensor, folds: Folds, per_target: bool, nan_policy: str, report: Report
 ) -> tuple[Solution, Tensor, Tensor]:
     """The fit of all rows, the ridges chosen for it (B, K), and the mean errors (B, A, K).
 
@@ -52,7 +47,7 @@ def solve(
     best = (scores if finite else scores.nan_to_num(math.inf, math.inf)).argmin(-2, keepdim=True)
     problem = replace(problem, penalty=Penalty(chosen := ridges.take(best)))
     chosen = chosen.squeeze(-2).expand(*problem.batch, problem.targets)
-    # Faults are named by their place among all the targets, so those that may have one take all along.
+    # An error message names a bad value by its place among all targets, so such data goes to the ladder whole.
     if fit and finite and problem.targets >= MIN_SHARED_TARGETS:
         solution = fit(best.flatten().expand(problem.targets)).reshaped(*problem.batch)
         solution = complete(solution, problem, lambda rest: ladder.solve(rest, "auto", "propagate"))
@@ -65,117 +60,100 @@ def solve(
     return solution, chosen, errors
 
 
-def _arrange(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:
-    """Targets with gaps become problems, and problems that share a design its targets."""
-    shape = *problem.batch, len(ridges), problem.targets
+def _arrange(problem: Problem, ridges: Tensor, folds: Folds, report: Report) -> Errors:
+    """Targets with gaps become problems, and problems that share a design become its targets."""
     if not (problem.count and problem.targets):
-        return Errors(ridges.new_empty(shape), True)
+        return Errors(ridges.new_empty(*problem.batch, len(ridges), problem.targets), True)
     if problem.omit is Omit.IN_X_OR_Y and problem.targets > 1:
-        gaps = problem.y.isnan().any(-2).expand(*problem.batch, -1).flatten().nonzero()[:, 0]
-        if not len(gaps):
-            return _arrange(replace(problem, omit=Omit.IN_X), ridges, folds, report)
-        errors = ridges.new_empty(problem.count * problem.targets, len(ridges))
-        if len(gaps) < len(errors):
-            whole = replace(problem, omit=Omit.IN_X)
-            if problem.y.numel() <= problem.work_space:  # a NaN would send its whole problem up the rungs
-                whole.y = problem.y.nan_to_num(0.0, math.inf, -math.inf)
-            errors = _arrange(whole, ridges, folds, report).mean.mT.reshape(errors.shape)
-            report = _ignore
-        errors[gaps] = _by_chunks(problem.target_by_target().select(gaps), ridges, folds, report).mean[..., 0]
-        return Errors(errors.reshape(*problem.batch, problem.targets, len(ridges)).mT, False)
-    if problem.batch and (shared := regrouping.shared_axes(problem)):
+        return _by_gaps(problem, ridges, folds, report)
+    if shared := regrouping.shared_axes(problem):
+        joined = regrouping.join_targets(problem, shared)
+        errors, finite, _ = _arrange(joined, ridges, folds, report)
+        errors = errors.reshape(*joined.batch, len(ridges), joined.targets)
+        return Errors(regrouping.split_targets(errors, problem, shared, -1), finite)
+    return _by_gram_or_svd(problem, ridges, folds, report)
 
-        def errors_of(joined: Problem) -> Tensor:
-            return _arrange(joined, ridges, folds, report).mean.reshape(*joined.batch, len(ridges), joined.targets)
 
-        return Errors(_as_targets(problem, shared[0], errors_of), False)
-    return _by_chunks(problem, ridges, folds, report)
+def _by_gaps(problem: Problem, ridges: Tensor, folds: Folds, report: Report) -> Errors:
+    """Under nan_policy="omit", a target that holds a NaN has rows of its own."""
+    whole = replace(problem, omit=Omit.IN_X)
+    gaps = problem.y.isnan().any(-2).expand(*problem.batch, -1).flatten().nonzero()[:, 0]
+    if not len(gaps):
+        return _arrange(whole, ridges, folds, report)
+    errors = ridges.new_empty(problem.count * problem.targets, len(ridges))
+    if len(gaps) < len(errors):
+        if problem.y.numel() <= problem.work_space:  # a NaN would send its whole problem to the SVD
+            whole.y = problem.y.nan_to_num(0.0, math.inf, -math.inf)
+        errors = _arrange(whole, ridges, folds, report).mean.mT.reshape(errors.shape)
+        report = _ignore
+    errors[gaps] = _by_gram_or_svd(problem.target_by_target().select(gaps), ridges, folds, report).mean[..., 0]
+    return Errors(errors.reshape(*problem.batch, problem.targets, len(ridges)).mT, False)
 
 
 def _ignore(done: int) -> None:
     pass
 
 
-def _as_targets(problem: Problem, axis: int, errors_of: Callable[[Problem], Tensor]) -> Tensor:
-    """Problems along `axis` share their design, so they are its targets."""
-    size, weights = problem.batch[axis], problem.weights
-    y = problem.y.expand(*problem.batch, -1, -1).movedim(axis, -2).flatten(-2)
-    joined = replace(
-        problem.with_targets(y),
-        X=problem.X.select(axis, 0),
-        weights=None if weights is None else weights.select(axis, 0),
-        batch=problem.batch[:axis] + problem.batch[axis + 1 :],
-    )
-    return errors_of(joined).unflatten(-1, (size, problem.targets)).movedim(-2, axis)
-
-
-def _by_chunks(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:
-    rows, features, targets = problem.rows, problem.features, problem.targets
-    numbers_each = 2 * (rows + features) * (min(features, max(rows, 128)) + targets + len(ridges))
-    if problem.count == 1 or problem.count * numbers_each <= problem.work_space:
-        return _climb(problem, ridges, folds, report)
-    errors, finite = ridges.new_empty(problem.count, len(ridges), targets), True
-    for place, part in problem.chunks(numbers_each):
-        errors[place], own, _ = _climb(part, ridges, folds, report)
-        finite &= own
-    return Errors(errors, finite)
-
-
-def _climb(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report) -> Errors:
-    if not problem.features:
-        return _by_spectrum(problem, ridges, folds, report, careful=True)
-    if fused := _by_kernel(problem, ridges, folds):
-        errors = Errors(*fused)
-        report(problem.count * problem.rows * problem.targets)
-    else:
-        errors = _by_spectrum(problem, ridges, folds, report, careful=False)
+def _by_gram_or_svd(problem: Problem, ridges: Tensor, folds: Folds, report: Report) -> Errors:
+    rows, features, columns = problem.rows, problem.features, problem.features + problem.targets
+    with_copies = 2 * (rows + features) * (min(features, max(rows, 128)) + problem.targets + len(ridges))
+    numbers_each = with_copies
+    if features and not _has_square_basis(problem):
+        at_once = min(len(folds or [None]), by_gram.MAX_FOLDS_AT_ONCE)
+        is_view = len(problem.batch) <= 1 and problem.index is None and not problem.omit
+        of_rows = min(rows, MIN_RUN_ROWS) * columns + rows * problem.is_weighted if is_view else rows * columns
+        numbers_each = max(at_once * by_gram.numbers_of_fold(problem, ridges), of_rows)
+    errors = _in_chunks(problem, numbers_each, ridges, partial(_by_gram, ridges=ridges, folds=folds, report=report))
     if errors.finite:
         return errors
-    if problem.count == 1:
-        return _by_spectrum(problem, ridges, folds, _ignore, careful=True)
     pending = (~errors.mean.isfinite()).flatten(1).any(1).nonzero()[:, 0]
-    errors.mean[pending], finite, _ = _by_spectrum(problem.select(pending), ridges, folds, _ignore, careful=True)
+    rest = problem if len(pending) == problem.count else problem.select(pending)
+    errors.mean[pending], finite, _ = _in_chunks(
+        rest, with_copies, ridges, partial(_by_svd, ridges=ridges, folds=folds)
+    )
     return Errors(errors.mean, finite)
 
 
-def _by_kernel(problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None) -> tuple[Tensor, bool] | None:
-    """It takes folds of consecutive rows. Others become such in a copy, if that is small."""
-    edges, indexes = None, [fold for fold in folds or () if isinstance(fold, Tensor)]
-    if indexes:
-        numbers = problem.count * problem.rows * (problem.features + problem.targets)
-        if problem.on_gpu or numbers > MAX_COPIED_CHUNKS * problem.work_space:
-            return None
-        edges, order = [0, *accumulate(map(len, indexes))], torch.cat(indexes)
-        X, y = (problem.take(t).index_select(1, order) for t in (problem.X, problem.y))
-        weights = None if problem.weights is None else problem.take(problem.weights).index_select(1, order)
-        problem = replace(problem, X=X, y=y, weights=weights, batch=(problem.count,), index=None)
-    elif folds:
-        edges = [0, *(fold.stop for fold in folds if isinstance(fold, slice))]
-    return kernels.backend_for(problem).fused_validation(problem, ridges, edges, HELD_OUT_ACCURACY[problem.dtype])
-
-
-def _by_spectrum(
-    problem: Problem, ridges: Tensor, folds: Sequence[Rows] | None, report: Report, careful: bool
+def _in_chunks(
+    problem: Problem, numbers_each: int, ridges: Tensor, summed: Callable[[Problem], tuple[Tensor, by_gram.Fit | None]]
 ) -> Errors:
-    table = Table(problem, ridges, careful)
-    if careful and problem.features > problem.rows and problem.rows * problem.features > problem.work_space:
-        table.rotate()
-    design, folding = table.design, Folding(table, folds)
+    """`summed` gets flattened problems, as many as fit into the work space, and returns the sums of their errors."""
+    mean, fit = ridges.new_empty(problem.count, len(ridges), problem.targets), None
+    for place, part in problem.chunks(numbers_each):
+        part = flattened(part)
+        total, fit = summed(part)
+        if (weights := part.weights) is None:
+            mean[place] = total / part.rows
+        else:
+            mean[place] = (total / weights.sum(1, True)).where((weights != 0).sum(1, True) > 1, math.nan)
+    return Errors(mean, math.isfinite(mean.sum()), fit if problem.count == 1 else None)
 
-    def done(rows: int) -> None:
+
+def _has_square_basis(problem: Problem) -> bool:
+    """Whether the left singular vectors and the constant span all targets, as `wide` needs."""
+    return problem.rows - problem.intercept <= problem.features
+
+
+def _by_gram(problem: Problem, ridges: Tensor, folds: Folds, report: Report) -> tuple[Tensor, by_gram.Fit | None]:
+    def progress(rows: int) -> None:
         report(problem.count * rows * problem.targets)
 
-    def fit(best: Tensor) -> Solution:
-        return table.solution(problem, folding.trained, best)
+    if not problem.features:
+        total = by_svd.summed_errors(problem, ridges, folds, 0.0)
+    elif _has_square_basis(problem):
+        total = wide.by_gram(problem, ridges, folds)
+    elif folds:
+        return by_gram.k_fold(problem, ridges, folds, progress)
+    else:
+        return by_gram.leave_one_out(problem, ridges, progress)
+    progress(problem.rows)
+    return total, None
 
-    if design.rows - design.intercept <= design.features and not (careful and folds):
-        total = wide_folds.summed_errors(table, folds)
-        done(design.rows)
-    else:
-        total = folding.summed_errors(done)
-    if (weights := design.weights) is None:
-        mean = total / design.rows
-    else:
-        mean = (total / weights.sum(1, True)).where((weights != 0).sum(1, True) > 1, math.nan)
-    has_fit = problem.count == 1 and problem.features and not problem.is_wide
-    return Errors(mean, math.isfinite(mean.sum()), fit if has_fit else None)
+
+def _by_svd(problem: Problem, ridges: Tensor, folds: Folds) -> tuple[Tensor, None]:
+    noise = 0.0
+    if problem.features > problem.rows and problem.rows * problem.features > problem.work_space:
+        problem, noise = wide.with_square_design(problem)
+    if _has_square_basis(problem) and not folds:
+        return wide.by_svd(problem, ridges, noise), None
+    return by_svd.summed_errors(problem, ridges, folds, noise), None
