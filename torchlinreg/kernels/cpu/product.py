@@ -15,6 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .simd import loads
+from .simd.gather import prefetch
 from .simd.job import VECTOR_BYTES, OperandRecord, integer_fields, record_type
 from .simd.matmul import multiply
 from .simd.places import clear
@@ -82,6 +83,19 @@ def stream_for(dtype: torch.dtype, height: int) -> Any:
 
 
 @stage
+def copy_block(job: Product, address: int, depth: int, columns: int, block: Vectors, step: int) -> None:
+    """`depth` rows of `right` from this address on, in float64 and padded with zeros to whole vectors."""
+    right = job.right
+    for c in range(columns if right.row_step == right.item else 0):  # ask for the next block's part of each
+        for offset in range(depth * right.item, 2 * depth * right.item, 64):
+            prefetch(address + c * right.column_step + offset)
+    for n in range(depth):
+        block[n * step + (columns - 1) // LANES] = splat(0.0)
+    steps = right.row_step, right.column_step
+    call_at(right.read, (address, steps[0], steps[1], address_of(block), step * VECTOR_BYTES, depth, columns))
+
+
+@stage
 def multiply_block(job: Product, work: Vectors, task: int, fresh: bool) -> None:
     place, column_block = divmod(task, job.column_blocks)
     problem, row_block = divmod(place, job.row_blocks)
@@ -89,6 +103,7 @@ def multiply_block(job: Product, work: Vectors, task: int, fresh: bool) -> None:
     height, columns = min(job.height, job.rows - row), min(job.width * LANES, job.columns - first)
     width, shift, sums, block = (columns + LANES - 1) // LANES, work, work + step, work + (1 + job.height) * step
     streamed = columns // (2 * LANES) * 2 if job.stream else 0  # vectors; the others are copied
+    rest = width - streamed
     clear(work, (1 + job.height) * step)
     for c in range(columns if job.shift else 0):
         doubles(shift)[c] = doubles(job.shift)[problem * job.columns + first + c]
@@ -103,13 +118,9 @@ def multiply_block(job: Product, work: Vectors, task: int, fresh: bool) -> None:
                 call_at(
                     job.stream, (left + i, job.inner_step, present, depth, here, right.row_step, shift + v, own, step)
                 )
-        if streamed == width:
+        if rest == 0:
             continue
-        rest, here = width - streamed, address + streamed * LANES * right.column_step
-        for n in range(depth):
-            block[n * step + rest - 1] = splat(0.0)
-        size = depth, columns - streamed * LANES
-        call_at(right.read, (here, right.row_step, right.column_step, address_of(block), step * VECTOR_BYTES, *size))
+        copy_block(job, address + streamed * LANES * right.column_step, depth, columns - streamed * LANES, block, step)
         for n in range(depth if job.shift or job.present else 0):
             is_present = not job.present or present[n] != 0.0
             for v in range(rest):

@@ -6,20 +6,14 @@ from torch import Tensor
 
 from ...problem import Problem
 from ...problem.ridge_path import LeaveOneOut, RidgePath
-from ...problem.solution import Solution
-from ...problem.statistics import Projector
 
 MODULES = {
-    "project": ["portable.projection", "cpu.launch.projection"],
     "matmul": ["portable.matmul", "cpu.launch.matmul"],
     "held_out_errors": ["portable.held_out", "cpu.launch.held_out", "cuda.held_out"],
 }
 
 
 class Part(Protocol):
-    def project(self, problem: Problem, projector: Projector) -> tuple[Solution, bool]:
-        """Apply solved designs to their targets. The flag promises that all are settled."""
-
     def matmul(self, left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
         """`left @ (right - shift)` in float64, for float64 `left` (b, m, n) and `right` (b, n, K) of any dtype.
 

@@ -30,14 +30,14 @@ class Decomposition:
 
     def __init__(self, problem: Problem, sets: Covariance, ridges: Tensor) -> None:
         self.problem, self.ridges, self.backend = problem, ridges, kernels.backend_for(problem)
-        self.sums = sums = Covariance._make([*(field.flatten(0, 1) for field in sets[:-1]), sets.noise])  # type: ignore[union-attr]
+        products, self.squares, shift, drift, self.weight, self.cancelled = (t.flatten(0, 1) for t in sets[:6])
         features = problem.features
-        self.gram, self.cross = sums.products.tensor_split([features], 1)
-        mean, cancelled = (sums.shift + sums.drift)[:, :features], sums.cancelled[:, :features].sum(1, True)
-        scales = self.gram.diagonal(0, 1, 2).addcmul(mean * sums.weight, mean).sum(1, True)
-        scales.masked_fill_(sums.weight == 0, torch.nan)  # there is nothing to train on
-        basis, filters, self.error = spectrum.of_gram(self.gram, ridges, problem, scales, sums.noise, cancelled)
-        self.path = RidgePath(sums.shift, sums.drift, basis, filters, self.backend.matmul(self.cross, basis.mT))
+        self.gram, self.cross = products.tensor_split([features], 1)
+        mean, cancelled = (shift + drift)[:, :features], self.cancelled[:, :features].sum(1, True)
+        scales = self.gram.diagonal(0, 1, 2).addcmul(mean * self.weight, mean).sum(1, True)
+        scales.masked_fill_(self.weight == 0, torch.nan)  # there is nothing to train on
+        basis, filters, self.error = spectrum.of_gram(self.gram, ridges, problem, scales, sets.noise, cancelled)
+        self.path = RidgePath(shift, drift, basis, filters, self.backend.matmul(self.cross, basis.mT))
 
     def fit(self, choice: Tensor) -> Solution:
         """Of a single problem, with ridge number choice[k] for target k."""
@@ -58,7 +58,7 @@ class Decomposition:
         grows where centring has cancelled much of a target's squares.
         """
         least, most = (square + self.ridges for square in self.gram.diagonal(0, 1, 2).aminmax(dim=1, keepdim=True))
-        growth = 1 + self.sums.cancelled[:, self.problem.features :] / self.sums.squares
+        growth = 1 + self.cancelled[:, self.problem.features :] / self.squares
         error = (self.error * (most / least).sqrt())[:, choice] * growth.sqrt()
         has_underflowed = self.cross.abs().amax(2) <= 1 / RANGE
         return (error <= ACCURACY[self.problem.dtype]) & (growth >= 1) & ~has_underflowed
@@ -73,7 +73,7 @@ def leave_one_out(problem: Problem, ridges: Tensor, progress: Progress) -> tuple
     whole = of_all_rows(problem, ridges)
     # A leverage h is off by h times the error, which must not show in 1 - h.
     least = (whole.error / (whole.error + spectrum.HELD_OUT_ACCURACY[problem.dtype])).clamp_(min=MIN_COMPLEMENT)
-    one_out = LeaveOneOut(problem.intercept / whole.sums.weight, least)
+    one_out = LeaveOneOut(problem.intercept / whole.weight, least)
     total = whole.backend.held_out_errors(problem, whole.path, one_out)
     progress(problem.rows)
     return total, whole.fit
@@ -81,8 +81,10 @@ def leave_one_out(problem: Problem, ridges: Tensor, progress: Progress) -> tuple
 
 def k_fold(problem: Problem, ridges: Tensor, folds: Sequence[Fold], progress: Progress) -> tuple[Tensor, Fit]:
     """The same for these folds, which go in groups that fit into the work space."""
-    numbers_each = max(problem.count * numbers_of_fold(problem, ridges), problem.work_space // MAX_FOLDS_AT_ONCE)
-    groups = [folds[run] for run in spans(len(folds), numbers_each, problem.work_space)]
+    copied_rows = max(0 if isinstance(fold, slice) else len(fold) for fold in folds)
+    numbers_each = max(numbers_of_fold(problem, ridges), copied_rows * (problem.features + problem.targets))
+    at_once = min(MAX_FOLDS_AT_ONCE, problem.work_space // (problem.count * numbers_each))
+    groups = [folds[run] for run in spans(len(folds), 1, at_once)]
     covariance = kept_if_small(lambda i: _covariance(problem, groups[i]), problem, len(folds), problem.features)
     total = ridges.new_zeros(problem.count, len(ridges), problem.targets)
     for i, others in enumerate(complements(len(groups), covariance, union)):
@@ -103,14 +105,9 @@ def numbers_of_fold(problem: Problem, ridges: Tensor) -> int:
 
 
 def _covariance(problem: Problem, folds: Sequence[Fold]) -> Covariance:
-    """With a set for each fold."""
-    backend, longest = kernels.backend_for(problem), max(0 if isinstance(fold, slice) else len(fold) for fold in folds)
-    if longest * problem.count * (problem.features + problem.targets) <= problem.work_space:
-        return centred([backend.moments(part) for fold in folds for part in parts(problem, fold)], problem.intercept)
-
-    def in_parts(fold: Fold) -> Covariance:
-        each = (centred([backend.moments(part)], problem.intercept) for part in parts(problem, fold))
-        return reduce(lambda *pair: union(pair), each)
-
-    sets = [in_parts(fold) for fold in folds]
-    return Covariance._make([*map(torch.cat, zip(*(s[:-1] for s in sets), strict=True)), max(s.noise for s in sets)])
+    """With a set for each fold. Only a fold that comes alone may have several parts."""
+    moments = kernels.backend_for(problem).moments
+    if len(folds) > 1:
+        return centred([moments(part) for fold in folds for part in parts(problem, fold)], problem.intercept)
+    each = (centred([moments(part)], problem.intercept) for part in parts(problem, folds[0]))
+    return reduce(lambda *pair: union(pair), each)

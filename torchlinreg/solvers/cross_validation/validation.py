@@ -101,6 +101,7 @@ def _by_gram_or_svd(problem: Problem, ridges: Tensor, folds: Folds, report: Repo
     if features and not _has_square_basis(problem):
         at_once = min(len(folds or [None]), by_gram.MAX_FOLDS_AT_ONCE)
         is_view = len(problem.batch) <= 1 and problem.index is None and not problem.omit
+        is_view &= not (folds and isinstance(folds[0], Tensor))
         of_rows = min(rows, MIN_RUN_ROWS) * columns + rows * problem.is_weighted if is_view else rows * columns
         numbers_each = max(at_once * by_gram.numbers_of_fold(problem, ridges), of_rows)
     errors = _in_chunks(problem, numbers_each, ridges, partial(_by_gram, ridges=ridges, folds=folds, report=report))

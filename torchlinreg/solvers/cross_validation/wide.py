@@ -9,6 +9,7 @@ All functions take flattened problems, and the errors are weighted sums of squar
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -110,7 +111,7 @@ def _errors(problem: Problem, U: Tensor, filters: Tensor, folds: Sequence[Fold] 
         shift = y.take_along_dim(weights.argmax(1)[:, None, None], 1).double() if problem.intercept else None
         rotated = backend.matmul(weighted, y, shift, weights != 0)
         if folds:
-            errors.append(sum(_of_fold(problem, U[:, fold], filters, rotated) for fold in folds))
+            errors.append(reduce(torch.add, (_of_fold(problem, U[:, fold], filters, rotated) for fold in folds)))
         else:
             errors.append(_of_single_rows(problem, U, filters, rotated))
     return torch.cat(errors, 2)

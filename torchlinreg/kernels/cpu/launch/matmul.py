@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...portable.matmul import matmul as portable_matmul
 from ..simd.copying import copy_for
-from ..simd.job import OperandRecord
+from ..simd.job import OperandRecord, round_up
 from ..simd.matmul import WIDTH
 from ..simd.vector import LANES
 from .schedule import new_doubles, run
@@ -13,9 +13,14 @@ from .sizes import vectors
 
 # With fewer columns most lanes would be idle, and with fewer multiply-adds the kernel is not worth compiling.
 MIN_COLUMNS, MIN_PRODUCTS = 2 * LANES, 2**22
-# (rows of the result, vectors of the result, rows of `right`) that are worked on at a time. A copied block of
-# `right` stays in the first-level cache. A streamed one has long rows, which the memory delivers fastest.
-COPIED_BLOCK, STREAMED_BLOCK = (256, 2 * WIDTH, 64), (64, 128, 16)
+# A block of the result has so many rows and vectors, and takes so many rows of `right` at a time. Their copy stays in
+# the first-level cache.
+HEIGHT, WIDTH_COPIED, DEPTH_COPIED = 256, 2 * WIDTH, 64
+# With few rows in `left`, a large `right` is streamed: in long pieces of a few rows, as memory delivers those fastest.
+MAX_STREAMED_ROWS, MIN_STREAMED_COLUMNS, MIN_STREAMED_NUMBERS = 64, 256, 2**20
+MAX_WIDTH_STREAMED, DEPTH_STREAMED_DOUBLES, DEPTH_STREAMED = 128, 8, 20
+# The pieces are shorter if there would not be this many for the threads to share.
+MIN_STREAMED_BLOCKS = 8
 
 
 def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
@@ -26,16 +31,16 @@ def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Te
     from ..product import STREAMED_HEIGHT, ProductRecord, stream_for
 
     job = ProductRecord(operand(right), rows=rows, inner=inner, columns=columns)
-    job.height, job.width, job.depth = COPIED_BLOCK
-    if rows <= STREAMED_BLOCK[0] and right.stride(2) == 1 and columns >= 2 * STREAMED_BLOCK[1] * LANES:
+    job.height, job.width, job.depth = min(HEIGHT, rows), WIDTH_COPIED, DEPTH_COPIED
+    is_large = count * inner * columns >= MIN_STREAMED_NUMBERS and columns >= MIN_STREAMED_COLUMNS
+    if is_large and rows <= MAX_STREAMED_ROWS and right.stride(2) == 1:
         passes = -(-rows // STREAMED_HEIGHT)
         job.stream_height = -(-rows // passes)
-        job.height, job.width, job.depth = passes * job.stream_height, *STREAMED_BLOCK[1:]
-        job.stream = stream_for(right.dtype, job.stream_height).address
+        job.stream, job.height = stream_for(right.dtype, job.stream_height).address, passes * job.stream_height
+        job.width = min(MAX_WIDTH_STREAMED, round_up(-(-vectors(columns) // MIN_STREAMED_BLOCKS), 2))
+        job.depth = DEPTH_STREAMED_DOUBLES if right.itemsize == 8 else DEPTH_STREAMED
         left = torch.nn.functional.pad(left.mT, (0, job.height - rows)).contiguous().mT
         present = left.new_ones(count, inner) if present is None else present
-    else:
-        job.height = min(job.height, rows)
     job.left, (job.batch_step, job.row_step, job.inner_step) = left.data_ptr(), left.stride()
     job.row_blocks, job.column_blocks = -(-rows // job.height), -(-vectors(columns) // job.width)
 
