@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...problem import Omit, Problem
+from ...problem import Problem
 from ...problem.ridge_path import LeaveOneOut, RidgePath
 from ...runtime import devices
 from ..portable import held_out as portable
@@ -15,7 +15,7 @@ from . import guard, shapes
 from .device.held_out import sum_held_out_errors
 from .guard import Comparison, Unusable
 from .operands import describe_data
-from .sampling import is_informative, sampled_runs
+from .sampling import ROUNDING, is_informative, magnitudes, sampled_runs
 
 # A program keeps the basis in shared memory, where a wider one would not fit. There cuBLAS takes over.
 MAX_FEATURES = 64
@@ -23,13 +23,11 @@ MAX_FEATURES = 64
 RIDGES = 16
 # Padded features -> (rows of a tile, warps). Each warp has 16 rows of the products.
 TILES = {16: (32, 2), 32: (64, 4), 64: (32, 4)}
-# The kernel agrees with plain torch to this. It leaves room for a division by 1 - leverage, and for a condition number.
-AGREEMENT = 1e-8
 
 
 def held_out_errors(problem: Problem, path: RidgePath, one_out: LeaveOneOut | None = None) -> Tensor:
     widest = min(MAX_FEATURES, shapes.max_features(devices.capability(problem.device)))
-    if 0 < problem.features <= widest and problem.omit is not Omit.IN_X_OR_Y:
+    if 0 < problem.features <= widest:
         with suppress(Unusable):
             sums = _by_segment(problem, path, one_out)
             return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]
@@ -56,12 +54,23 @@ def _by_segment(problem: Problem, path: RidgePath, one_out: LeaveOneOut | None) 
 def _compare(
     problem: Problem, path: RidgePath, one_out: LeaveOneOut | None, sums: Tensor, run: int
 ) -> Iterator[Comparison]:
-    """A residual is a difference, so its rounding is relative to y: to the residual of slopes of 0."""
     for at, segment, part in sampled_runs(problem, is_informative(sums[..., -1, 0]), run):
         own, own_one_out = RidgePath(*(t[at] for t in path)), one_out and LeaveOneOut(*(t[at] for t in one_out))
         wanted = portable.held_out_errors(part, own, own_one_out)
-        # A ridge whose least 1 - leverage lies at the limit may be NaN on one side only.
-        limit = own_one_out and own_one_out._replace(min_complement=own_one_out.min_complement * 1.01)
-        terms = portable.held_out_errors(part, own._replace(cross=torch.zeros_like(own.cross)), limit)
-        allowed = AGREEMENT * (wanted + (wanted * terms).sqrt()) + AGREEMENT**2 * terms
-        yield Comparison("held-out errors", sums[at, segment], wanted, allowed)
+        yield Comparison("held-out errors", sums[at, segment], wanted, _rounding(part, own, own_one_out, wanted))
+
+
+def _rounding(single: Problem, path: RidgePath, one_out: LeaveOneOut | None, errors: Tensor) -> Tensor:
+    """How far two computations of `errors` may differ, from the sizes of the terms of residuals and leverages."""
+    zeros = torch.zeros_like(path.shift)
+    same_signs = RidgePath(zeros, -path.drift.abs(), path.basis.abs(), path.filters, -path.cross.abs())
+    positive = magnitudes(single, path.shift), same_signs
+    terms, allowed = portable.held_out_errors(*positive), torch.zeros_like(errors)
+    if one_out:
+        complements = portable.leverage_complements(single, path, one_out)
+        least = complements.abs().amin(2, keepdim=True)
+        leverage = (1 - portable.leverage_complements(*positive, one_out)).amax(2, keepdim=True)
+        terms, allowed = terms / least.square(), ROUNDING * errors * leverage / least
+        # Close to the limit, one side may be NaN and the other not.
+        allowed.masked_fill_(complements.amin(2, keepdim=True) < 2 * one_out.min_complement[..., None], torch.inf)
+    return allowed + ROUNDING * (errors.sqrt() * terms.sqrt() + ROUNDING * terms)

@@ -25,6 +25,7 @@ MIN_STREAMED_BLOCKS = 8
 
 def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
     """On some processors torch's BLAS has half this speed, and it needs a float64 copy of `right`."""
+    left = left.expand(len(right), -1, -1) if len(left) == 1 else left
     (count, rows, inner), columns = left.shape, right.shape[2]
     if columns < MIN_COLUMNS or not rows or count * (rows + LANES) * inner * columns < MIN_PRODUCTS or not inner:
         return portable_matmul(left, right, shift, present)
