@@ -10,17 +10,17 @@ import torchlinreg as tlr
 from tests.inference.test_summary import COVS, assert_matches, options, peer
 from tests.reference import F32, F64, NAN, array, assert_close, conditioned, exact, randn
 from tests.solvers.test_properties import seeded
-from torchlinreg.inference import whitened
 from torchlinreg.kernels import routing
+from torchlinreg.solvers import whitening
 
 # Problems in the lanes; the rows of one in the lanes; those rows in segments.
-LAYOUTS = [((19, 43), "run_rounds"), ((2, 203), "run_rounds"), ((1, 3001), "add_segment")]
+LAYOUTS = [((61, 43), "invert_batch"), ((2, 203), "write_panel"), ((1, 3001), "write_panel")]
 
 
 @pytest.fixture
 def only_the_kernels(monkeypatch, launched):
     monkeypatch.setattr(routing, "THREAD_COST", 2000)
-    monkeypatch.delattr(whitened, "estimate")
+    monkeypatch.delattr(whitening, "_by_qr")
     return launched
 
 
@@ -35,11 +35,11 @@ def test_summaries_in_every_layout(cov, shape, kernel, features, intercept, only
     want = peer(X[-1], y[-1, :, 1], weights[-1], intercept, **options(cov, shape[1]))
     assert_matches(s[-1], want, 1)
     assert_close(s.stderr[-1, :, 1], want.bse)  # an indexed summary computes them again
-    assert kernel in only_the_kernels
+    assert kernel in only_the_kernels and ("sum_scores" in only_the_kernels) == (cov != "classical")
 
 
 @pytest.mark.parametrize("cov", COVS)
-def test_what_the_kernel_leaves_is_filled_in(cov):
+def test_qr_takes_what_cholesky_cannot_certify(cov):
     X, y = randn(3, 4, 50, 3), randn(3, 4, 50)
     X[0, 1, :, 2], X[2, 3] = X[0, 1, :, 1], conditioned(50, 3, 1e5)[0]
     s = tlr.summarize(X, y, **options(cov, 50))

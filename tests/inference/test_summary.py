@@ -15,7 +15,7 @@ import torch
 import torchlinreg as tlr
 from tests.reference import DATA, F32, NAN, array, assert_close, conditioned, exact, randn
 from torchlinreg import kernels
-from torchlinreg.inference import whitened
+from torchlinreg.inference import sandwich
 
 COVS = ["classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
 FIELDS = dict(
@@ -176,8 +176,8 @@ def test_most_targets_have_no_rows(cov):
 @pytest.mark.parametrize("unit, fused", [(1.0, True), (1e-170, False), (1e170, False)])
 def test_the_errors_of_many_targets_come_from_the_kernel_if_in_range(monkeypatch, unit, fused):
     X, y, weights = randn(40, 3), randn(40, 400) + 1e4, torch.rand(40).double()
-    calls, read_rows = [], whitened._read_rows
-    monkeypatch.setattr(whitened, "_read_rows", lambda *given: calls.append(1) or read_rows(*given))
+    calls, sums = [], sandwich._sums
+    monkeypatch.setattr(sandwich, "_sums", lambda *given: calls.append(1) or sums(*given))
     s, want = tlr.summarize(X, y * unit, weights=weights), peer(X, y[:, 399], weights)
     assert_close(s.stderr[:, 399] / unit, want.bse, 1e-9)
     assert_close(s.r2[399], want.rsquared, 1e-9)
@@ -305,7 +305,7 @@ for extra, call in [
 def test_a_design_too_large_for_the_kernel(launched, cov):
     X, y = randn(500, 330), randn(500)
     assert_matches(tlr.summarize(X, y, **options(cov, 500)), peer(X, y, **options(cov, 500)))
-    assert "multiply_strip" in launched and "run_rounds" not in launched
+    assert "write_panel" in launched and "sum_scores" not in launched
 
 
 @pytest.mark.parametrize("cov", ["HC0", "HC1", "HC2", "HC3", "HAC"])

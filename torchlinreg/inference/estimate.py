@@ -1,13 +1,12 @@
-"""`summarize`: a fused kernel where the back end has one, and `whitened` for what that cannot certify."""
+"""`summarize`: fit, whiten the design, sum up the residuals, and make the statistics of those."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from .. import kernels
 from ..derivatives import refuse
 from ..inputs.alignment import align, check_time_order
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
@@ -15,24 +14,13 @@ from ..inputs.containers import ArrayLike
 from ..inputs.memory import check_room
 from ..model import LinearModel
 from ..problem import Omit, Problem
-from ..problem.solution import Solution
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
-from . import whitened
-from .options import Covariance, to_covariance
-from .summary import Estimates, Summary
-
-# The kernel sums a shared design again for each problem. With more features and more products than these,
-# factoring it once in plain torch is faster.
-MAX_REPEATED_FEATURES, MIN_SHARED_PRODUCTS = 8, 10**7
-_ZERO, _ONE = (torch.full((), value, dtype=torch.float64, device="cpu") for value in (0, 1))
-
-
-class _Fused(NamedTuple):
-    solution: Solution
-    estimates: Estimates
-    stderr: Tensor
-    settled: bool  # else the other fields say nothing about the problems whose intercept is NaN
+from ..solvers.whitening import whiten
+from .options import to_covariance
+from .sandwich import sum_residuals
+from .statistics import Goodness, from_factor
+from .summary import Summary
 
 
 @never_compiled
@@ -75,70 +63,45 @@ def summarize(
     if lags:
         check_time_order(indexes, 'cov="HAC"')
     refuse(problem, "summarize")
-    terms, fits = problem.features + 1, problem.count * problem.targets
-    matrices = 2 * problem.count // _sharing(problem, cov) + fits * (cov != "classical")
-    check_room(
-        "the summary", 8 * (matrices * terms**2 + fits * (3 * terms + 12)), problem.device, X=problem.X, y=problem.y
-    )
+    _check_room(problem, robust=cov != "classical")
 
-    lined_up, apart = problem, problem.omit and problem.y.numel() and problem.y.amax().isnan()
-    if apart:  # each target has its own rows
-        lined_up, covariance = problem.target_by_target(), covariance.apart()
+    solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
+    model = LinearModel(solution, many_targets, axes).to(problem.dtype)
+    has_gaps = bool(problem.omit and problem.y.numel() and problem.y.amax().isnan())
+    if has_gaps:  # each target has its own rows
+        problem, covariance = problem.target_by_target(), covariance.target_by_target()
+        solution = solution.targets_apart()
     elif problem.omit:
-        lined_up = replace(problem, omit=Omit.IN_X)
-    fused, stderr = _fused(lined_up, covariance), None
-    if fused and fused.settled:
-        solution, estimates, stderr, _ = fused
-        model = LinearModel(solution.targets_rejoined() if apart else solution, many_targets, axes)
-    else:
-        solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
-        model = LinearModel(solution, many_targets, axes).to(problem.dtype)
-        estimates = _complete(lined_up, solution.targets_apart() if apart else solution, covariance, fused)
-    if apart:
-        estimates = Estimates(*(part.squeeze(len(problem.batch) + 1) for part in estimates))
-        stderr = None if stderr is None else stderr.squeeze(-2)
-    return Summary(model, estimates, cov, problem.intercept, stderr)
+        problem = replace(problem, omit=Omit.IN_X)
+    design = whiten(_distinct_designs(problem), full_rank=not problem.is_wide)
+    residual_norm, sandwich = sum_residuals(problem, solution, design, covariance)
+    estimates, goodness = from_factor(problem, solution, design, residual_norm, sandwich)
+    if has_gaps:
+        estimates, goodness = estimates.targets_rejoined(), partial(_rejoined, goodness)
+    return Summary(model, estimates, goodness, cov, problem.intercept)
 
 
-def _sharing(problem: Problem, cov: str) -> int:
-    """How many problems have the same matrices in their `Estimates`."""
-    axes = regrouping.shared_axes(problem) if problem.batch and cov == "classical" else ()
-    return math.prod(problem.batch[axis] for axis in axes)
+def _check_room(problem: Problem, robust: bool) -> None:
+    sharing = math.prod(problem.batch[axis] for axis in regrouping.shared_axes(problem))
+    terms, fits = problem.features + 1, problem.count * problem.targets
+    matrices = 2 * problem.count + fits if robust else 2 * problem.count // sharing
+    size = 8 * (matrices * terms**2 + fits * (3 * terms + 12))
+    check_room("the summary", size, problem.device, X=problem.X, y=problem.y)
 
 
-def _fused(problem: Problem, covariance: Covariance) -> _Fused | None:
-    products = problem.count * problem.rows * problem.features * (problem.features - MAX_REPEATED_FEATURES)
-    if products > MIN_SHARED_PRODUCTS and _sharing(problem, covariance.name) > 2:
-        return None
-    if not (found := kernels.backend_for(problem).fused_summary(problem, *covariance)):
-        return None
-    solution, (lines, numbers, filling, root), settled = found
-    (params, stderr), shape = lines.unbind(), root.shape[:-1]
-    null, reach = _ZERO.expand(*shape, problem.features), _ONE.expand(*shape, 1)
-    blind = _ZERO.expand(*shape[:-1], *filling.shape[-2:])
-    estimates = Estimates._make((params, *numbers.unbind(), filling, root, null, reach, blind))
-    return _Fused(solution, estimates, stderr, settled)
+def _distinct_designs(problem: Problem) -> Problem:
+    """The batch without the dimensions along which only y varies, and with a single target."""
+    if problem.omit is Omit.IN_X_OR_Y:
+        return problem
+    shared = regrouping.shared_axes(problem)
+    if problem.targets == 1 and not shared:
+        return problem
+    first = tuple(slice(1 if axis in shared else None) for axis in range(len(problem.batch)))
+    batch = tuple(1 if axis in shared else size for axis, size in enumerate(problem.batch))
+    y = problem.y[first][..., :1] if problem.targets else problem.y.new_zeros(*batch, problem.rows, 1)
+    weights = None if problem.weights is None else problem.weights[first]
+    return replace(problem.with_targets(y), X=problem.X[first], weights=weights, batch=batch)
 
 
-def _complete(problem: Problem, exact: Solution, covariance: Covariance, fused: _Fused | None) -> Estimates:
-    """Add the problems that the kernel has left, or take them all if those are most."""
-    if not fused:
-        return whitened.estimate(problem, exact, covariance)
-    left = fused.solution.flat().intercept[:, 0].isnan()
-    # Problems without a row, as under the mask of an image, are all alike.
-    empty = (left & (exact.flat().counts[:, 0, 1] == 0)).nonzero()[:, 0]
-    pending = left.index_fill_(0, empty[1:], False).nonzero()[:, 0]
-    if 2 * len(pending) > problem.count:
-        return whitened.estimate(problem, exact, covariance)
-    estimates, exact = Estimates(*(part.contiguous() for part in fused.estimates)), exact.flat()
-    for place, part in problem.select(pending).chunks(problem.rows * (problem.features + problem.targets + 2)):
-        take, index = part.only if part.count == 1 else part.take, pending[place]
-        weights, codes = (None if t is None else take(t) for t in (part.weights, covariance.codes))
-        own = replace(part, X=take(part.X), y=take(part.y), weights=weights, batch=(part.count,), index=None)
-        found = whitened.estimate(own, Solution(*(t[index] for t in exact)), covariance._replace(codes=codes))
-        for field, values in zip(estimates, found, strict=True):
-            field.flatten(0, len(problem.batch) - 1)[index] = values
-    for field in estimates if len(empty) > 1 else ():
-        lines = field.flatten(0, len(problem.batch) - 1)
-        lines[empty] = lines[empty[:1]]
-    return estimates
+def _rejoined(goodness: Callable[[], Goodness]) -> Goodness:
+    return Goodness(*(part.squeeze(-1) for part in goodness()))

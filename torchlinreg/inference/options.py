@@ -1,8 +1,6 @@
-"""`cov`, `clusters` and `lags`, checked and turned into an estimator of `sandwich`."""
+"""`cov`, `clusters` and `lags`, checked."""
 
 import numbers
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,34 +10,25 @@ from ..inputs.arguments import broadcast_batches, check_choice, with_batch_dims
 from ..inputs.containers import ArrayLike
 from ..inputs.labels import encode_all
 from ..problem import Problem
-from .sandwich import Autocorrelated, Clustered, Leveraged, Rescaled, Sandwich
 
-_PLAIN: dict[str, Callable[[Tensor], Sandwich] | None] = {
-    "classical": None,
-    "HC0": Sandwich,
-    "HC1": Rescaled,
-    "HC2": partial(Leveraged, power=0.5),
-    "HC3": partial(Leveraged, power=1.0),
-}
+KINDS = "classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"
 
 
 class Covariance(NamedTuple):
-    name: str
-    codes: Tensor | None  # (B, N, 1), of the clusters
-    span: int  # the lags, or how many codes there are
+    """The kind of standard error."""
 
-    def apart(self) -> "Covariance":
+    name: str
+    lags: int = 0
+    codes: Tensor | None = None  # (B, N, 1): each row's cluster as a number from 0, or -1 for a missing label
+    clusters: int = 0  # a bound above those numbers
+
+    def target_by_target(self) -> "Covariance":
         """For `Problem.target_by_target`."""
         return self if self.codes is None else self._replace(codes=self.codes.unsqueeze(-3))
 
-    def estimator(self) -> Callable[[Tensor], Sandwich] | None:
-        if self.codes is not None:
-            return partial(Clustered, codes=self.codes, size=self.span)
-        return partial(Autocorrelated, lags=self.span) if self.name == "HAC" else _PLAIN[self.name]
-
 
 def to_covariance(problem: Problem, cov: str, clusters: ArrayLike, lags: int | None) -> Covariance:
-    check_choice("cov", cov, (*_PLAIN, "cluster", "HAC"))
+    check_choice("cov", cov, KINDS)
     for name, value, owner, what in (
         ("clusters", clusters, "cluster", "a label for each row"),
         ("lags", lags, "HAC", "the number of rows over which errors may be correlated"),
@@ -53,11 +42,11 @@ def to_covariance(problem: Problem, cov: str, clusters: ArrayLike, lags: int | N
             raise TypeError(f"lags must be an integer, got {lags!r}")
         if not 0 <= lags < max(problem.rows, 1):
             raise ValueError(f"lags must be at least 0 and less than the {problem.rows} rows, got {lags}")
-    return Covariance(cov, None, int(lags or 0)) if clusters is None else Covariance(cov, *_to_codes(clusters, problem))
+    return Covariance(cov, int(lags or 0)) if clusters is None else Covariance(cov, 0, *_to_codes(clusters, problem))
 
 
 def _to_codes(clusters: ArrayLike, problem: Problem) -> tuple[Tensor, int]:
-    """The labels as numbers from 0, with -1 for a missing one, and a bound above those numbers."""
+    """The last two fields of a `Covariance`."""
     distinct, codes = encode_all("clusters", clusters, problem.X.device)
     shape, size = tuple(codes.shape), len(distinct)
     if shape[-1:] != (problem.rows,):

@@ -2,12 +2,15 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
+from torch.nn.functional import pad
 
 from ..inputs.axes import Axis, Names
 from ..inputs.containers import ArrayLike
@@ -17,33 +20,14 @@ from ..runtime.extras import require
 from ..runtime.transforms import never_compiled
 from . import table
 from .contrasts import to_contrast
+from .statistics import Estimates, Goodness
 
 # However uncertain a contrast is, no more than this share of it may lie in the null space.
 MAX_LEAK = 1e-2
 # A contrast depends on a row of leverage 1 if the row has this share of its classical variance.
 BLIND_SHARE = 1e-12
-
-
-class Estimates(NamedTuple):
-    """All in float64. With a = c @ root, a contrast c has the variance scale² a^T filling a.
-
-    Variances are never stored in the caller's coordinates, where a contrast's would cancel.
-    The last four have size 1 in place of K where the targets use the same rows.
-    """
-
-    params: Tensor  # (B, K, P)
-    scale: Tensor  # (B, K), like the next six
-    residual_std: Tensor
-    r2: Tensor
-    adj_r2: Tensor
-    fvalue: Tensor
-    df_resid: Tensor
-    df_tests: Tensor
-    filling: Tensor  # (B, K, P, P), or (B, K, 0, 0) for the identity
-    root: Tensor  # (B, K, P, P)
-    null: Tensor  # (B, K, P, D); if |c @ null| <= |a|, the rounding of X explains c's part in the null space
-    reach: Tensor  # (B, K, P, 1), the size of each parameter in the units of `null`
-    blind: Tensor  # like `filling`; see `Sandwich`
+# The fields that a stored summary has under another name.
+STORED_NAMES = {"meat": "filling"}
 
 
 class TTest(NamedTuple):
@@ -67,32 +51,30 @@ class Summary:
     """
 
     def __init__(
-        self, model: LinearModel, estimates: Estimates, cov: str, intercept: bool, stderr: Tensor | None = None
+        self, model: LinearModel, estimates: Estimates, goodness: Callable[[], Goodness], cov: str, intercept: bool
     ) -> None:
         self.model, self.cov = model, cov
-        self._estimates, self._intercept = estimates, intercept
-        if stderr is not None:
-            self._stderr = stderr
+        self._estimates, self._find_goodness, self._intercept = estimates, goodness, intercept
 
     @property
     def names(self) -> Names:
         """Of the parameters: "intercept", then a frame's columns or "x0", "x1" and so on."""
-        features = self._estimates.null.shape[-1]
+        features = self._estimates.params.shape[-1] - self._intercept
         return ("intercept",) * self._intercept + (self.model.feature_names or tuple(f"x{j}" for j in range(features)))
 
     @property
     def params(self) -> Tensor:
         """(B, P) or (B, P, K), like the next three."""
-        return self._lines(self._estimates.params)
+        return self._by_parameter(self._estimates.params)
 
     @property
     def stderr(self) -> Tensor:
         """NaN for a parameter that the data cannot identify."""
-        return self._lines(self._stderr)
+        return self._by_parameter(self._stderr)
 
     @property
     def tvalues(self) -> Tensor:
-        return self._lines(self._estimates.params / self._stderr)
+        return self._by_parameter(self._estimates.params / self._stderr)
 
     @cached_property
     def pvalues(self) -> Tensor:
@@ -102,16 +84,16 @@ class Summary:
     @property
     def r2(self) -> Tensor:
         """(B,) or (B, K), like the rest. Without an intercept it is uncentred."""
-        return self._single(self._estimates.r2)
+        return self._by_fit(self._goodness.r2)
 
     @property
     def adj_r2(self) -> Tensor:
-        return self._single(self._estimates.adj_r2)
+        return self._by_fit(self._goodness.adj_r2)
 
     @property
     def residual_std(self) -> Tensor:
         """The estimated standard deviation of the error of a row of weight 1."""
-        return self._single(self._estimates.residual_std)
+        return self._by_fit(self._goodness.residual_std)
 
     @property
     def df_resid(self) -> Tensor:
@@ -126,12 +108,12 @@ class Summary:
     @property
     def fvalue(self) -> Tensor:
         """Of the test, under `cov`, that all slopes are zero."""
-        return self._single(self._estimates.fvalue)
+        return self._by_fit(self._goodness.fvalue)
 
     @property
     @never_compiled
     def f_pvalue(self) -> Tensor:
-        parts = self.model._counts[..., 0], self._estimates.df_tests, self._estimates.fvalue
+        parts = self.model._counts[..., 0], self._estimates.df_tests, self._goodness.fvalue
         tail = _special().fdtrc(*(part.numpy(force=True) for part in parts))
         return self.model._like_y(torch.as_tensor(tail, device=parts[0].device))
 
@@ -157,12 +139,12 @@ class Summary:
         if not isinstance(value, numbers.Real):
             raise TypeError(f"value must be a number, got {value!r}")
         contrast = to_contrast(contrast, self.names, self._intercept).to(self._estimates.params)
-        lines = torch.atleast_2d(contrast)
-        effect = self._estimates.params @ lines.mT
+        rows = torch.atleast_2d(contrast)
+        effect = self._estimates.params @ rows.mT
         root, null, reach = self._designs()
-        stderr = self._stderr_of(lines @ root, lines @ null, lines.abs() @ reach)
+        stderr = self._stderr_of(rows @ root, rows @ null, rows.abs() @ reach)
         tvalue = (effect - value) / stderr
-        results = *map(self._lines, (effect, stderr, tvalue)), self._pvalues(tvalue)
+        results = *map(self._by_parameter, (effect, stderr, tvalue)), self._pvalues(tvalue)
         axis = len(self.model.batch_shape)
         return TTest(*(result if contrast.ndim == 2 else result.squeeze(axis) for result in results))
 
@@ -186,7 +168,8 @@ class Summary:
         axes = (torch.arange(size, device=model.coef.device) for size in batch)
         chosen = tuple(grid[index] for grid in torch.meshgrid(*axes, indexing="ij"))
         estimates = Estimates(*(part[chosen] for part in self._estimates))
-        return Summary(model, estimates, self.cov, self._intercept)
+        goodness = Goodness(*(part[chosen] for part in self._goodness))
+        return Summary(model, estimates, lambda: goodness, self.cov, self._intercept)
 
     def __repr__(self) -> str:
         batch, targets = tuple(self.model.batch_shape), self._target_labels()
@@ -202,37 +185,49 @@ class Summary:
         return table.of_batch(self.cov, total, blocks)
 
     def __getstate__(self) -> dict[str, Any]:
-        estimates = {name: part.clone() for name, part in self._estimates._asdict().items()}
+        parts, null = self._estimates._asdict() | self._goodness._asdict(), self._estimates.null
+        parts["null"] = pad(null, (0, null.shape[-2] - self._intercept - null.shape[-1]))
+        estimates = {STORED_NAMES.get(name, name): part.clone() for name, part in parts.items()}
         settings = dict(format_version=FORMAT_VERSION, cov=self.cov, intercept=self._intercept)
         return settings | dict(model=self.model, estimates=estimates)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state, "this summary")
-        self.model, self.cov, self._estimates = state["model"], state["cov"], Estimates(**state["estimates"])
-        self._intercept = state["intercept"]
+        self.model, self.cov, self._intercept = state["model"], state["cov"], state["intercept"]
+        self._estimates = Estimates(*(state["estimates"][STORED_NAMES.get(name, name)] for name in Estimates._fields))
+        self._goodness = Goodness(*(state["estimates"][name] for name in Goodness._fields))
         if state["format_version"] == 1 and self.model._many_targets:  # the summary had these names, not its model
             self.model._axes = self.model._axes._replace(target=Axis(None, state["target_names"]))
 
     @cached_property
     @never_compiled
+    def _goodness(self) -> Goodness:
+        return self._find_goodness()
+
+    @cached_property
+    @never_compiled
     def _stderr(self) -> Tensor:
-        return self._stderr_of(*self._designs())
+        root, null, reach = self._designs()
+        return self._stderr_of(root, null, reach if null.shape[-1] else None)
 
     def _designs(self) -> list[Tensor]:
         """`root`, `null` and `reach`, with size 1 along the batch dimensions that only repeat them."""
         parts = self._estimates.root, self._estimates.null, self._estimates.reach
         return [part[tuple(slice(None if step else 1) for step in part.stride()[:-2])] for part in parts]
 
-    def _stderr_of(self, root: Tensor, null: Tensor, reach: Tensor) -> Tensor:
-        """(B, K, M), from M contrasts times the fields of these names."""
-        of, reach = self._estimates, reach.where(reach > 0, 1.0)
-        root, null = root / reach, null / reach  # so that squares stay in range
-        variance = classical = root.square().sum(-1)
-        known = null.square().sum(-1) <= classical.clamp(max=MAX_LEAK**2)
-        if of.filling.shape[-1]:
-            variance = (root @ of.filling * root).sum(-1).clamp(min=0)
-            known = known & ((root @ of.blind * root).sum(-1) <= BLIND_SHARE * classical)
-        return (variance.sqrt() * reach[..., 0] * of.scale[..., None]).where(known, math.nan)
+    def _stderr_of(self, root: Tensor, null: Tensor, reach: Tensor | None) -> Tensor:
+        """(B, K, M), from M contrasts times the fields of these names. The `reach` keeps their squares in range."""
+        of, scale = self._estimates, self._estimates.scale[..., None]
+        if reach is not None:
+            reach = reach.where(reach > 0, 1.0)
+            root, null = root / reach, null / reach
+        variance = classical = vecdot(root, root)
+        if of.meat.shape[-1]:
+            depends_on_blind = vecdot(root @ of.blind, root) > BLIND_SHARE * classical
+            variance = vecdot(root @ of.meat, root).clamp_(min=0).masked_fill_(depends_on_blind, math.nan)
+        if null.shape[-1]:
+            variance = variance.where(vecdot(null, null) <= classical.clamp(max=MAX_LEAK**2), math.nan)
+        return (variance.sqrt() if reach is None else variance.sqrt() * reach[..., 0]) * scale
 
     @never_compiled
     def _pvalues(self, tvalues: Tensor) -> Tensor:
@@ -252,11 +247,11 @@ class Summary:
     def _target_labels(self) -> Any:
         return self.model.target_names or range(self._estimates.params.shape[-2])
 
-    def _single(self, by_target: Tensor) -> Tensor:
+    def _by_fit(self, by_target: Tensor) -> Tensor:
         return self.model._like_y(by_target).to(self.model.coef.dtype)
 
-    def _lines(self, by_target: Tensor) -> Tensor:
-        return self._single(by_target.mT)
+    def _by_parameter(self, by_target: Tensor) -> Tensor:
+        return self._by_fit(by_target.mT)
 
 
 torch.serialization.add_safe_globals([Summary])

@@ -77,6 +77,47 @@ class Adjoint(NamedTuple):
     response: Tensor  # (b, J, 1 + D), the gradient of the fit times the inverse Gram matrix
 
 
+class WhitenedFit(NamedTuple):
+    """What turns rows into their scores: the parts of a `Predictor`, and some of a `GramFactor`. All in float64.
+
+    With w a row's weight, its whitened terms are u = sqrt(w) [1 / sqrt(weight), (x - origin - drift) @ inverse], whose
+    first is 0 without an intercept. Its leverage is u.u, and its score for a target is u sqrt(w) residual / unit.
+    """
+
+    coef: Tensor  # (b, K, D)
+    centre: Tensor  # (b, 1 or K, D)
+    level: Tensor  # (b, K, 2)
+    unit: Tensor  # (b, K, 1), in which the squares of the residuals neither overflow nor underflow
+    origin: Tensor  # (b, 1, D)
+    drift: Tensor  # (b, 1, D)
+    weight: Tensor  # (b, 1, 1)
+    inverse: Tensor  # (b, D, D), which need not be triangular
+
+
+class ScoreSums(NamedTuple):
+    """Sums over the rows of a `WhitenedFit`, with P = 1 + D."""
+
+    errors: Tensor  # (b, K), of w (residual / unit)²
+    meat: Tensor  # (b, K, P, P), of each score times its transpose: the middle of a sandwich estimator
+    blind: Tensor  # (b, 1, P, P), of u u^T over the rows that were left out for their leverage of 1
+
+    @staticmethod
+    def size(features: int, targets: int) -> int:
+        """The numbers that one problem has."""
+        return targets + (targets + 1) * (1 + features) ** 2
+
+    @staticmethod
+    def zeros(count: int, features: int, targets: int, device: torch.device) -> "ScoreSums":
+        numbers = torch.zeros(count, ScoreSums.size(features, targets), dtype=torch.float64, device=device)
+        return ScoreSums.view(numbers, features, targets)
+
+    @staticmethod
+    def view(numbers: Tensor, features: int, targets: int) -> "ScoreSums":
+        """Of (b, size) numbers that hold the fields one after another."""
+        matrices = numbers[:, targets:].unflatten(1, (targets + 1, 1 + features, 1 + features))
+        return ScoreSums(numbers[:, :targets], matrices[:, :targets], matrices[:, targets:])
+
+
 def column_norms(matrix: Tensor) -> Tensor:
     """The norms (b, n) of the columns of (b, m, n), also where their squares would overflow."""
     largest = matrix.abs().amax(1).clamp(min=math.ulp(0.0))

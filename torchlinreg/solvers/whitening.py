@@ -7,49 +7,52 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
-from ..kernels.portable.cholesky import NormalEquations
 from ..problem import Problem
-from ..problem.statistics import column_norms
+from ..problem.statistics import GramFactor, column_norms
 from . import triangles
 from .closed_form import orthogonal
 
 
 class Whitening(NamedTuple):
-    """Each field has the batch dimensions in front, and is a matrix so that `Problem.take` reads it."""
+    """A `GramFactor` of any rank. Each field has the batch dimensions in front, so `Problem.take` reads it."""
 
     origin: Tensor  # (1, D), the mean of X, rounded; zero without an intercept
     drift: Tensor  # (1, D), the mean less the origin
     weight: Tensor  # (1, 1), the sum of the weights
-    scales: Tensor  # (1, D), of each column's rounding
+    scales: Tensor  # (1, D), against which each column was rounded
     factor: Tensor  # (D, D): R, with R^T R = Z^T Z
     inverse: Tensor  # (D, D): G, a generalised inverse of R, so that Z G is orthonormal up to the rank
-    null: Tensor  # (D, D): the projector on the null space of Z / scales
+    null: Tensor  # (D, D): the projector on the null space of Z / scales; (D, 0) if Cholesky has served all problems
 
 
 def whiten(problem: Problem, full_rank: bool) -> Whitening:
-    """The problem has one target, which only says under `Omit.IN_X_OR_Y` which rows are absent.
+    """By QR, but if the designs may have `full_rank`, by Cholesky wherever that is certified.
 
-    Where the designs are known to have `full_rank`, Cholesky is tried before QR.
+    The problem has one target, which only says under `Omit.IN_X_OR_Y` which rows are absent.
+    The fields of a problem without usable rows, or with data that is not finite, mean nothing.
     """
-    features, numbers_each = problem.features, (problem.features + 1) * max(problem.rows, 8 * problem.features + 8)
-    shapes = [(1, features), (1, features), (1, 1), (1, features), *[(features, features)] * 3]
-    whole = [torch.zeros(problem.count, *shape, dtype=torch.float64, device=problem.device) for shape in shapes]
-    for place, part in problem.chunks(numbers_each) if problem.rows else ():
-        found = (full_rank and features and _by_cholesky(part)) or _by_qr(part)
-        for field, values in zip(whole, found, strict=True):
-            field[place] = values
+    features, found = problem.features, GramFactor.empty(problem.count, problem.features, problem.device)
+    if full_rank and features and problem.rows and problem.count:
+        pending = _by_cholesky(problem, found)
+    else:
+        pending = torch.arange(problem.count if problem.rows else 0, device=problem.device)
+        for field in found:
+            field.zero_()
+    whole = Whitening(*found, found.factor.new_zeros(problem.count, features, features if len(pending) else 0))
+    for place, part in problem.select(pending).chunks((features + 1) * max(problem.rows, 8 * features + 8)):
+        for field, values in zip(whole, _by_qr(part), strict=True):
+            field[pending[place]] = values
     return Whitening(*(field.reshape(*problem.shape, *field.shape[1:]) for field in whole))
 
 
-def _by_cholesky(problem: Problem) -> Whitening | None:
-    """None unless every factor is certified."""
-    normal, features = NormalEquations(problem, kernels.backend_for(problem).moments(problem)), problem.features
-    if not normal.can_invert(problem.dtype).all():
-        return None
-    R = normal.factor.lower.mT
-    inverse = torch.linalg.solve_triangular(R, torch.eye(features, dtype=R.dtype, device=R.device), upper=True)
-    lines = (t[:, None] for t in (normal.origin[:, :features], normal.drift[0], normal.weight, normal.scales))
-    return Whitening._make((*lines, R, inverse, R.new_zeros(())))
+def _by_cholesky(problem: Problem, out: GramFactor) -> Tensor:
+    """Returns the positions of the problems that need QR."""
+    backend, pieces = kernels.backend_for(problem), problem.chunks(4 * (problem.features + 2) ** 2)
+    verdicts = [backend.solve_gram(part, None, GramFactor(*(t[place] for t in out)))[1] for place, part in pieces]
+    certified = verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
+    if certified.all():
+        return torch.empty(0, dtype=torch.int64, device=problem.device)
+    return ((out.weight[:, 0, 0] > 0) & ~certified).nonzero()[:, 0]
 
 
 def _by_qr(problem: Problem) -> Whitening:
@@ -69,5 +72,5 @@ def _by_qr(problem: Problem) -> Whitening:
         twice = scaled._replace(factor=scaled.factor.repeat(1, 1, 2))
         kept = orthogonal.solve_triangle(twice, problem, "auto", backend)[0].mT
         null = (torch.eye(features, dtype=R.dtype, device=R.device) - kept).where(low, 0.0)
-    R, inverse = (pad(lines, (0, 0, 0, features - R.shape[1])) for lines in (R, inverse / scales))
+    R, inverse = (pad(matrix, (0, 0, 0, features - R.shape[1])) for matrix in (R, inverse / scales))
     return Whitening(origin, drift, rows.weight[:, None, None], scales, R, inverse.mT, null)

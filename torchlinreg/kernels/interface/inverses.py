@@ -6,13 +6,12 @@ from typing import Protocol
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.solution import Solution
-from ...problem.statistics import Adjoint, GramFactor, RightSides
+from ...problem.statistics import Adjoint, GramFactor, RightSides, ScoreSums, WhitenedFit
 
 MODULES = {
     "solve_gram": ["portable.inverse", "cpu.launch.inverse", "cuda.inverse"],
-    "row_gradients": ["portable.gradients", "cpu.launch.derivatives", "cuda.gradients"],
-    "fused_summary": ["cpu.launch.summary"],
+    "row_gradients": ["portable.gradients", "cpu.launch.rows", "cuda.gradients"],
+    "sum_scores": ["portable.sandwich", "cpu.launch.rows", "cuda.sandwich"],
 }
 
 
@@ -30,11 +29,8 @@ class Part(Protocol):
         Like `moments` it takes any number of rows, and it reads them once.
         """
 
-    def fused_summary(
-        self, problem: Problem, cov: str, codes: Tensor | None, span: int
-    ) -> tuple[Solution, tuple[Tensor, ...], bool] | None:
-        """The fit, its statistics, and a promise that no problem is left with a NaN intercept and no statistics.
+    def sum_scores(self, problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None = None) -> ScoreSums:
+        """One pass over any number of rows. Each squared score is divided by (1 - leverage)^power, for 0, 1 or 2.
 
-        `span` is the number of clusters or of lags. The statistics are `params` and their standard errors
-        (2, B, K, P); `scale` to `df_tests` of `inference.summary.Estimates` (7, B, K); and its `filling` and `root`.
+        Given a contiguous float64 `out` (b, N, K, 1 + D), the scores go there instead, and the meat is 0.
         """

@@ -1,0 +1,48 @@
+"""The rows' scores, and the sums of their products, from which robust standard errors are made."""
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from ...problem import Problem, spans
+from ...problem.statistics import ScoreSums, WhitenedFit
+from ...problem.tolerances import FULL_LEVERAGE
+
+
+def sum_scores(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None = None) -> ScoreSums:
+    count, features, targets = problem.count, problem.features, problem.targets
+    sums = ScoreSums.zeros(count, features, targets, problem.device)
+    width = (1 + features) * (2 + min(targets, 1 + features)) + 2 * targets
+    for rows in spans(problem.rows, count * width, problem.work_space):
+        u, residuals = whitened_rows(problem.row_range(rows), fit)
+        sums.errors.add_(residuals.square().sum(1))
+        if power:
+            slack = 1 - vecdot(u, u)[..., None]
+            unseen = slack < FULL_LEVERAGE
+            if problem.on_gpu or unseen.any():  # on the CPU it costs nothing to look
+                sums.blind[:, 0] += (u * unseen).mT @ u
+            residuals /= slack.masked_fill_(unseen, torch.inf).pow_(power / 2)
+        if out is not None:
+            out[:, rows] = residuals[..., None] * u[:, :, None]
+        elif targets <= 1 + features:
+            scores = residuals.mT[..., None] * u[:, None]
+            sums.meat.add_(scores.mT @ scores)
+        else:  # the meats of many targets are one product
+            pairs = (u[..., None] * u[:, :, None]).flatten(2)
+            sums.meat.add_((residuals.square_().mT @ pairs).view_as(sums.meat))
+    return sums
+
+
+def whitened_rows(problem: Problem, fit: WhitenedFit) -> tuple[Tensor, Tensor]:
+    """The whitened terms u (b, n, 1 + D), and the weighted residuals (b, n, K) in their units."""
+    data, weights = problem.load()
+    X, y = data.tensor_split([problem.features], 2)
+    X.sub_(fit.origin).sub_(fit.drift)
+    offset = fit.level[..., 1] + vecdot(fit.origin - fit.centre + fit.drift, fit.coef)
+    residuals = (y - fit.level[:, None, :, 0] - offset[:, None]).baddbmm_(X, fit.coef.mT, alpha=-1)
+    constant = fit.weight.rsqrt() * problem.intercept
+    u = torch.cat([constant.expand(-1, problem.rows, 1), X @ fit.inverse], 2)
+    if problem.is_weighted:
+        root = weights.sqrt()
+        u, residuals = u.mul_(root), residuals.mul_(root).masked_fill_(root == 0, 0.0)
+    return u, residuals.div_(fit.unit.mT)
