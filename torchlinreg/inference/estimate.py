@@ -13,7 +13,8 @@ from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
 from ..inputs.memory import check_room
 from ..model import LinearModel
-from ..problem import Omit, Problem
+from ..problem import Omit, Problem, edits
+from ..problem.solution import Predictor, Solution
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
 from ..solvers.whitening import whiten
@@ -66,7 +67,7 @@ def summarize(
     _check_room(problem, robust=cov != "classical")
 
     solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
-    model = LinearModel(solution, many_targets, axes).to(problem.dtype)
+    model = LinearModel(_rounded(solution, problem.dtype), many_targets, axes)
     has_gaps = bool(problem.omit and problem.y.numel() and problem.y.amax().isnan())
     if has_gaps:  # each target has its own rows
         problem, covariance = problem.target_by_target(), covariance.target_by_target()
@@ -87,6 +88,16 @@ def _check_room(problem: Problem, robust: bool) -> None:
     matrices = 2 * problem.count + fits if robust else 2 * problem.count // sharing
     size = 8 * (matrices * terms**2 + fits * (3 * terms + 12))
     check_room("the summary", size, problem.device, X=problem.X, y=problem.y)
+
+
+def _rounded(solution: Solution, dtype: torch.dtype) -> Solution:
+    """The statistics need the fit in float64, as its residuals may be as small as the rounding of float32."""
+    if dtype is torch.float64:
+        return solution
+    (coef, centre, level), intercept = edits.in_dtype(
+        Predictor(solution.coef, solution.centre, solution.level), solution.intercept, dtype
+    )
+    return Solution(coef.to(dtype), intercept.to(dtype), centre.to(dtype), level.to(dtype), solution.counts)
 
 
 def _distinct_designs(problem: Problem) -> Problem:

@@ -94,9 +94,9 @@ def _by_parameter(problem: Problem, design: Whitening) -> tuple[Tensor, Tensor, 
     reach = (design.scales.mT * tolerance).reciprocal_()
     root, null = design.inverse, design.null * reach
     if problem.intercept:
-        mean, of_level = design.origin + design.drift, design.weight.rsqrt()
-        root = pad(root, (1, 0, 1, 0))
-        root[..., :1, :1], root[..., :1, 1:] = of_level, -(mean @ design.inverse)
+        mean, root = design.origin + design.drift, pad(root, (1, 0, 1, 0))
+        of_level = torch.rsqrt(design.weight, out=root[..., :1, :1])
+        root[..., :1, 1:].sub_(mean @ design.inverse)
         null, reach = torch.cat([-(mean @ null), null], -2), torch.cat([of_level / tolerance, reach], -2)
     return root, null, reach
 

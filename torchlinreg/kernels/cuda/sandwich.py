@@ -41,8 +41,8 @@ def _sum(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None) -> 
     guard.launch(
         partial(_compare, problem, fit, power, out, sums, run),
         add_scores, programs * segments, problem.device, *data, *tables, out, sums,
-        problem.rows, run, segments, problem.features // width, problem.targets, power,
-        P=padded, V=width, T=step, INTERCEPT=problem.intercept, OMIT=int(problem.omit),
+        problem.rows, run, segments, problem.features // width, problem.targets,
+        P=padded, V=width, T=step, INTERCEPT=problem.intercept, OMIT=int(problem.omit), POWER=power,
         SHORT=any(t and t[0].element_size() < 4 for t in data), num_warps=warps,
     )  # fmt: skip
     return ScoreSums.view(sums.sum(1) if segments > 1 else sums[:, 0], problem.features, problem.targets)

@@ -10,12 +10,12 @@ from .tiles import _untraced
 FULL_LEVERAGE = tl.constexpr(tolerances.FULL_LEVERAGE)
 
 
-@triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets", "power"])
+@triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets"])
 def add_scores(
     x, y, w, slopes, centre, base, offset, unit, origin, drift, weight, inverse, scores, sums,
-    rows, run, segments, pieces, targets, power,
+    rows, run, segments, pieces, targets,
     P: tl.constexpr, V: tl.constexpr, T: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr,
-    SHORT: tl.constexpr,
+    POWER: tl.constexpr, SHORT: tl.constexpr,
 ):  # fmt: skip
     """`Backend.sum_scores`, with the `sums` of each segment apart.
 
@@ -47,10 +47,10 @@ def add_scores(
         residual = tl.where(present, (t - y_centre - above - tl.sum(z * coef, 1)[:, None]) * roots * scale, 0.0)
         errors = tl.fma(residual, residual, errors)
         u = tl.where((c == features)[None, :], constant, tl.dot(z, root, out_dtype=tl.float64)) * roots
-        if power > 0:
+        if POWER > 0:
             slack = 1 - tl.sum(u * u, 1)[:, None]
             unseen = slack < FULL_LEVERAGE
-            residual = tl.where(unseen, 0.0, residual / tl.where(power == 1, tl.sqrt(slack), slack))
+            residual = tl.where(unseen, 0.0, residual / (tl.sqrt(slack) if POWER == 1 else slack))
             blind = tl.dot(tl.trans(tl.where(unseen, u, 0.0)), u, blind, out_dtype=tl.float64)
         score = u * residual
         if scores is None:
