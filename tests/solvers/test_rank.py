@@ -121,6 +121,13 @@ def test_masks_that_leave_few_rows(fit, solver):
         assert_promised(model[i], X[i], y[i], weights=mask[i])
 
 
+def test_weights_that_decay_to_nothing(fit, solver):
+    X, y, weights = low_rank(300, 3, 2), randn(300), torch.rand(300, dtype=F64)
+    weights[128:] *= 1e-315
+    want = fit(X[:128], y[:128], weights=weights[:128], solver=solver)
+    assert_close(fit(X, y, weights=weights, solver=solver).coef, want.coef)
+
+
 def test_cholesky_alone_gives_up_by_name(fit):
     X, y = randn(3, 20, 3), randn(3, 20)
     X[1, :, 2] = X[1, :, 0]

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from ..runtime.batched_qr import block_rows, reflected
 from . import Problem
+from .solution import UNSETTLED, Solution
 from .statistics import Elimination, column_norms
 from .tolerances import fit_slack
+
+# A kernel stores this many totals beside a triangle's lines: the weight, the rows, the pair weight and the log weight.
+TOTALS = 4
 
 
 class Triangle(NamedTuple):
@@ -29,11 +33,27 @@ class Triangle(NamedTuple):
     log_weight: Tensor  # (b,), sum(log w) over the rows that have a weight; NaN if it is unknown
 
 
+def unpack(lines: Tensor, totals: Tensor) -> Triangle:
+    """From a kernel's lines (b, D + 3, D + K), which are the origin, the factor, the drift and the residuals."""
+    weight, rows, pair_weight, log_weight = totals.unbind(1)
+    origin, factor, drift = lines[:, 0], lines[:, 1:-2], lines[:, -2]
+    return Triangle(
+        factor, origin, drift, weight, pair_weight, rows.long(), lines[:, -1, factor.shape[1] :], log_weight
+    )
+
+
 def under_rank_rule(rows: Triangle, problem: Problem) -> Elimination:
     """The triangles as `Backend.least_norm` takes them."""
     floors = rows.origin[:, : problem.features].abs() * rows.pair_weight.sqrt()[:, None]
     cutoffs, slacks = (torch.full_like(rows.weight, value) for value in (problem.cutoff, fit_slack(problem.cutoff)))
     return Elimination(rows.factor, floors, cutoffs, slacks, rows.rows - int(problem.intercept))
+
+
+def through_mean(rows: Triangle, problem: Problem, coef: Tensor, rank: Tensor) -> Solution:
+    """The fits with the slopes `coef` (b, K, D) and the `rank` (b, K). One that is not finite is UNSETTLED."""
+    x_drift, y_drift = rows.drift.tensor_split([problem.features], 1)
+    offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+    return Solution.through(problem, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
 
 
 def factorise(data: Tensor, features: int) -> tuple[Tensor, Tensor]:

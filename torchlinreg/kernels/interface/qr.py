@@ -10,9 +10,9 @@ from ...problem.statistics import Elimination
 from ...problem.triangle import Triangle
 
 MODULES = {
-    "triangle": ["portable.qr", "cpu.launch.orthogonal"],
-    "least_norm": ["portable.elimination", "cpu.launch.orthogonal"],
-    "fused_orthogonal": ["cpu.launch.orthogonal"],
+    "triangle": ["portable.qr", "cpu.launch.orthogonal", "cuda.qr"],
+    "least_norm": ["portable.elimination", "cpu.launch.orthogonal", "cuda.elimination"],
+    "fused_orthogonal": ["cpu.launch.orthogonal", "cuda.elimination"],
 }
 
 

@@ -14,7 +14,7 @@ from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import Elimination, column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, judge_rows, summation_noise
-from ...problem.triangle import Triangle, under_rank_rule
+from ...problem.triangle import Triangle, through_mean, under_rank_rule
 from .. import triangles
 from ..eigen import eigvalsh
 
@@ -37,10 +37,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bo
 
 def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str = "auto") -> Solution:
     """The same from a triangle. `problem` gives all but the data."""
-    coef, rank = solve_triangle(rows, problem, solver, backend)
-    x_drift, y_drift = rows.drift.tensor_split([problem.features], 1)
-    offset = y_drift - (coef * x_drift[:, None]).sum(-1)
-    return Solution.through(problem, coef, rows.origin, offset, rank.where(offset.isfinite(), UNSETTLED), rows.rows)
+    return through_mean(rows, problem, *solve_triangle(rows, problem, solver, backend))
 
 
 def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, Tensor]:

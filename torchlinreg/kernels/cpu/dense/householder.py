@@ -36,6 +36,8 @@ NEGLIGIBLE = 1e-60
 WEIGHT, ROWS, PAIR_WEIGHT, LOG_WEIGHT, TOTALS = range(5)
 # Weights are multiplied, which saves a logarithm for each, while they and their product are within this factor of 1.
 MAX_PRODUCT = 1e100
+# Weights that decay may add up to a subnormal number, which has no reciprocal. Their shares are taken after a boost.
+TINY, BOOST = 1e-300, 2.0**100
 # The scratch space: the reflections' leads and factors, their products, their effect on a strip, and themselves.
 LEADS, FACTORS, SCALES, PRODUCTS, EFFECT, PANEL = 0, 1, 2, 3, 3 + LANES, 3 + LANES + LANES * WIDTH
 
@@ -200,13 +202,16 @@ def load_centred(
     width = (dense.features + dense.targets + LANES - 1) // LANES
     load_tile(dense, work, row, rows, 0, dense.targets, totals)
     weight, weighted = totals[WEIGHT], dense.job.weights.address != 0
-    find_means(tile, dense.step, rows, width, weights, weight if dense.job.intercept else 0.0, origin, drift)
+    totals[LOG_WEIGHT] = sum_logarithms(weights, rows) if weighted and is_returned(dense) else 0.0
+    boost = BOOST if 0.0 < weight < TINY else 1.0
+    for n in range(rows if boost > 1.0 else 0):
+        weights[n] *= boost
+    find_means(tile, dense.step, rows, width, weights, weight * boost if dense.job.intercept else 0.0, origin, drift)
     centre_tile(tile, dense.step, rows, width, doubles(work + dense.at_roots), origin, drift)
-    pairs, before, share = 0.0, 0.0, 1.0 / weight
+    pairs, before, share = 0.0, 0.0, 1.0 / (weight * boost)
     for n in range(rows if weighted and weight else 0):
         pairs, before = pairs + weights[n] * before, before + weights[n] * share
-    totals[PAIR_WEIGHT] = 2 * pairs if weighted else max(totals[ROWS] - 1, 0.0)
-    totals[LOG_WEIGHT] = sum_logarithms(weights, rows) if weighted and is_returned(dense) else 0.0
+    totals[PAIR_WEIGHT] = 2 * pairs / boost if weighted else max(totals[ROWS] - 1, 0.0)
 
 
 @stage

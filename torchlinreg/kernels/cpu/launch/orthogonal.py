@@ -10,10 +10,9 @@ from ....problem.penalty import NO_PENALTY
 from ....problem.solution import Solution
 from ....problem.statistics import Elimination
 from ....problem.tolerances import fit_slack
-from ....problem.triangle import Triangle
+from ....problem.triangle import TOTALS, Triangle, unpack
 from ....runtime.devices import CPU
 from ... import routing
-from ..dense.householder import TOTALS
 from ..dense.record import EliminationRecord, EliminationsRecord
 from ..simd.job import round_up
 from ..simd.matmul import WIDTH
@@ -41,9 +40,7 @@ def triangle(problem: Problem) -> Triangle:
     lines, totals = new_doubles(count, features + 3, features + problem.targets), new_doubles(count, TOTALS)
     if count:
         _prepare_triangle(problem).run(problem, out_coef=lines, out_counts=totals)
-    weight, rows, pair_weight, log_weight = totals.unbind(1)
-    origin, factor, drift, residual = lines[:, 0], lines[:, 1:-2], lines[:, -2], lines[:, -1, features:]
-    return Triangle(factor, origin, drift, weight, pair_weight, rows.long(), residual, log_weight)
+    return unpack(lines, totals)
 
 
 def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
