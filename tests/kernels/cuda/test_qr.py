@@ -27,7 +27,8 @@ def short_runs(monkeypatch):
 
 @pytest.mark.parametrize(
     "rows, features, targets, dtype, intercept, weighted",
-    [(2, 3, 1, F64, True, False), (330, 2, 3, F64, True, True), (40, 8, 0, F32, False, True), (35, 17, 2, F32, True, False)],
+    [(2, 3, 1, F64, True, False), (330, 2, 3, F64, True, True), (40, 8, 0, F32, False, True),
+     (35, 17, 2, F32, True, False)],
 )  # fmt: skip
 def test_a_triangle_stands_for_its_rows(
     triton_device, triton_launched, rows, features, targets, dtype, intercept, weighted

@@ -136,8 +136,9 @@ def _compare(problem: Problem, found: Triangle, wanted: Triangle) -> Iterator[Co
         return
     norms = column_norms(with_residuals(wanted))
     ours, theirs = (with_residuals(rows) / norms.masked_fill(norms == 0, 1.0) for rows in (found, wanted))
-    yield Comparison("factors", *(t[..., : problem.features].mT @ t for t in (ours, theirs)), ROUNDING)
-    yield Comparison("factors", *(t.square().sum(1) for t in (ours, theirs)), ROUNDING)
+    design = slice(problem.features)
+    yield Comparison("factors", ours[..., design].mT @ ours, theirs[..., design].mT @ theirs, ROUNDING)
+    yield Comparison("factors", ours.square().sum(1), theirs.square().sum(1), ROUNDING)
     allowed = ROUNDING * norms / wanted.weight.sqrt()[:, None]
     yield Comparison("means or weights", found.origin - wanted.origin + found.drift, wanted.drift, allowed)
     yield Comparison("means or weights", found.origin, wanted.origin, allowed + 4 * EPS64 * wanted.origin.abs())
