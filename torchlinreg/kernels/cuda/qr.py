@@ -21,11 +21,11 @@ from .sampling import ROUNDING, choose, is_informative, sampled_runs
 # Past this the triangle no longer fits into the registers of one program.
 MAX_FEATURES = 64
 # Padded columns of [X y] -> (rows of a tile, warps). A thread holds 8 or 16 numbers of the tile.
-TILES = {8: (64, 1), 16: (32, 2), 32: (32, 4), 64: (32, 8), 128: (32, 8)}
+TILES = {8: (64, 1), 16: (32, 2), 32: (32, 4), 64: (32, 8), 128: (16, 8)}
 # At most so many tiles are folded into one triangle: on repetitive data each fold rounds the same way.
 MAX_TILES = 16
-# Where that would leave most of a card idle, a program takes this many.
-MIN_TILES = 4
+# Where that would leave most of a card idle, a program takes only this many, or this many rows for each feature.
+MIN_TILES, MIN_ROWS_PER_FEATURE = 4, 8
 # No float64 has a logarithm of a larger magnitude.
 MAX_LOGARITHM = 745
 
@@ -53,7 +53,7 @@ def numbers_each(problem: Problem) -> int:
 
 
 def by_kernels(problem: Problem, ridges: Tensor | None) -> Triangle:
-    """With rows for the `ridges` (b,) on top. Each launch after the first merges at least 8 triangles into one."""
+    """With rows for the `ridges` (b,) on top. Each launch after the first merges at least 4 triangles into one."""
     (data, width), sizes, run = describe_data(problem), _sizes(problem), _run(problem)
     features, columns, parts = problem.features, problem.features + problem.targets, -(-problem.rows // run)
 
@@ -90,7 +90,8 @@ def _run(problem: Problem) -> int:
     """The rows of a program."""
     sizes = _sizes(problem)
     warps = problem.count * problem.rows // (MAX_TILES * sizes["T"]) * sizes["num_warps"]
-    return sizes["T"] * (MAX_TILES if warps >= shapes.FEW_WARPS else MIN_TILES)
+    fewest = max(MIN_TILES, MIN_ROWS_PER_FEATURE * problem.features // sizes["T"])
+    return sizes["T"] * (MAX_TILES if warps >= shapes.FEW_WARPS else min(fewest, MAX_TILES))
 
 
 def _fan(problem: Problem) -> int:

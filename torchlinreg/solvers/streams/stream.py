@@ -92,9 +92,7 @@ class Stream(NamedTuple):
                 return self._replace(summed=summed)
             return self._replace(summed=()).with_triangle(gram.to_triangle(summed, self.intercept))
         rows = triangles.shortest(problem)
-        if not math.isfinite(rows.factor.sum() + rows.drift.sum() + rows.weight.sum()):
-            spoilt = ~(rows.factor.sum(1) * 0 + rows.drift * 0 + rows.weight[:, None]).isfinite()
-            raise_first_fault(piece, spoilt.reshape(piece.count, -1), nan_policy, certain=bool(spoilt.any()))
+        _check_finite(rows, piece, nan_policy)
         return self.with_triangle(rows)
 
 
@@ -116,6 +114,16 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...]) -> So
     solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
     solution.counts.clamp_(min=0)  # UNSETTLED, for data that is not finite
     return solution.targets_rejoined() if stream.apart or split else solution
+
+
+def _check_finite(rows: Triangle, piece: Problem, nan_policy: str) -> None:
+    """Raise for the first number of `piece` that `nan_policy` forbids, if its triangle shows that there is one."""
+    if nan_policy == "propagate" and piece.weights is None:
+        return
+    lines = rows.factor if piece.features else rows.residual[:, None]
+    if not math.isfinite(lines.sum() + rows.weight.sum()):
+        spoilt = ~(lines.sum(1) * 0 + rows.weight[:, None]).isfinite()
+        raise_first_fault(piece, spoilt.reshape(piece.count, -1), nan_policy, certain=bool(spoilt.any()))
 
 
 def _is_small(piece: Problem, rows: int, times: int) -> bool:
