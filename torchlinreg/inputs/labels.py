@@ -30,30 +30,36 @@ class Encoded(NamedTuple):
 
 def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Encoded:
     """One label for each row: integers, strings, dates or categories. Ordered categories keep their order."""
-    labels, codes = encode_all(name, value, device)
+    labels, codes = _encode(name, value, device)
     if codes.shape != (rows,):
         raise ValueError(
             f"{name} has shape {tuple(codes.shape)}, but X has {rows} rows; pass one label for each row, as ({rows},)"
         )
-    may_lack = not isinstance(value, Tensor) or value.is_floating_point()  # looking would make the host wait for a GPU
+    may_lack = codes.is_cpu and (not isinstance(value, Tensor) or value.is_floating_point())  # integers never do
     if may_lack and rows and codes.min() < 0:
         row = int(codes.argmin())
         raise ValueError(f"{name} has a missing label at row {row}; drop such rows, or give them a label")
-    return Encoded(labels, codes)
+    return Encoded(labels, codes.to(device))
 
 
 def encode_all(name: str, value: ArrayLike, device: torch.device) -> Encoded:
     """`encode` for labels of any shape. A missing one has the code -1."""
+    labels, codes = _encode(name, value, device)
+    return Encoded(labels, codes.to(device))
+
+
+def _encode(name: str, value: ArrayLike, device: torch.device) -> Encoded:
+    """Plain integers are encoded on the `device`, and all else on the host."""
     table = tables.as_table(name, value)
     if isinstance(table, nw.Series) and (categories := tables.categories_of(table)):
-        return _encode_categories(name, categories, device)
+        return _encode_categories(name, categories)
     if (integers := as_integers(value)) is None:
         array = _to_array(name, value)
         integers = as_integers(array)
     if integers is not None:
         labels, codes = _encode_integers(integers.flatten().to(device))
         return Encoded(labels, codes.view(integers.shape))
-    return _encode_array(name, array, device)
+    return _encode_array(name, array)
 
 
 def as_integers(value: ArrayLike) -> Tensor | None:
@@ -146,7 +152,7 @@ def _to_array(name: str, value: ArrayLike) -> np.ndarray:
     return np.array(value, object) if changed and not hasattr(value, "dtype") else array
 
 
-def _encode_array(name: str, array: np.ndarray, device: torch.device) -> Encoded:
+def _encode_array(name: str, array: np.ndarray) -> Encoded:
     flat = array.reshape(-1)
     if flat.dtype.kind in "OMmf" and (pandas := sys.modules.get("pandas")):  # it hashes, where NumPy sorts
         codes, labels = pandas.factorize(flat)
@@ -156,23 +162,24 @@ def _encode_array(name: str, array: np.ndarray, device: torch.device) -> Encoded
         codes = np.full(len(flat), -1)
         with _sorting(name):
             labels, codes[present] = np.unique(flat[present], return_inverse=True)
-    return Encoded(labels, torch.from_numpy(codes).view(array.shape).to(device))
+    return Encoded(labels, torch.from_numpy(codes).view(array.shape))
 
 
 def _encode_integers(values: Tensor) -> Encoded:
-    low, high = map(int, values.aminmax()) if values.shape[0] else (0, 0)
+    """It waits for a GPU twice, or three times if the integers lie far apart."""
+    low, high = to_numpy(torch.stack(values.aminmax())).tolist() if values.shape[0] else (0, 0)
     if high - low >= MAX_SPAN_PER_ROW * values.shape[0]:
         labels, codes = values.unique(return_inverse=True)
         return Encoded(to_numpy(labels), codes)
     codes = values - low if low else values
-    present = codes.bincount(minlength=high - low + 1)
+    present = torch.zeros(high - low + 1, dtype=torch.bool, device=values.device).index_fill(0, codes, True)
     labels = to_numpy(present).nonzero()[0]
     if len(labels) <= high - low:
-        codes = (present.clamp_(max=1).cumsum_(0) - 1).index_select(0, codes)
+        codes = present.cumsum(0).sub_(1).index_select(0, codes)
     return Encoded(labels + low, codes)
 
 
-def _encode_categories(name: str, categories: tables.Categories, device: torch.device) -> Encoded:
+def _encode_categories(name: str, categories: tables.Categories) -> Encoded:
     used, ranks = _encode_integers(torch.from_numpy(categories.codes.astype(np.int64)))
     codes = to_numpy(ranks)
     if len(used) and used[0] < 0:
@@ -180,7 +187,7 @@ def _encode_categories(name: str, categories: tables.Categories, device: torch.d
     labels = categories.values[used]
     if not categories.ordered:
         labels, codes = _sorted(name, labels, codes)
-    return Encoded(labels, torch.from_numpy(codes).to(device))
+    return Encoded(labels, torch.from_numpy(codes))
 
 
 def _sorted(name: str, labels: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ NOT_FINITE = -2
 BLOCKS_PER_BLOCK = 8
 
 
-class Windows(NamedTuple):
+class WindowRule(NamedTuple):
     """Which rows each entry of a series fits."""
 
     length: int  # entry t takes so many rows, up to row t; as many as the series has for expanding windows
@@ -46,7 +46,7 @@ class Level(NamedTuple):
         return self._replace(width=self.block), range(self.block, self.items + 1, self.block)
 
 
-def plan_levels(rows: int, windows: Windows, block: int) -> list[Level]:
+def plan_levels(rows: int, windows: WindowRule, block: int) -> list[Level]:
     """The first level has blocks of `block` rows."""
     levels, items, width = [], rows, windows.length
     while width >= 2 * block:

@@ -17,7 +17,7 @@ from ..inputs.screening import check_values
 from ..kernels.portable.windows import WindowTriangles
 from ..problem import Omit, Problem, spans
 from ..problem.solution import UNSETTLED, Solution
-from ..problem.windows import NOT_FINITE, Windows
+from ..problem.windows import NOT_FINITE, WindowRule
 from . import triangles
 from .closed_form import ladder, orthogonal, regrouping
 
@@ -32,7 +32,7 @@ def solve(problem: Problem, window: int, min_rows: int, nan_policy: str) -> Solu
 
     As in `regrouping`, targets with their own rows or ridge become series, and series that share a design its targets.
     """
-    windows = Windows(min(window, problem.rows), max(1, min(min_rows, problem.rows + 1)))
+    windows = WindowRule(min(window, problem.rows), max(1, min(min_rows, problem.rows + 1)))
     shared, time = regrouping.shared_axes(problem) if problem.count else [], len(problem.batch)
     many_targets = bool(shared) or problem.targets > 1
     gaps = bool(problem.omit) and many_targets and bool(problem.y.isnan().any())
@@ -46,7 +46,7 @@ def solve(problem: Problem, window: int, min_rows: int, nan_policy: str) -> Solu
     return _solve(series, windows, problem, nan_policy)
 
 
-def _solve(series: Problem, windows: Windows, given: Problem, nan_policy: str) -> Solution:
+def _solve(series: Problem, windows: WindowRule, given: Problem, nan_policy: str) -> Solution:
     """`series` is an arrangement of `given`, which is searched for a bad value only if a window shows one."""
     solution = Solution.empty(replace(series, batch=(*series.batch, series.rows)))
     if not solution.intercept.numel():
@@ -71,7 +71,7 @@ def _check(given: Problem, nan_policy: str) -> None:
         check_ridge(given.penalty.ridge)
 
 
-def _solve_unsettled(series: Problem, windows: Windows, solution: Solution) -> None:
+def _solve_unsettled(series: Problem, windows: WindowRule, solution: Solution) -> None:
     """Solve the windows that are UNSETTLED, whatever their rank. Only their own series are read again."""
     backend, flat, pending = kernels.backend_for(series), solution.flat(), (solution.rank == UNSETTLED).any(2)
     owners = pending.any(1).nonzero()[:, 0]
@@ -83,7 +83,7 @@ def _solve_unsettled(series: Problem, windows: Windows, solution: Solution) -> N
             flat.put(owners[run][entries // series.rows] * series.rows + entries % series.rows, found)
 
 
-def _is_summed_afresh(series: Problem, windows: Windows) -> bool:
+def _is_summed_afresh(series: Problem, windows: WindowRule) -> bool:
     has_kernel = series.features <= (MAX_GPU_FEATURES if series.on_gpu else MAX_CPU_FEATURES)
     return not has_kernel and windows.length <= SHORT_WINDOW_PER_FEATURE * series.features
 
@@ -92,7 +92,7 @@ def _numbers_per_row(series: Problem) -> int:
     return (series.features + 4) * (series.targets + 1)
 
 
-def _solve_afresh(series: Problem, windows: Windows, out: Solution) -> None:
+def _solve_afresh(series: Problem, windows: WindowRule, out: Solution) -> None:
     """The first windows are too short for an answer, and are not fitted."""
     first = windows.min_rows - 1
     for part in out:

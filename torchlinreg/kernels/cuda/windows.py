@@ -11,7 +11,7 @@ from torch import Tensor
 from ...problem import Problem
 from ...problem.solution import Solution
 from ...problem.tolerances import RANGE
-from ...problem.windows import Level, Windows, plan_levels
+from ...problem.windows import Level, WindowRule, plan_levels
 from ..portable import products
 from ..portable import windows as portable
 from . import guard
@@ -30,7 +30,7 @@ THREADS = 128
 BLOCK_ROWS = 8
 
 
-def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
+def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
     if 0 < series.features <= MAX_FEATURES:
         targets, runs = _runs_of_targets(series)
         kept = 3 * runs * _numbers(series.features, targets) * series.rows // BLOCK_ROWS
@@ -62,7 +62,7 @@ class _Merges:
         self.ridges = series.ridges().contiguous() if series.penalty.has_ridge else None
         self.constants = dict(D=series.features, K=self.targets, THREADS=THREADS, num_warps=THREADS // 32)
 
-    def solve(self, windows: Windows, out: Solution) -> None:
+    def solve(self, windows: WindowRule, out: Solution) -> None:
         first, *upper = plan_levels(self.series.rows, windows, BLOCK_ROWS)
         cores = self._cores(None, [first, *upper], 1)
         compare = partial(_compare_fits, self.series, windows.length, out)

@@ -1,33 +1,43 @@
-"""Sort a table's rows by group, and copy groups into padded batches."""
+"""Sort a table's rows by group, and copy the groups into padded batches."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.membership import Padded, Sorted
+from ...problem.groups import Batch, Sorted, plan_batches
+from ...runtime.transforms import to_numpy
+
+
+def gather(
+    table: Problem, codes: Tensor, groups: int, chosen: np.ndarray | None = None, at_once: bool = False
+) -> Iterator[tuple[Tensor, Problem]]:
+    """`at_once` is for autograd, where the backward pass of each copy is as large as all the data."""
+    rows = sort_rows(codes, groups)
+    batches = plan_batches(table, to_numpy(rows.edges), chosen)
+    for together in [batches] if at_once else [[batch] for batch in batches]:
+        yield from _copy(table, rows, together)
 
 
 def sort_rows(codes: Tensor, groups: int) -> Sorted:
-    return Sorted(
-        codes.argsort(stable=True), torch.nn.functional.pad(codes.bincount(minlength=groups).cumsum(0), (1, 0))
-    )
+    """The rows whose code is `groups` come last, and belong to none. A GPU sorts narrow keys in fewer passes."""
+    dtype = next(t for t in (torch.int16, torch.int32, torch.int64) if groups < torch.iinfo(t).max)
+    keys, order = codes.to(dtype).sort(stable=True)
+    return Sorted(order, torch.searchsorted(keys, torch.arange(groups + 1, dtype=dtype, device=codes.device)))
 
 
-def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, masked: bool) -> Padded:
-    index, real = padded_rows(rows, members, length)
-    return as_batch(
-        real, *(t.index_select(0, index.flatten()) for t in (table.X, table.y, table.weights) if t is not None)
-    )
-
-
-def padded_rows(rows: Sorted, members: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """The rows (b, length) of these groups, padded with whatever rows come next, and which are real."""
-    places = rows.edges[members, None] + torch.arange(length, device=members.device)
-    return rows.order[places.clamp(max=len(rows.order) - 1)], places < rows.edges[members + 1, None]
-
-
-def as_batch(real: Tensor, X: Tensor, y: Tensor, weights: Tensor | None = None) -> Padded:
-    """From the rows that `padded_rows` names, one after another."""
-    mask = real[..., None]
-    mask = mask if weights is None else weights.unflatten(0, real.shape).where(mask, weights.new_zeros(()))
-    return X.unflatten(0, real.shape), y.unflatten(0, real.shape), mask
+def _copy(table: Problem, rows: Sorted, batches: list[Batch]) -> Iterator[tuple[Tensor, Problem]]:
+    """The padding is whatever rows come next."""
+    places = [rows.edges[members, None] + torch.arange(length, device=table.device) for members, length, _ in batches]
+    index = rows.order[torch.cat([part.flatten() for part in places]).clamp(max=table.rows - 1)]
+    lengths = [part.numel() for part in places]
+    data = [t.index_select(0, index).split(lengths) for t in (table.X, table.y, table.weights) if t is not None]
+    for batch, own, *parts in zip(batches, places, *data, strict=True):
+        X, y, *weights = (part.unflatten(0, own.shape) for part in parts)
+        real = (own < rows.edges[batch.members + 1, None])[..., None]
+        yield (
+            batch.members,
+            batch.problem(table, X, y, weights[0].where(real, weights[0].new_zeros(())) if weights else real),
+        )

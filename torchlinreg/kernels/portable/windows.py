@@ -13,7 +13,7 @@ from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution
 from ...problem.tolerances import judge_design
 from ...problem.triangle import Triangle, factorise, reduced, stacked, triangulate
-from ...problem.windows import NOT_FINITE, Level, Windows, plan_levels
+from ...problem.windows import NOT_FINITE, Level, WindowRule, plan_levels
 from .qr import centred_rows
 
 # The rows of a block. With more features it has as many rows as those, so that its factor is no larger than it is.
@@ -22,7 +22,7 @@ MIN_BLOCK_ROWS = 16
 Factorise = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 
-def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
+def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
     by_series = out.reshaped(series.count, series.rows)
     for place, part in series.chunks(WindowTriangles.numbers_kept(series)):
         triangles, flat = WindowTriangles(part, windows), Solution(*(t[place] for t in by_series)).flat()
@@ -34,7 +34,7 @@ def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
 class WindowTriangles:
     """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more QR."""
 
-    def __init__(self, series: Problem, windows: Windows, factorise: Factorise = factorise) -> None:
+    def __init__(self, series: Problem, windows: WindowRule, factorise: Factorise = factorise) -> None:
         self.series, self.each_row = series, series.segments(1)
         self.reduced = partial(reduced, features=series.features, factorise=factorise)
         self.first, *upper = plan_levels(series.rows, windows, max(MIN_BLOCK_ROWS, series.features))

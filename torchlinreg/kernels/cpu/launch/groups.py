@@ -1,11 +1,14 @@
 """Launch the kernels that sort rows by group and pad the groups."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from ....inputs.containers import HALF_OR_SINGLE
 from ....problem import Problem
-from ....problem.membership import Padded, Sorted
+from ....problem.groups import Batch, Sorted, plan_batches
 from ....runtime import threads
 from ....runtime.devices import CPU
 from ....runtime.pages import on_huge_pages
@@ -17,7 +20,12 @@ from .schedule import run, task_size
 SORT_COST, PAD_COST = 10, 3
 
 
-def sort_rows(codes: Tensor, groups: int) -> Sorted:
+def gather(table: Problem, codes: Tensor, groups: int, chosen: np.ndarray | None) -> Iterator[tuple[Tensor, Problem]]:
+    rows = _sort_rows(codes, groups)
+    return ((batch.members, _pad(table, rows, batch)) for batch in plan_batches(table, rows.edges.numpy(), chosen))
+
+
+def _sort_rows(codes: Tensor, groups: int) -> Sorted:
     from ..groups.counting import CountingRecord
 
     rows, codes = codes.shape[0], codes.contiguous()
@@ -33,10 +41,10 @@ def sort_rows(codes: Tensor, groups: int) -> Sorted:
     return Sorted(order, edges)
 
 
-def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, masked: bool) -> Padded:
+def _pad(table: Problem, rows: Sorted, batch: Batch) -> Problem:
     from ..groups.padding import ColumnsRecord, PaddingRecord
 
-    count = members.shape[0]
+    members, length, count = batch.members, batch.length, batch.members.shape[0]
 
     def columns(source: Tensor | None) -> tuple[Tensor, ColumnsRecord]:
         single = source is None or source.dtype in HALF_OR_SINGLE or source.dtype is torch.bool
@@ -51,9 +59,9 @@ def pad_groups(table: Problem, rows: Sorted, members: Tensor, length: int, maske
         )
 
     (X, x_record), (y, y_record) = columns(table.X), columns(table.y)
-    weights, record = columns(table.weights) if masked or table.weights is not None else (None, ColumnsRecord())
+    weights, record = columns(table.weights) if batch.padded or table.weights is not None else (None, ColumnsRecord())
     cost = PAD_COST * (table.features + table.targets + 4)
     step = task_size(count * length, cost) if cost * count * length > 2 * routing.THREAD_COST else count * length + 1
     job = PaddingRecord(x_record, y_record, record, *(t.data_ptr() for t in (*rows, members)), count, length, step)
     run("groups.padding.pad_groups", job, max(1, -(-count * length // step)), cost * step, 0)
-    return X, y, weights
+    return batch.problem(table, X, y, weights)

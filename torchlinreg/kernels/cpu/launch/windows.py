@@ -7,7 +7,7 @@ import torch
 from ....problem import Problem, spans
 from ....problem.solution import Solution
 from ....problem.tolerances import fit_slack
-from ....problem.windows import NOT_FINITE, Windows
+from ....problem.windows import NOT_FINITE, WindowRule
 from ....runtime import threads
 from ....runtime.devices import CPU
 from ...portable import windows as portable
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
     core: int  # blocks, as far as the series has them
 
 
-def fit_windows(series: Problem, windows: Windows, out: Solution) -> bool:
+def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
     features, targets, settled = series.features, series.targets, True
     cached = max(RUN_NUMBERS // (features + 3), MIN_RUN_RESULTS // (series.count * series.rows), features)
     step = min(cached, MAX_FACTOR_NUMBERS // max(features, 4) - features)
@@ -65,7 +65,7 @@ def _plan_blocks(series: Problem, window: int) -> Blocks:
     return Blocks(length, total, length + window % length - 1, window // length - 1)
 
 
-def _fit(series: Problem, windows: Windows, out: Solution, all_targets: int) -> bool:
+def _fit(series: Problem, windows: WindowRule, out: Solution, all_targets: int) -> bool:
     """For a run of the targets, whose results are a view into those of `all_targets`."""
     from ..windows.blocks import FACTORS, WindowRecord
     from ..windows.factors import TOTALS
