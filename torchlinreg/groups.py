@@ -1,6 +1,6 @@
 """`fit_groups`: one regression for each label of a long table."""
 
-from dataclasses import replace
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,20 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels
+from . import derivatives
 from .inputs.alignment import align
-from .inputs.arguments import NAN_POLICIES, check_choice, to_problem
+from .inputs.arguments import to_problem
 from .inputs.axes import Axes, Axis
 from .inputs.containers import ArrayLike
 from .inputs.labels import LabelTable, as_integers, dense_table, encode, look_up
 from .inputs.memory import check_model
-from .model import LinearModel, prediction, scoring
-from .problem import Problem, spans
-from .problem.membership import Pairing
-from .problem.solution import Predictor, Solution
-from .runtime import plans
+from .model import LinearModel
+from .problem import Problem
+from .problem.membership import Groups
+from .problem.solution import Solution
 from .runtime.transforms import is_traced, never_compiled, to_numpy
-from .solvers.groups import in_order, map_groups, solve_groups
+from .solvers.groups import solve_groups
 
 
 class GroupModel(LinearModel):
@@ -47,13 +46,13 @@ class GroupModel(LinearModel):
         if groups is None and not self.batch_shape:
             return super().predict(X)
         X, groups = self._aligned(X=X, groups=groups)
-        return self._pair("predictions", self._design(X), None, None, groups, "propagate")
+        return self._by_group(self._design(X), None, None, groups)
 
     def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike = None) -> Tensor:
         """`y - predict(X, groups)`, without the rounding of the prediction."""
         if groups is None and not self.batch_shape:
             return super().residuals(X, y)
-        return self._pair("residuals", *self._with_groups(X, y, None, groups), "propagate")
+        return self._by_group(*self._with_groups(X, y, None, groups))
 
     def mse(
         self,
@@ -67,7 +66,7 @@ class GroupModel(LinearModel):
         """Each group's weighted mean squared error, shaped like `intercept`; NaN for one with no rows here."""
         if groups is None and not self.batch_shape:
             return super().mse(X, y, weights=weights, nan_policy=nan_policy)
-        return self._pair("mse", *self._with_groups(X, y, weights, groups), nan_policy)
+        return self._by_group(*self._with_groups(X, y, weights, groups), "mse", nan_policy)
 
     def r2(
         self,
@@ -81,13 +80,13 @@ class GroupModel(LinearModel):
         """Each group's R², about its own mean, shaped like `intercept`."""
         if groups is None and not self.batch_shape:
             return super().r2(X, y, weights=weights, nan_policy=nan_policy)
-        return self._pair("r2", *self._with_groups(X, y, weights, groups), nan_policy)
+        return self._by_group(*self._with_groups(X, y, weights, groups), "r2", nan_policy)
 
     def to_frame(self) -> Any:
         """A DataFrame of the intercept and the slopes, by label. With K targets its columns are (target, term)."""
         import pandas
 
-        coef = self._flat(self._stored_predictor()).coef
+        coef = self._flat()._stored_predictor().coef
         table = torch.cat([self.intercept.reshape(*coef.shape[:2], 1), coef], -1).flatten(1)
         columns = pandas.Index(["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))])
         if self._many_targets:
@@ -119,56 +118,39 @@ class GroupModel(LinearModel):
     def _fit_axes(self) -> Axes:
         return self._axes._replace(batch=(Axis(None, self.labels),)) if len(self.batch_shape) == 1 else self._axes
 
-    def _flat(self, predictor: Predictor) -> Predictor:
-        return Predictor(*(t.reshape(self.batch_shape.numel(), *t.shape[-2:]) for t in predictor))
+    def _flat(self) -> "GroupModel":
+        """With one batch dimension."""
+        if (dims := self._level.ndim - 2) == 1:
+            return self
+        self._stored_predictor()  # which checks the shapes
+        return self._map(lambda t: t.reshape(self.batch_shape.numel(), *t.shape[dims:]))
 
     @cached_property
     def _dense_table(self) -> tuple[int, Tensor] | None:
-        return dense_table(self._flat_labels())
+        found = dense_table(self._flat_labels())
+        return found and (found[0], found[1].to(self.coef.device))
 
     @never_compiled
-    def _pair(
-        self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, groups: ArrayLike, nan_policy: str
-    ) -> Tensor:
-        """`LinearModel._apply`, with each row's own fit."""
-
-        def checked() -> Problem:
-            problem = self._problem(X, y, weights, nan_policy)
-            _refuse_batch(problem)
-            return replace(problem, dtype=self._line_up(problem, self._stored_predictor())[0].dtype)
-
-        def by_kernel(labels: Tensor, lowest: int, table: Tensor) -> Tensor | None:
-            def plan(predictor: Predictor) -> plans.Plan | None:
-                problem = checked()
-                if kind not in scoring.SCORES:
-                    prediction.check_size(problem, predictor)
-                if labels.shape != (problem.rows,) or len(self.batch_shape) != 1:
-                    return None
-                pairing = Pairing(self._counts, self._many_targets, lowest)
-                return kernels.backend_for(problem).plan_pairs(problem, predictor, pairing, kind)
-
-            settings = "groups", kind, lowest, nan_policy
-            return self._by_plan((X, y, weights), settings, plan, self._counts, labels, table)
-
-        check_choice("nan_policy", nan_policy, NAN_POLICIES)
+    def _by_group(
+        self, X: Tensor, y: Tensor | None, weights: Tensor | None, groups: ArrayLike,
+        score: str | None = None, nan_policy: str = "propagate",
+    ) -> Tensor:  # fmt: skip
+        """`_apply`, with the fit of each row's label."""
+        problem = self._problem(X, y, weights, nan_policy)
         if groups is None:
             raise TypeError("groups is missing; pass the label of each row, or pick one group's model, as in model[0]")
+        _refuse_batch(problem)
+        flat, result = self._flat(), None
         labels = None if is_traced() else as_integers(groups)
-        if labels is not None and self._dense_table and (result := by_kernel(labels, *self._dense_table)) is not None:
-            return result
-        problem = checked()
-        codes, positions = self._look_up(groups, problem)
-        if (result := by_kernel(codes, 0, positions)) is not None:
-            return result
-        fits = positions.index_select(0, codes)
-        return (
-            self._score(problem, fits, nan_policy, kind == "r2")
-            if kind in scoring.SCORES
-            else self._evaluate(problem, fits)
-        )
+        if labels is not None and labels.shape == (problem.rows,) and self._dense_table:
+            with suppress(IndexError):  # `_look_up` names the unknown label
+                result = flat._apply(problem, score, nan_policy, Groups(labels.to(X.device), *self._dense_table))
+        if result is None:
+            result = flat._apply(problem, score, nan_policy, self._look_up(groups, problem))
+        return result.reshape(self.intercept.shape) if score and flat is not self else result
 
-    def _look_up(self, groups: ArrayLike, problem: Problem) -> tuple[Tensor, Tensor]:
-        """A number for each row's label, and the position of the fit for each number."""
+    def _look_up(self, groups: ArrayLike, problem: Problem) -> Groups:
+        """For labels of any kind."""
         labels, codes = encode("groups", groups, problem.rows, problem.device)
         positions = look_up(labels, self._flat_labels())
         if len(unknown := labels[positions < 0]):
@@ -177,30 +159,7 @@ class GroupModel(LinearModel):
                 f"groups holds {len(unknown)} unknown label(s) that the model has no fit for, first {shown}; "
                 "keep only the rows whose label is in model.labels"
             )
-        return codes.contiguous(), torch.from_numpy(positions).to(codes.device)
-
-    def _evaluate(self, problem: Problem, fits: Tensor) -> Tensor:
-        """In torch, each row is a problem of its own, with a copy of its group's planes."""
-        predictor, results = self._flat(self._predictor()), []
-        numbers_each = (
-            0 if prediction.is_recorded(problem, predictor) else 4 * sum(t.shape[1:].numel() for t in predictor)
-        )
-        for rows in list(spans(problem.rows, numbers_each, problem.work_space)) or [slice(0)]:
-            X, y = problem.X[rows, None], problem.y[rows, None]
-            own = Predictor(*(t.index_select(0, fits[rows]) for t in predictor))
-            results.append(prediction.evaluate(replace(problem, X=X, y=y, batch=(len(X),), rows=1), own)[:, 0])
-        return self._like_y(torch.cat(results))
-
-    def _score(self, problem: Problem, fits: Tensor, nan_policy: str, r2: bool) -> Tensor:
-        predictor = self._flat(self._predictor())
-
-        def score(batch: Problem, members: Tensor) -> Tensor:
-            return scoring.score(batch, Predictor(*(t[members] for t in predictor)), nan_policy, r2)
-
-        scores, places = map_groups(
-            problem, fits, len(predictor.coef), nan_policy, prediction.is_recorded(problem, predictor), score
-        )
-        return in_order(scores, places).reshape(self.intercept.shape)
+        return Groups(codes.contiguous(), 0, torch.from_numpy(positions).to(codes.device))
 
 
 @never_compiled

@@ -1,26 +1,22 @@
 """`fit_rolling`: one regression for each window of a series."""
 
-import math
 import numbers
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import derivatives, kernels
+from . import derivatives
 from .inputs.alignment import align, check_time_order
-from .inputs.arguments import NAN_POLICIES, check_choice, to_problem
+from .inputs.arguments import to_problem
 from .inputs.axes import Axes, Axis, same_labels
 from .inputs.containers import ArrayLike
 from .inputs.memory import check_model
 from .inputs.screening import check_values
-from .model import LinearModel, prediction, scoring
-from .problem import Omit, Problem
-from .problem.membership import Pairing
-from .problem.solution import Predictor, Solution
-from .runtime import plans
-from .runtime.transforms import never_compiled, refuse_tracing
+from .model import LinearModel
+from .problem.membership import Windows
+from .problem.solution import Solution
+from .runtime.transforms import can_read, never_compiled, refuse_tracing
 from .solvers import windows
 
 _WHOLE_SERIES = "pass the whole series that was fitted, or predict new rows with the last fit, model[..., -1]"
@@ -44,23 +40,23 @@ class RollingModel(LinearModel):
 
     def predict(self, X: ArrayLike, lag: int = 0) -> Tensor:
         """Row t of `X` (B, N, D) by entry t - `lag`, as (B, N) or (B, N, K). `lag=1` is out of sample."""
-        return self._pair("predictions", self._design(X), None, None, lag, "propagate")
+        return self._by_window(self._design(X), None, None, lag)
 
     def residuals(self, X: ArrayLike, y: ArrayLike, lag: int = 0) -> Tensor:
         """`y - predict(X, lag)`, without the rounding of the prediction."""
-        return self._pair("residuals", *self._tensors(X, y, None), lag, "propagate")
+        return self._by_window(*self._tensors(X, y, None), lag)
 
     def mse(
         self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """Each series' weighted mean squared residual, (B,) or (B, K), over the rows whose entry had enough rows."""
-        return self._pair("mse", *self._tensors(X, y, weights), lag, nan_policy)
+        return self._by_window(*self._tensors(X, y, weights), lag, "mse", nan_policy)
 
     def r2(
         self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """`1 - mse / (the weighted variance of y)` over the same rows."""
-        return self._pair("r2", *self._tensors(X, y, weights), lag, nan_policy)
+        return self._by_window(*self._tensors(X, y, weights), lag, "r2", nan_policy)
 
     def __getitem__(self, index: Any) -> Any:
         picked = super().__getitem__(index)
@@ -84,70 +80,24 @@ class RollingModel(LinearModel):
                 raise ValueError(f"the row index of {name} differs from that of the fit; {_WHOLE_SERIES}")
         return values
 
-    def _pair(
-        self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, lag: int, nan_policy: str
-    ) -> Tensor:
-        """`LinearModel._apply`, with each row's own fit."""
-
-        def plan(predictor: Predictor) -> plans.Plan | None:
-            series, predictor = self._series(self._problem(X, y, weights, nan_policy), predictor)
-            counts = self._counts[(None,) * (predictor.coef.ndim - self._counts.ndim)]
-            pairing = Pairing(counts, self._many_targets, lag=lag, min_rows=max(self.min_rows, 1))
-            return kernels.backend_for(series).plan_pairs(series, predictor, pairing, kind)
-
-        check_choice("nan_policy", nan_policy, NAN_POLICIES)
-        lag = _to_count("lag", lag, 0)
-        settings = "windows", kind, lag, self.min_rows, nan_policy
-        if (result := self._by_plan((X, y, weights), settings, plan, self._counts)) is not None:
-            return result
-        series, predictor = self._series(self._problem(X, y, weights, nan_policy), self._predictor())
-        if kind in scoring.SCORES:
-            return self._like_y(self._score(series, predictor, lag, nan_policy, r2=kind == "r2"))
-        return self._like_y(_evaluate(series, predictor, lag))
-
-    def _series(self, series: Problem, predictor: Predictor) -> tuple[Problem, Predictor]:
-        """The checked data and the planes, with the same batch dimensions before that of time."""
-        if series.rows != self.batch_shape[-1]:
+    def _by_window(
+        self, X: Tensor, y: Tensor | None, weights: Tensor | None, lag: int,
+        score: str | None = None, nan_policy: str = "propagate",
+    ) -> Tensor:  # fmt: skip
+        """`_apply`, with entry t - `lag` for row t."""
+        lag, series, counts = _to_count("lag", lag, 0), self._problem(X, y, weights, nan_policy), self._counts
+        if series.rows != counts.shape[-3]:
             raise ValueError(
-                f"X has {series.rows} rows, but the model has an entry for each of {self.batch_shape[-1]}; "
-                f"{_WHOLE_SERIES}"
+                f"X has {series.rows} rows, but the model has an entry for each of {counts.shape[-3]}; {_WHOLE_SERIES}"
             )
-        one_time = (t.new_empty(()).expand(t.shape[:-3] + t.shape[-2:]) for t in predictor)  # shapes, with no numbers
-        series, like = self._line_up(series, Predictor(*one_time))
-        prediction.check_size(series, like)
-        return series, Predictor(*(t[(None,) * (like.coef.ndim + 1 - t.ndim)] for t in predictor))
-
-    def _score(self, series: Problem, predictor: Predictor, lag: int, nan_policy: str, r2: bool) -> Tensor:
-        refuse_tracing("a score of a RollingModel", series.X)
-        residuals = _evaluate(replace(series, dtype=torch.float64), predictor, lag)
-        check_values(series, nan_policy)
-        lag, y = min(lag, series.rows), series.y.double().expand_as(residuals)
-        counted = self._counts[..., : series.rows - lag, :, 1] >= max(self.min_rows, 1)
-        counted = torch.nn.functional.pad(counted, (0, 0, lag, 0))
-        if series.omit:
-            counted = counted & ~(y.isnan() | series.X.isnan().any(-1, keepdim=True))
-        weights = (counted * (1.0 if series.weights is None else series.weights)).double().expand_as(residuals)
-        finite = residuals.detach().square().isfinite()
-        defined = (finite | (weights == 0)).all(-2) & (weights != 0).any(-2)
-        weights = weights.where(finite, 0.0)
-        error, divisor = (weights * residuals.where(finite, 0.0).square()).sum(-2), weights.sum(-2)
-        if r2 and series.rows:
-            y = y.where(finite, 0.0)
-            y = y - y.detach().take_along_dim(weights.argmax(-2, keepdim=True), -2)
-            mean = (weights * y).sum(-2) / divisor.where(defined, 1.0)
-            divisor = (weights * (y - mean.unsqueeze(-2)).square()).sum(-2)
-            defined = defined & (divisor != 0)
-        ratio = (error / divisor.where(defined, 1.0)).where(defined, math.nan)
-        return (1 - ratio if r2 else ratio).to(series.dtype)
-
-
-def _evaluate(series: Problem, predictor: Predictor, lag: int) -> Tensor:
-    """In torch, each row is a problem of its own."""
-    lag = min(lag, series.rows)
-    X, y = (t[..., lag:, None, :] for t in (series.X, series.y))
-    each = replace(series, X=X, y=y, weights=None, omit=Omit.NOWHERE, batch=(*series.batch, series.rows - lag), rows=1)
-    values = prediction.evaluate(each, Predictor(*(t[..., : series.rows - lag, :, :] for t in predictor))).squeeze(-2)
-    return torch.nn.functional.pad(values, (0, 0, lag, 0), value=math.nan) if lag else values
+        if score and not can_read(X):  # where a score does not look for faults by itself
+            refuse_tracing("a score of a RollingModel", X)
+            check_values(series, nan_policy)
+        if series.batch and counts.ndim == 3:
+            counts = counts[(None,) * len(series.batch)]
+        least = min(max(self.min_rows, 1), torch.iinfo(torch.int64).max)
+        members = Windows(counts, min(lag, series.rows), least, strict=nan_policy != "propagate")
+        return self._apply(series, score, nan_policy, members)
 
 
 @never_compiled

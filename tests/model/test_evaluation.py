@@ -9,6 +9,7 @@ import torchlinreg as tlr
 from tests.reference import F32, F64, INF, NAN, assert_close, randn, rational
 from tests.solvers.test_properties import seeded
 from tests.solvers.test_routes import LAYOUTS
+from torchlinreg import kernels
 from torchlinreg.kernels import routing
 
 
@@ -98,3 +99,18 @@ def test_one_model_without_an_answer_leaves_the_others_their_scores():
     model = tlr.fit(X, y, weights=weights)
     assert model.r2(X, y).isnan().tolist() == [False, True, False]
     assert_close(model.r2(X, y)[2], model[2].r2(X[2], y[2]))
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "portable"])
+@pytest.mark.parametrize("index", [range(2, 9), torch.tensor([11, 0, 0, 5, 3, 7])[::2]], ids=["range", "positions"])
+@pytest.mark.parametrize("targets", [1, 7])
+def test_some_of_a_batch(launched, small_work_space, back_end, index, targets):
+    X, y = randn(3, 1, 90, 2), randn(3, 4, 90, targets)
+    model = tlr.fit(X, y)
+    problem, predictor, intercept = model._line_up(model._problem(X, y))
+    launched.clear()
+    for score, want in (None, model.residuals), ("r2", model.r2):
+        found = kernels.load(back_end).evaluate(problem.select(index), predictor, score, intercept)
+        assert ("evaluate" in launched) == (back_end == "cpu")
+        assert_close(found, want(X, y).flatten(0, 1)[index])
+        launched.clear()

@@ -1,53 +1,56 @@
-"""A classifier's error or cross-entropy, in plain torch. Where it is NaN, its gradient is zero."""
+"""A classifier's error or cross-entropy. Where it is NaN, its gradient is zero."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
+from torch.nn.functional import logsigmoid
 
-from ..inputs.faults import raise_first_fault
-from ..model.prediction import evaluate, is_recorded
-from ..problem import Problem, spans
+from ..kernels.portable import scores
+from ..model import prediction, scoring
+from ..problem import Problem
 from ..problem.solution import Predictor
 from .labels import negative_label
 
-# From here on, log(1 + exp(x)) is x in float64.
-LINEAR_FROM = 40
+# On the CPU each loss is given room for this many more numbers, so that a run of rows stays in the cache.
+CACHE_ROOM = 28
 
 
-def mean_loss(problem: Problem, predictor: Predictor, nan_policy: str, entropy: bool) -> Tensor:
-    """(B, K). Large inputs go in blocks, unless autograd is recording and would keep them all anyway."""
-    negative_label(problem.target_by_target())
-    width, recorded = 4 * problem.targets + problem.features * bool(problem.omit), is_recorded(problem, predictor)
-    if recorded or problem.count * problem.rows * width <= problem.work_space:
-        losses, total = _sums(problem, predictor, entropy)
-    else:
-        losses, total = sums = predictor.coef.new_zeros(2, problem.count, problem.targets, dtype=torch.float64)
-        for place, part in problem.chunks(problem.rows * width):
-            for rows in spans(part.rows, width, problem.work_space):
-                sums[:, place] += torch.stack(_sums(part.row_range(rows), predictor, entropy))
-        losses, total = sums.unflatten(1, problem.batch) if problem.batch else sums[:, 0]
-    if not (sound := total > 0).all():
-        raise_first_fault(problem, ~sound, nan_policy, certain=False)
-        losses, total = losses.where(sound, math.nan), total.where(sound, 1.0)
-    return (losses / total).to(problem.dtype)
+def mean_loss(
+    problem: Problem, predictor: Predictor, intercept: Tensor | None, nan_policy: str, entropy: bool
+) -> Tensor:
+    """(B, K). See `prediction.evaluate` for `intercept`."""
+    recorded = intercept is None and prediction.is_recorded(problem, predictor)
+    negatives: set[float] = set()
+
+    def losses_of(run: Problem, _: slice) -> Tensor:
+        design = replace(run, y=run.y[..., :0], targets=0, dtype=torch.float64)
+        decisions = prediction.evaluate(design, predictor, intercept)
+        y = run.y.double() if run.index is None else run.take(run.y)
+        # On the CPU it costs nothing to wait and see whether anything has to be masked.
+        negatives.add(negative := _only_negative_label(y) if y.is_cpu and not recorded else math.nan)
+        if math.isfinite(negative) and math.isfinite(decisions.sum()):
+            return _losses(decisions, y.clamp(min=0.0) if negative < 0 else y, entropy)
+        finite = decisions.isfinite() & y.isfinite()
+        return _losses(decisions.where(finite, 0.0), (y > 0).double(), entropy).where(finite, math.nan)
+
+    more_numbers = 0 if problem.on_gpu else CACHE_ROOM * problem.targets
+    found = scores.summed(problem, losses_of, False, recorded, more_numbers=more_numbers)
+    if not (negatives <= {0, 1} or negatives <= {-1, 1}):
+        negative_label(problem.target_by_target())  # it raises if the rows that are used have other labels
+    scoring.explain(problem, found, nan_policy)
+    return found.to(problem.dtype)
 
 
-def _sums(problem: Problem, predictor: Predictor, entropy: bool) -> tuple[Tensor, Tensor]:
-    """Each (B, K): the weighted losses, and the weights, which are NaN if a row that is used is not finite."""
+def _only_negative_label(y: Tensor) -> float:
+    """The least label if all others are 1, and else NaN."""
+    least = y.amin().item() if y.numel() else math.nan
+    return least if least in (-1, 0, 1) and (y - least).mul_(y - 1).abs_().sum() == 0 else math.nan
 
-    def take(tensor: Tensor) -> Tensor:
-        return tensor.double() if problem.index is None else problem.take(tensor)
 
-    scores, y = evaluate(problem.with_targets(problem.y[..., :0]), predictor).double(), take(problem.y)
-    weights, finite = (
-        y.new_ones(()) if problem.weights is None else take(problem.weights),
-        scores.isfinite() & y.isfinite(),
-    )
-    valid = (weights >= 0) & (weights < math.inf)
-    if problem.omit:
-        weights = weights.where(~(y.isnan() | take(problem.X).isnan().any(-1, keepdim=True)), 0.0)
-    scores, valid = scores.where(finite, 0.0), valid & (finite | (weights == 0))
-    losses = softplus(scores.where(y <= 0, -scores), threshold=LINEAR_FROM) if entropy else (scores > 0) != (y > 0)
-    return (losses * weights.where(valid, 0.0)).sum(-2), weights.where(valid, math.nan).sum(-2)
+def _losses(decisions: Tensor, positive: Tensor, entropy: bool) -> Tensor:
+    """`positive` is 0 or 1. It may overwrite the decisions."""
+    if entropy:
+        return -logsigmoid(decisions * (2 * positive - 1))
+    return decisions.detach().gt_(0.0).sub_(positive).abs_()

@@ -6,19 +6,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import kernels
-from ..inputs.arguments import NAN_POLICIES, check_choice
 from ..inputs.axes import Axes
 from ..inputs.containers import ArrayLike
 from ..model import LinearModel
-from ..problem.solution import Predictor, Solution
-from ..runtime import plans
+from ..problem.solution import Solution
 from ..runtime.transforms import is_traced, needs_derivative, never_compiled, refuse_tracing
 from .losses import mean_loss
 
 
 class LinearClassifier(LinearModel):
-    """Planes that separate two classes. `torchlinreg.fit_perceptron` returns it.
+    """Hyperplanes that separate two classes. `torchlinreg.fit_perceptron` returns it.
 
     Attributes:
         classes: (B, 2), the negative and the positive label, as `y` had them.
@@ -75,18 +72,8 @@ class LinearClassifier(LinearModel):
 
     @never_compiled
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
-        def plan(predictor: Predictor) -> "plans.Plan | None":
-            problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), predictor)
-            return kernels.backend_for(problem).plan_loss(problem, predictor, self._many_targets, entropy, signed)
-
-        check_choice("nan_policy", nan_policy, NAN_POLICIES)
-        X, y, weights = self._tensors(X, y, weights)
-        signed = self.classes.is_cpu and self._has_minus_one()
-        planned = self._by_plan((X, y, weights), ("loss", entropy, signed, nan_policy), plan)
-        if planned and planned[1]:  # all are finite
-            return planned[0]
-        problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), self._predictor())
-        return self._like_y(mean_loss(problem, predictor, nan_policy, entropy))
+        problem = self._problem(*self._tensors(X, y, weights), nan_policy)
+        return self._like_y(mean_loss(*self._line_up(problem), nan_policy, entropy))
 
 
 class LogisticModel(LinearClassifier):

@@ -5,15 +5,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..inputs.alignment import align
-from ..inputs.arguments import NAN_POLICIES, check_choice, to_design, to_problem, to_tensors
+from ..inputs.arguments import to_design, to_problem, to_tensors
 from ..inputs.axes import Axes
 from ..inputs.containers import ArrayLike, to_tensor
 from ..problem import Problem
+from ..problem.membership import Membership
 from ..problem.solution import Predictor, Solution
-from ..runtime import plans
-from ..runtime.transforms import refuse_tracing
+from ..runtime.transforms import is_traced, refuse_tracing
 from . import prediction, scoring
 from .coefficients import Coefficients
 
@@ -40,19 +39,19 @@ class LinearModel(Coefficients):
 
         They are more accurate than `X @ coef + intercept` where the data lies far from zero.
         """
-        return self._apply("predictions", self._design(X), None, None, "propagate")
+        return self._apply(self._problem(self._design(X)))
 
     def residuals(self, X: ArrayLike, y: ArrayLike) -> Tensor:
         """`y - predict(X)`, without the rounding of the prediction."""
-        return self._apply("residuals", *self._tensors(X, y, None), "propagate")
+        return self._apply(self._problem(*self._tensors(X, y, None)))
 
     def mse(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`sum(weights * residuals²) / sum(weights)`, shaped like `intercept`."""
-        return self._apply("mse", *self._tensors(X, y, weights), nan_policy)
+        return self._apply(self._problem(*self._tensors(X, y, weights), nan_policy), "mse", nan_policy)
 
     def r2(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`1 - mse / (the weighted variance of y)`, shaped like `intercept`; NaN for constant y."""
-        return self._apply("r2", *self._tensors(X, y, weights), nan_policy)
+        return self._apply(self._problem(*self._tensors(X, y, weights), nan_policy), "r2", nan_policy)
 
     def to_module(self) -> torch.nn.Linear:
         """A `torch.nn.Linear` with a copy of these weights."""
@@ -109,28 +108,19 @@ class LinearModel(Coefficients):
     def _converted(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
         return to_tensors(X, y, weights, None if isinstance(X, Tensor) else self.coef.device)
 
-    def _apply(self, kind: str, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> Tensor:
-        """`kind` is one of those of `Backend.fused_evaluate`."""
+    def _apply(
+        self, problem: Problem, score: str | None = None, nan_policy: str = "propagate",
+        members: Membership | None = None,
+    ) -> Tensor:  # fmt: skip
+        """What `Backend.evaluate` gives for these arguments, but differentiable, and shaped like the fit's `y`."""
+        problem, predictor, intercept = self._line_up(problem, by_row=members is not None)
+        if score:
+            return self._like_y(scoring.score(problem, predictor, nan_policy, score == "r2", intercept, members))
+        return self._like_y(prediction.evaluate(problem, predictor, intercept, members))
 
-        def plan(predictor: Predictor) -> "plans.Plan | None":
-            problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), predictor)
-            if kind not in scoring.SCORES:
-                prediction.check_size(problem, predictor)
-            return kernels.backend_for(problem).plan_evaluation(problem, predictor, kind, self._many_targets)
-
-        check_choice("nan_policy", nan_policy, NAN_POLICIES)
-        if planned := self._by_plan((X, y, weights), (kind, nan_policy), plan):
-            result, finite = planned
-            if not finite:
-                problem = self._line_up(self._problem(X, y, weights, nan_policy), self._stored_predictor())[0]
-                scoring.explain(problem, self._by_target(result), nan_policy)
-            return result
-        problem, predictor = self._line_up(self._problem(X, y, weights, nan_policy), self._predictor())
-        if kind in scoring.SCORES:
-            return self._like_y(scoring.score(problem, predictor, nan_policy, r2=kind == "r2"))
-        return self._like_y(prediction.evaluate(problem, predictor))
-
-    def _problem(self, X: Tensor, y: Tensor | None, weights: Tensor | None, nan_policy: str) -> Problem:
+    def _problem(
+        self, X: Tensor, y: Tensor | None = None, weights: Tensor | None = None, nan_policy: str = "propagate"
+    ) -> Problem:
         """Without `y` it has no targets."""
         if y is None:
             return to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
@@ -142,7 +132,8 @@ class LinearModel(Coefficients):
             )
         return problem
 
-    def _line_up(self, problem: Problem, predictor: Predictor) -> tuple[Problem, Predictor]:
+    def _line_up(self, problem: Problem, by_row: bool = False) -> tuple[Problem, Predictor, Tensor | None]:
+        """`prediction.line_up`, and the intercept that the back end must check the predictor against, if any."""
         if problem.features != self._centre.shape[-1]:
             raise ValueError(
                 f"X has shape {tuple(problem.X.shape)}, but the model has "
@@ -152,7 +143,12 @@ class LinearModel(Coefficients):
             raise ValueError(
                 f'X is on {problem.device}, but the model on {self.coef.device}; use model.to("{problem.device}")'
             )
-        return prediction.line_up(problem, predictor)
+        tensors = self._coef, self._intercept, self._level
+        if not prediction.is_recorded(problem, tensors) and self._is_plain():
+            return *prediction.line_up(problem, self._stored_predictor(), by_row), self._intercept.contiguous()
+        if not (is_traced() or self._coef.is_meta):  # a kernel must not get a model of fake tensors
+            refuse_tracing("a call outside FakeTensorMode", *tensors)
+        return *prediction.line_up(problem, self._predictor(), by_row), None
 
 
 class DescentModel(LinearModel):

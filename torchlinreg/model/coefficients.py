@@ -11,13 +11,14 @@ from ..inputs.axes import Axes, Names, batch_roles
 from ..inputs.containers import ArrayLike, to_tensor
 from ..problem import edits
 from ..problem.solution import Predictor, Solution
-from ..runtime import plans
-from ..runtime.transforms import in_memory, is_transformed, needs_derivative
+from ..runtime.transforms import in_memory, is_lazy, is_transformed, needs_derivative
 from .storage import Storable
+
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
 
 
 class Coefficients(Storable):
-    """All of a `LinearModel` that needs no data. Whatever evaluates it goes through `_predictor` or `_by_plan`."""
+    """All of a `LinearModel` that needs no data."""
 
     # See `Solution` for the three private ones.
     _TENSORS: ClassVar[tuple[str, ...]] = ("coef", "intercept", "_centre", "_level", "_counts")
@@ -111,38 +112,36 @@ class Coefficients(Storable):
         return self._axes
 
     def _stored_predictor(self) -> Predictor:
-        """They are right only if the model has not been edited, which `_predictor` and `_by_plan` see to."""
-        by_target = self._level.shape[:-1]
-        shapes = (*by_target[:-1], self._centre.shape[-1], *by_target[-1:]), tuple(by_target)
-        for name, shape in zip(("coef", "intercept"), shapes, strict=True):
-            tensor = getattr(self, name)
-            if tuple(tensor.shape) != (shape if self._many_targets or shape[-1] != 1 else shape[:-1]):
+        """It is right only if the model has not been edited; see `edits`."""
+        coef, (*batch, targets, _) = self._coef, self._level.shape
+        many_targets = coef.ndim == len(batch) + 2
+        last = (targets,) if many_targets or targets != 1 else ()
+        shapes = (
+            ("coef", coef, (*batch, self._centre.shape[-1], *last)),
+            ("intercept", self._intercept, (*batch, *last)),
+        )
+        for name, tensor, shape in shapes:
+            if tensor.shape != shape:
                 raise ValueError(
                     f"model.{name} has been given the shape {tuple(tensor.shape)}, which is not that of the fit; "
                     "to take some of a batch, index the model, as in model[0]"
                 )
-        coef = self.coef.mT if self._many_targets else self.coef.unsqueeze(-2)
-        return Predictor(in_memory(coef), self._centre, self._level)
+        return Predictor(coef.mT if many_targets else coef.unsqueeze(-2), self._centre, self._level)
 
     def _predictor(self) -> Predictor:
         fitted = self._by_target(self._fitted[1]) if self._fitted and self._fitted[0] is self.coef else None
-        return edits.as_shown(self._stored_predictor(), in_memory(self._by_target(self.intercept)), fitted)
+        coef, centre, level = self._stored_predictor()
+        stored = Predictor(in_memory(coef), centre, level)
+        return edits.as_shown(stored, in_memory(self._by_target(self.intercept)), fitted)
 
-    def _by_plan(
-        self, data: tuple[Tensor | None, ...], settings: tuple[Any, ...],
-        plan: Callable[[Predictor], "plans.Plan | None"], *more: Tensor,
-    ) -> Any:  # fmt: skip
-        """`plans.run` for a kernel that takes the data, the planes, an intercept to check them against, and `more`."""
-        intercept, level = self._intercept.contiguous(), self._level
-
-        def checking() -> "plans.Plan | None":
-            return plan(self._stored_predictor()) if intercept.dtype == level.dtype else None
-
-        result = plans.run((*data, self._coef, self._centre, level, intercept, *more), settings, checking)
-        if result is not edits.EDITED:
-            return result
-        predictor = self._predictor()
-        return plans.run((*data, *predictor, None, *more), settings, lambda: plan(predictor))
+    def _is_plain(self) -> bool:
+        """Whether a kernel can read `coef` and `intercept` as they are, and so look for edits itself."""
+        level = self._level
+        for tensor in self._coef, self._intercept:
+            readable = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not is_lazy(tensor)
+            if not (readable and tensor.dtype is level.dtype and tensor.device == level.device):
+                return False
+        return True
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
         mapped = super()._map(function)

@@ -2,7 +2,7 @@
 
 A prediction starts from the hidden `centre` and `level` (see `Solution`), which hold digits that `intercept` lacks.
 They count only while they agree with the visible numbers to within rounding. The values are compared on every call,
-because nothing announces a write through `.data` or NumPy. `kernels/cpu/edits.py` makes the same comparison.
+because nothing announces a write through `.data` or NumPy. The kernels compare them as they read them.
 """
 
 import math
@@ -12,11 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..runtime.transforms import is_traced, needs_derivative
+from .formulas import judge_level
 from .solution import Predictor
 from .tolerances import EPS64
-
-# What a CPU kernel returns in place of its result, once it has met a fit that was edited.
-EDITED = object()
 
 
 def tolerance(dtype: torch.dtype, features: int) -> float:
@@ -28,7 +26,7 @@ def tolerance(dtype: torch.dtype, features: int) -> float:
 
 
 def as_shown(stored: Predictor, intercept: Tensor, fitted_intercept: Tensor | None) -> Predictor:
-    """The planes with the slopes `stored.coef` and this `intercept` (B, K). The host never waits for a GPU.
+    """The predictor with the slopes `stored.coef` and this `intercept` (B, K). The host never waits for a GPU.
 
     Gradients go to those two. Only a differentiable fit takes them through its own level, where they do not cancel far
     from zero: while `stored.coef` is such a fit's, `fitted_intercept` is the intercept that came with it.
@@ -47,8 +45,13 @@ def as_shown(stored: Predictor, intercept: Tensor, fitted_intercept: Tensor | No
     return Predictor(coef, centre, level if of_fit is None else of_fit.where(intact, level))
 
 
+def checked(stored: Predictor, intercept: Tensor | None) -> Predictor:
+    """`as_shown` for the arguments of `Backend.evaluate`."""
+    return stored if intercept is None else as_shown(stored, intercept.view(stored.level.shape[:-1]), None)
+
+
 def in_dtype(predictor: Predictor, intercept: Tensor, dtype: torch.dtype) -> tuple[Predictor, Tensor]:
-    """Predictor and their intercept (B, K) that predict the same, and still agree once they are cast to `dtype`."""
+    """A predictor and its intercept (B, K) that predict the same, and still agree once they are cast to `dtype`."""
     coef, centre, level = (part.double() for part in predictor)
     if dtype.itemsize > predictor.level.itemsize:  # the intercept gains the digits that its rounding had lost
         lost = (level.sum(-1, keepdim=True) - _value_at(centre, coef, intercept.unsqueeze(-1))).detach()
@@ -61,9 +64,9 @@ def in_dtype(predictor: Predictor, intercept: Tensor, dtype: torch.dtype) -> tup
 def _is_intact(predictor: Predictor, intercept: Tensor) -> Tensor:
     """(B, K, 1): whether the level is `intercept + centre @ coef` to within rounding, and all of them are finite."""
     coef, centre, level = predictor
-    terms = torch.cat([part.movedim(-1, 0) for part in (-level, intercept, centre.double() * coef)])
-    gap, size = terms.sum(0).abs(), terms[1:].abs().sum(0)  # the base is no larger than the others together
-    return (gap.sub(size, alpha=tolerance(level.dtype, coef.shape[-1])) <= 0).unsqueeze(-1)
+    terms, (base, offset) = centre.double() * coef, level.split(1, -1)
+    sums = terms.sum(-1, keepdim=True), terms.abs().sum(-1, keepdim=True)
+    return judge_level(intercept.double(), base, offset, *sums, tolerance(level.dtype, coef.shape[-1]))
 
 
 def _rebuilt(predictor: Predictor, intercept: Tensor, intact: Tensor) -> Predictor:

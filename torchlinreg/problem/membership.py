@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 Padded = tuple[Tensor, Tensor, Tensor | None]  # X (b, n, D), y (b, n, K) and the weights (b, n, 1)
@@ -12,11 +13,37 @@ class Sorted(NamedTuple):
     edges: Tensor  # (G + 1,), where each group starts in `order`
 
 
-class Pairing(NamedTuple):
-    """Which of a model's fits each row takes. Its planes are (B, F, K, ...); a table of groups has no batch."""
+class Groups(NamedTuple):
+    """Row n of a table takes the fit `table[labels[n] - lowest]`. Each fit gets a score of its own."""
 
-    counts: Tensor  # (B, F, K, 2), as in `Solution`
-    many_targets: bool  # whether the results have the axis K
-    lowest: int | None = None  # for groups: a row's fit is `table[label - lowest]`, and unknown if that is negative
-    lag: int = 0  # for windows: row t takes fit t - lag
-    min_rows: int = 0  # a score leaves out the rows whose fit had fewer
+    labels: Tensor  # (N,), contiguous int64
+    lowest: int
+    table: Tensor  # contiguous int64; -1 where a label has no fit
+
+    def fits(self) -> Tensor:
+        """(N,), each row's fit. A label without one is an IndexError."""
+        known = self.labels.clamp(self.lowest, self.lowest + (len(self.table) - 1))
+        fits = self.table.index_select(0, known - self.lowest)
+        if ((known != self.labels) | (fits < 0)).any():
+            raise IndexError("a label has no fit")
+        return fits
+
+
+class Windows(NamedTuple):
+    """Row t of a series takes fit t - `lag`, and is NaN if there is none. Each series gets one score.
+
+    That leaves out the rows without a fit, and those whose fit had fewer than `min_rows` rows.
+    """
+
+    counts: Tensor  # (B, N, K, 2), as in `Solution`
+    lag: int  # at most N
+    min_rows: int  # at least 1
+    strict: bool  # whether data that is not finite spoils the score even in a row that is left out
+
+    def fits(self) -> Tensor:
+        """(N,), each row's fit, or a negative number."""
+        return torch.arange(-self.lag, self.counts.shape[-3] - self.lag, device=self.counts.device)
+
+
+# With one of these, each part of a `Predictor` has an axis of F fits after the batch, as in (B, F, K, D).
+Membership = Groups | Windows

@@ -5,38 +5,21 @@ from typing import Protocol
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.membership import Pairing
+from ...problem.membership import Membership
 from ...problem.solution import Predictor
-from ...runtime.plans import Plan
 
-MODULES = {
-    "fused_evaluate": ["cpu.launch.evaluation", "cuda.evaluate"],
-    "plan_evaluation": ["cpu.launch.evaluation"],
-    "plan_pairs": ["cpu.launch.pairs"],
-    "plan_loss": ["cpu.launch.evaluation"],
-}
+MODULES = {"evaluate": ["portable.evaluation", "cpu.launch.evaluation", "cuda.evaluate"]}
 
 
 class Part(Protocol):
-    def fused_evaluate(self, problem: Problem, predictor: Predictor, kind: str) -> tuple[Tensor, bool] | None:
-        """The "predictions" or "residuals" (B, N, K), or the "mse" or "r2" (B, K); None if there is no kernel.
+    def evaluate(
+        self, problem: Problem, predictor: Predictor, score: str | None = None,
+        intercept: Tensor | None = None, members: Membership | None = None,
+    ) -> Tensor:  # fmt: skip
+        """The residuals (B, N, K), or the predictions if the problem has no targets. It takes any number of rows.
 
-        The flag promises that all scores are finite. It takes any number of rows.
+        score: "mse" or "r2", to get that instead, as (B, K), or (G, K) for groups. A row that is used and not finite
+            makes it NaN or infinite, and so does any bad weight.
+        intercept: the B K intercepts that the model shows, contiguous. The result then follows any edit; see `edits`.
+        members: which fit each row takes, if not that of its problem. The whole batch must be meant.
         """
-
-    def plan_evaluation(self, problem: Problem, predictor: Predictor, kind: str, many_targets: bool) -> Plan | None:
-        """The same as a function of (X, y, weights, *predictor, intercept). It has K only if `many_targets`.
-
-        Given an intercept, it returns `edits.EDITED` if the planes disagree with it.
-        """
-
-    def plan_pairs(self, problem: Problem, predictor: Predictor, pairing: Pairing, kind: str) -> Plan | None:
-        """`plan_evaluation` with a fit for each row. It also takes `counts`, and any labels and table.
-
-        It returns None for an unknown label, and for a score of data that is not finite.
-        """
-
-    def plan_loss(
-        self, problem: Problem, predictor: Predictor, many_targets: bool, entropy: bool, signed: bool
-    ) -> Plan | None:
-        """`plan_evaluation` for a classifier's error or cross-entropy. It is NaN for other labels than the model's."""

@@ -1,12 +1,16 @@
-"""The stage that tells whether a model has been edited, by the rule of `torchlinreg.edits`."""
+"""The stage that tells whether a model has been edited, by the rule of `problem.edits`."""
 
 from functools import cache
 from typing import Any
 
 import torch
+from numba.extending import register_jitable
 
+from ....problem import formulas
 from ..simd.stage import stage, variant_name
 from ..simd.vector import doubles, singles
+
+judge_level = register_jitable(formulas.judge_level)
 
 
 @cache
@@ -30,12 +34,12 @@ def edit_check_for(dtype: torch.dtype, packed: int) -> Any:
         edited = False
         for i in range(count):
             shown, base, offset = 1.0 * intercept[i * steps[3]], level[i * steps[2]], level[i * steps[2] + 1]
-            gap, size = shown - base - offset, abs(shown) + abs(offset)
+            at_centre = magnitude = 0.0
             for j in range(features):
                 term = 1.0 * centre[i * steps[1] + j] * coef[i * steps[0] + j]
-                gap, size = gap + term, size + abs(term)
+                at_centre, magnitude = at_centre + term, magnitude + abs(term)
             unanswered = (shown != shown) & (offset != offset)  # its predictions are NaN either way
-            edited |= not ((abs(gap) - tolerance * size <= 0.0) | unanswered)
+            edited |= not (judge_level(shown, base, offset, at_centre, magnitude, tolerance) | unanswered)
         return edited
 
     return stage(any_edited, variant_name(dtype, packed), reorder=True)

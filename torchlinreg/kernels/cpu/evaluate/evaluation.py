@@ -2,32 +2,36 @@
 
 from ..simd.job import VECTOR_BYTES
 from ..simd.stage import ask_at, call_at, stage
-from ..simd.vector import LANES, Vectors, address_of, doubles, integers
-from .record import CENTRE, COEF, INTERCEPT, LEVEL, OPERAND_COUNT, OUT, RESIDUALS, WEIGHTS, Evaluation, Y
+from ..simd.vector import LANES, Vectors, address_of, doubles, integers, splat
+from .record import CENTRE, COEF, INTERCEPT, LEVEL, OPERAND_COUNT, OUT, WEIGHTS, Evaluation, Y
 
 
 @stage
 def locate(job: Evaluation, work: Vectors, block: int) -> int:
     """Put the addresses of a block's first line at the start of the work space. Returns how many lines it has."""
-    bases, table, axes = integers(work), integers(job) + 1, integers(job.axes)
-    rest, first = block // job.blocks, block % job.blocks * job.tile_lines
+    bases, table, axes = integers(work), integers(job), integers(job.axes)
+    position, first = block // job.blocks, block % job.blocks * job.tile_lines
     for operand in range(OPERAND_COUNT):
         bases[operand] = table[operand] + first * table[OPERAND_COUNT + operand]
+    bases[OUT] += position * job.out_position
+    rest = integers(job.index)[position] if job.index else job.start + position
     for _ in range(job.axis_count):
         rest, i = divmod(rest, axes[0])
-        for operand in range(OPERAND_COUNT):
+        for operand in range(OUT):
             bases[operand] += i * axes[1 + operand]
-        axes = axes + (1 + OPERAND_COUNT)
+        axes = axes + (1 + OUT)
     return min(job.tile_lines, job.lines - first)
 
 
 @stage
 def write_tile(job: Evaluation, work: Vectors, item: int, row: int, rows: int, lines: int) -> None:
-    level, step, residuals = doubles(work + job.at_level), job.step, job.kind == RESIDUALS
+    level, step, residuals, own_fits = doubles(work + job.at_level), job.step, job.y, job.fits
     for line in range(lines):
         rise, y = work + (job.at_rise + line * step), work + (job.at_y + line * step)
-        base, offset = level[2 * line], level[2 * line + 1]
+        bases, base = work + (job.at_base + line * step), splat(level[2 * line])
+        offset = 0.0 if own_fits else level[2 * line + 1]
         for v in range((rows + LANES - 1) // LANES):
+            base = bases[v] if own_fits else base
             rise[v] = (y[v] - base) - (rise[v] + offset) if residuals else (rise[v] + offset) + base
     tile, out = address_of(work + job.at_rise), integers(work)[OUT] + row * job.out_row
     if job.out_row >= job.out_line:
@@ -43,12 +47,12 @@ def evaluate(job: Evaluation, work: Vectors, task: int, fresh: bool) -> None:
     for item in range(task * job.task_size, min((task + 1) * job.task_size, job.items)):
         block, segment = divmod(item, job.segments)
         lines, start = locate(job, work, block), segment * job.segment_rows
-        if job.intercept and segment == 0:
+        if job.intercept and segment == 0 and not job.fits:
             fits = bases[COEF], bases[CENTRE], bases[LEVEL], bases[INTERCEPT]
             steps = job.coef_line, job.centre_line, job.level_line, job.intercept_line
             if ask_at(job.any_edited, (*fits, *steps, lines, job.features, job.tolerance)):
                 job.edited = 1
-        if job.edited:
+        if job.edited or job.unknown_label:
             return
         level, stop = address_of(work + job.at_level), min(start + job.segment_rows, job.rows)
         call_at(job.copy_model, (bases[LEVEL], job.level_line, job.level_step, level, 16, lines, 2))

@@ -1,26 +1,24 @@
 """Launch the kernel for predictions, residuals and scores."""
 
 import ctypes
-import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....problem import Problem, edits
+from ....problem.membership import Groups, Membership, Windows
 from ....problem.solution import Predictor
 from ....runtime import plans, threads
 from ....runtime.devices import CPU
 from ....runtime.pages import on_huge_pages
 from ... import routing
-from ..evaluate import record as evaluation_job
+from ...portable import evaluation as portable
 from ..evaluate.edits import edit_check_for
-from ..evaluate.record import OPERANDS, SUMS, EvaluationRecord
+from ..evaluate.record import FIT_OPERANDS, OPERANDS, SUMS, EvaluationRecord
 from ..simd.copying import copy_for
 from ..simd.job import round_up
 from ..simd.vector import LANES
 from .describe import batch_steps, joined_axes
-from .prepared import form_of
 from .schedule import Launch, address_of_stage, new_doubles, task_size
 from .sizes import place, vectors
 
@@ -29,122 +27,152 @@ from .sizes import place, vectors
 TILE_RESULTS, SHARED_BYTES = 1024, 2**17
 # The lines, rows and columns of a matrix product, which take 500 KB.
 PRODUCT_TILE = 256, 12 * LANES, 120
+# Where each row has its own fit, a tile and its rows of X hold this many numbers (16 KB).
+OWN_TILE_NUMBERS = 2048
+# A segment has this many rows for each group, or joining its sums would cost more than its rows.
+MIN_ROWS_A_GROUP = 4
+# How many of the kernel's sums each score needs.
+SUMS_OF = {None: 0, "mse": 2, "r2": SUMS}
 
 
-def fused_evaluate(problem: Problem, predictor: Predictor, kind: str) -> tuple[Tensor, bool] | None:
-    predictor = Predictor(*[t if t.stride(-1) == 1 else t.contiguous() for t in predictor])
-    form = form_of(problem, (problem.X, problem.y, problem.weights, *predictor), kind, problem.index is None)
-    plan = plans.remember(form, lambda: plan_evaluation(problem, predictor, kind, many_targets=True))
-    return plan(problem.X, problem.y, problem.weights, *predictor, None) if plan else None
-
-
-def plan_evaluation(problem: Problem, predictor: Predictor, kind: str, many_targets: bool) -> "EvaluationPlan | None":
+def evaluate(
+    problem: Problem, predictor: Predictor, score: str | None = None,
+    intercept: Tensor | None = None, members: Membership | None = None,
+) -> Tensor:  # fmt: skip
     coef, centre, level = predictor
-    contiguous = level.stride(-1) == 1 and (problem.features == 1 or coef.stride(-1) == centre.stride(-1) == 1)
-    if not (contiguous and coef.dtype == centre.dtype == level.dtype and problem.index is None):
-        return None
-    return (
-        EvaluationPlan(problem, predictor, kind, many_targets) if problem.count * problem.rows * coef.numel() else None
-    )
+    counts = members.counts if score and isinstance(members, Windows) else None
+    form: list[object] = [Prepared, threads.available(), score, type(members), problem.index is None, problem.shape]
+    form += problem.batch, problem.omit, problem.dtype
+    for t in problem.X, problem.y, problem.weights if score else None, coef, centre, level, counts:
+        form += (None,) if t is None else (t.dtype, t.shape, t.stride())
+    prepared = plans.remember(tuple(form), lambda: _prepare(problem, predictor, score, members, counts))
+    if prepared is None:
+        if _is_packed(predictor):
+            return portable.evaluate(problem, predictor, score, intercept, members)
+        packed = Predictor(*(t.contiguous() if t.stride(-1) != 1 else t for t in predictor))
+        return evaluate(problem, packed, score, intercept, members)
+    out = prepared.run(problem, predictor, intercept, members)
+    return evaluate(problem, edits.checked(predictor, intercept), score, None, members) if out is None else out
 
 
-def intercepts_like(level: Tensor) -> Tensor:
-    """(B, K, 1), with the steps of the contiguous `intercept` that a plan may be given."""
-    return torch.empty(size=(*level.shape[:-1], 1), dtype=level.dtype, device="meta")
+def _is_packed(predictor: Predictor) -> bool:
+    """Whether each fit's numbers are adjacent, as the kernel reads them."""
+    return all(t.stride(-1) == 1 or t.shape[-1] == 1 or not t.numel() for t in predictor)
 
 
-def plan_edit_check(job: Any, coef: Tensor, steps: tuple[int, ...]) -> None:
-    """`steps` lead from one fit to the next in the coef, centre, level and intercept."""
-    features, item = coef.shape[-1], coef.itemsize
-    packed = steps == (features * item, features * item, 2 * item, item) and features <= routing.MAX_PACKED_FEATURES
-    packed &= coef.numel() >= routing.MIN_PACKED_ROWS * features
-    job.any_edited = edit_check_for(coef.dtype, features * packed).address
-    job.tolerance = edits.tolerance(coef.dtype, features)
+def _prepare(
+    problem: Problem, predictor: Predictor, score: str | None, members: Membership | None, counts: Tensor | None
+) -> "Prepared | None":
+    """None if there is nothing to read, or if a function mapped over a model's leaves has changed their dtypes."""
+    coef, centre, level = predictor
+    plain = coef.dtype == centre.dtype == level.dtype in (torch.float32, torch.float64)
+    plain &= counts is None or counts.dtype is torch.int64
+    if plain and problem.count * problem.rows * coef.numel() and _is_packed(predictor):
+        return Prepared(problem, predictor, score, members, counts)
+    return None
 
 
-class EvaluationPlan:
-    """The launches for tensors that have the dtypes, shapes and strides of these.
+class Prepared:
+    """The launches for tensors that have the dtypes, shapes and strides of these."""
 
-    Given a contiguous `intercept` as well, it returns `EDITED` if the planes do not agree with that.
-    """
+    def __init__(
+        self, problem: Problem, predictor: Predictor, score: str | None, members: Membership | None,
+        counts: Tensor | None,
+    ) -> None:  # fmt: skip
+        coef = predictor.coef
+        self.job = job = EvaluationRecord(sums=SUMS_OF[score], omit=problem.omit)
+        job.features, job.rows, job.fits = problem.features, problem.rows, coef.shape[-3] if members else 0
+        self.groups = job.fits if score and isinstance(members, Groups) else 0
+        each = (problem.rows,) if not score else (self.groups,) if self.groups else ()
+        self.shape = (*problem.shape, *each, coef.shape[-2])
+        positions = self._describe(problem, predictor, counts)
+        cost = self._choose_own_tiles(coef.dtype) if members else self._choose_tiles(problem.X.dtype, coef.dtype)
+        use = "scores.score_groups" if self.groups else "scores.score_tile" if score else "evaluation.write_tile"
+        job.use_tile = address_of_stage(f"evaluate.{use}")
+        job.partial_size = job.sums * vectors(job.tile_lines * (self.groups or 1))
+        self._choose_edit_check(coef)
+        self._schedule(positions, cost, self._allot())
 
-    def __init__(self, problem: Problem, predictor: Predictor, kind: str, many_targets: bool) -> None:
-        self.scoring, self.dtype, targets = kind in ("mse", "r2"), problem.dtype, predictor.coef.shape[-2]
-        self.shape = (*problem.batch, *[problem.rows] * (not self.scoring), *[targets] * many_targets)
-        self.job = job = EvaluationRecord(kind=getattr(evaluation_job, kind.upper()), omit=problem.omit)
-        job.features, job.rows = problem.features, problem.rows
-        count = self._describe(problem, predictor)
-        cost = self._choose_tiles(problem.X.dtype, predictor.coef.dtype)
-        job.use_tile = address_of_stage(
-            "evaluate.scores.score_tile" if self.scoring else "evaluate.evaluation.write_tile"
-        )
-        plan_edit_check(job, predictor.coef, (job.coef_line, job.centre_line, job.level_line, job.intercept_line))
-        size = self._allot()
-
-        job.blocks = -(-job.lines // job.tile_lines)
-        blocks = count * job.blocks
-        cost *= job.tile_lines * job.rows
-        tasks = min(4 * threads.available(), cost * blocks // routing.THREAD_COST)
-        segments = max(1, -(-tasks // blocks), 10 * cost // routing.SLICE_COST)
-        job.segment_rows = round_up(-(-job.rows // segments), job.tile_rows)
-        job.segments = -(-job.rows // job.segment_rows)
-        job.items, cost = blocks * job.segments, cost // job.segments + 500
-        job.task_size = task_size(job.items, cost) if tasks > 1 else job.items
-        self.launch = Launch("evaluate.evaluation.evaluate", -(-job.items // job.task_size), cost * job.task_size, size)
-        job.partial_size = SUMS * -(-job.tile_lines // LANES)
-        self.partials = self.scoring and job.segments > 1 and job.items * job.partial_size * LANES
-        if self.partials:
-            self.finish = Launch("evaluate.scores.finish_scores", blocks, job.segments * job.tile_lines, 2 * LANES)
-
-    def __call__(
-        self, X: Tensor, y: Tensor | None, weights: Tensor | None, coef: Tensor, centre: Tensor, level: Tensor,
-        intercept: Tensor | None,
-    ) -> Any:  # fmt: skip
-        job = EvaluationRecord.from_buffer_copy(self.job)
-        out = on_huge_pages(torch.empty(size=self.shape, dtype=self.dtype, device=CPU))
-        job.x, job.out = X.data_ptr(), out.data_ptr()
+    def run(
+        self, problem: Problem, predictor: Predictor, intercept: Tensor | None, members: Membership | None
+    ) -> Tensor | None:
+        """None if the predictor does not agree with the intercept."""
+        job, (coef, centre, level), index = EvaluationRecord.from_buffer_copy(self.job), predictor, problem.index
+        out = on_huge_pages(torch.empty(size=self.shape, dtype=problem.dtype, device=CPU))
+        job.x, job.out = problem.X.data_ptr(), out.data_ptr()
         job.coef, job.centre, job.level = coef.data_ptr(), centre.data_ptr(), level.data_ptr()
         if intercept is not None:
             job.intercept = intercept.data_ptr()
-        if y is not None and job.copy_y:
-            job.y = y.data_ptr()
-        if weights is not None and self.scoring:
-            job.weights = weights.data_ptr()
+        if problem.targets:
+            job.y = problem.y.data_ptr()
+        if problem.weights is not None and job.sums:
+            job.weights = problem.weights.data_ptr()
+        if isinstance(index, range):
+            job.start = index.start
+        elif index is not None:
+            index = index.contiguous()
+            job.index = index.data_ptr()
+        if isinstance(members, Groups):
+            job.labels, job.lowest = members.labels.data_ptr(), members.lowest
+            job.table, job.table_size = members.table.data_ptr(), members.table.shape[0]
+        elif members:
+            job.n_rows = members.counts.data_ptr() + 8 * members.counts.stride(-1)
+            job.lag, job.min_rows, job.strict = members.lag, members.min_rows, members.strict
         if self.partials:
             partials = new_doubles(self.partials)
             job.partials = partials.data_ptr()
         self.launch(job)
+        if job.unknown_label:
+            raise IndexError("a label has no fit")
         if job.edited:
-            return edits.EDITED
+            return None
         if self.partials:
             self.finish(job)
-        return out, not job.unsettled
+        return out
 
-    def _describe(self, problem: Problem, predictor: Predictor) -> int:
+    def _describe(self, problem: Problem, predictor: Predictor, counts: Tensor | None) -> int:
         """Fill in the operands. Returns the product of the batch dimensions that are not the lines."""
         job, (X, y, weights), (coef, _, level) = self.job, (problem.X, problem.y, problem.weights), predictor
-        targets, item = coef.shape[-2], problem.dtype.itemsize
-        model = *predictor, intercepts_like(level)
-        by_target = [0, _step(y, -1), 0, *(_step(part, -2) for part in model), item]
-        axes = batch_steps(problem.batch, [X, y, weights, *model])
-        job.out_row = out_step = item * targets
-        out_step *= 1 if self.scoring else problem.rows
-        for axis in axes:
-            axis.append(out_step)
-            out_step *= axis[0]
-        (job.lines, *steps), *axes = joined_axes([[targets, *by_target], *axes]) or [[1, *by_target]]
-        for name, step in zip(OPERANDS, steps, strict=True):
+        targets, item, weights = coef.shape[-2], problem.dtype.itemsize, weights if job.sums else None
+        intercept = torch.empty(size=(*level.shape[:-1], 1), dtype=level.dtype, device="meta")  # for its steps
+        model = *predictor, intercept, counts
+        for name, part in zip(FIT_OPERANDS, model, strict=True):
+            setattr(job, f"{name}_fit", _step(part, -3) if job.fits else 0)
+
+        by_target = [targets, 0, _step(y, -1), 0, *(_step(part, -2) for part in model)]
+        axes = joined_axes(batch_steps(problem.batch, [X, y, weights, *model]))
+        results = 1 if job.sums else problem.rows  # of one line
+        job.out_row, job.out_line, lines = item * targets, item, by_target
+        if problem.index is None and axes and targets == 1:
+            (lines, *axes), job.out_line = axes, item * results
+        elif problem.index is None and axes and results == 1:
+            lines, *axes = joined_axes([by_target, *axes])
+        job.lines, job.out_position = lines[0], lines[0] * results * item
+        for name, step in zip(OPERANDS, lines[1:], strict=False):
             setattr(job, f"{name}_line", step)
-        self.axes = (ctypes.c_int64 * ((1 + len(OPERANDS)) * len(axes)))(*(number for axis in axes for number in axis))
+        self.axes = (ctypes.c_int64 * (len(by_target) * len(axes)))(*(number for axis in axes for number in axis))
         job.axes, job.axis_count = ctypes.addressof(self.axes), len(axes)
+
         job.x_row, job.x_column, job.y_row = _step(X, -2), _step(X, -1) or X.itemsize * (X.shape[-1] == 1), _step(y, -2)
         job.level_step, job.model_item = _step(level, -1), coef.itemsize
         job.copy_x, job.copy_model = copy_for(X.dtype).address, copy_for(coef.dtype).address
         job.copy_y = copy_for(y.dtype).address if problem.targets else 0
         job.copy_out = copy_for(torch.float64, problem.dtype).address
-        if weights is not None and self.scoring:
+        if weights is not None:
             job.weights_row, job.copy_weights = _step(weights, -2), copy_for(weights.dtype).address
-        return math.prod(axis[0] for axis in axes)
+        return problem.count * targets // job.lines
+
+    def _choose_own_tiles(self, model: torch.dtype) -> int:
+        """`_choose_tiles` where each row has its own fit."""
+        from ..evaluate.own_fits import MAX_SCALAR_FEATURES, own_rises_for
+
+        job = self.job
+        job.find_rise = own_rises_for(model, job.features * (job.features <= MAX_SCALAR_FEATURES)).address
+        # Targets go together, as they share rows of X and lie side by side in the fits.
+        together = job.lines if job.out_row > job.out_line or self.groups else 1
+        job.tile_rows = round_up(min(OWN_TILE_NUMBERS // (job.features + 3 * together + 2) or 1, job.rows), LANES)
+        job.tile_lines = min(job.lines, max(together, TILE_RESULTS // round_up(job.rows, LANES)))
+        return 10 + job.features // 2
 
     def _choose_tiles(self, dtype: torch.dtype, model: torch.dtype) -> int:
         """Pick the way to multiply, and the tile. Returns the cost of one row of one line."""
@@ -174,35 +202,55 @@ class EvaluationPlan:
         job.tile_lines = min(job.lines, round_up(job.tile_lines, LANES if lines >= LANES else 1))
         return cost
 
+    def _choose_edit_check(self, coef: Tensor) -> None:
+        job, item = self.job, coef.itemsize
+        steps = [getattr(job, f"{name}_{'fit' if job.fits else 'line'}") for name in FIT_OPERANDS[:4]]
+        packed = steps == [job.features * item, job.features * item, 2 * item, item]
+        packed &= job.features <= routing.MAX_PACKED_FEATURES and coef.numel() >= routing.MIN_PACKED_ROWS * job.features
+        job.any_edited = edit_check_for(coef.dtype, job.features * packed).address
+        job.tolerance = edits.tolerance(coef.dtype, job.features)
+
     def _allot(self) -> int:
         """Lay out the work space, and return its size in doubles."""
         job = self.job
         job.step = job.tile_rows // LANES | 1
-        tile, sums = job.tile_lines * job.step, SUMS * round_up(job.tile_lines, LANES) * self.scoring
+        tile, sums = job.tile_lines * job.step, job.sums * round_up(job.tile_lines, LANES)
         sizes = dict(
             level=2 * job.tile_lines // LANES + 1,
             rise=tile,
+            base=tile if job.fits else 0,
+            fits=job.step if job.fits else 0,
             y=tile if job.copy_y else 0,
             weights=tile if job.copy_weights else 0,
-            sums=sums,
+            sums=job.partial_size if self.groups else sums,
             lanes=sums,
-            x=job.depth * job.step,
+            x=(job.features if job.fits else job.depth) * job.step,
             coef=(job.tile_lines * job.depth or job.features) // LANES + 1,
             centre=job.features // LANES + 1,
         )
         return place(job, vectors(len(OPERANDS)), {f"at_{name}": size for name, size in sizes.items()}) * LANES
 
+    def _schedule(self, positions: int, cost: int, work_doubles: int) -> None:
+        """Cut the rows into segments, for the threads and for Ctrl-C. `cost` is that of one row of one line."""
+        job = self.job
+        job.blocks = -(-job.lines // job.tile_lines)
+        blocks = positions * job.blocks
+        cost *= job.tile_lines * job.rows
+        tasks = min(4 * threads.available(), cost * blocks // routing.THREAD_COST)
+        segments = max(1, -(-tasks // blocks), 10 * cost // routing.SLICE_COST)
+        if self.groups:
+            segments = max(1, min(segments, job.rows // (MIN_ROWS_A_GROUP * self.groups)))
+        job.segment_rows = round_up(-(-job.rows // segments), job.tile_rows)
+        job.segments = -(-job.rows // job.segment_rows)
+        job.items, cost = blocks * job.segments, cost // job.segments + 500
+        job.task_size = task_size(job.items, cost) if tasks > 1 else job.items
+        tasks = -(-job.items // job.task_size)
+        self.launch = Launch("evaluate.evaluation.evaluate", tasks, cost * job.task_size, work_doubles)
+        self.partials = job.items * job.partial_size * LANES if job.segments > 1 or self.groups else 0
+        if self.partials:
+            cost, work_doubles = job.segments * job.tile_lines, vectors(len(OPERANDS)) * LANES
+            self.finish = Launch("evaluate.scores.finish_scores", blocks, cost, work_doubles)
 
-def _step(tensor: Tensor, axis: int) -> int:
-    return tensor.stride(axis) * tensor.itemsize if tensor.shape[axis] > 1 else 0
 
-
-def plan_loss(
-    problem: Problem, predictor: Predictor, many_targets: bool, entropy: bool, signed: bool
-) -> plans.Plan | None:
-    if plan := plan_evaluation(problem, predictor, "mse", many_targets):
-        from ..evaluate import losses
-
-        plan.job.kind = (losses.ENTROPY if entropy else losses.ERROR) + losses.SIGNED * signed
-        plan.job.use_tile = address_of_stage("evaluate.losses.lose_tile")
-    return plan
+def _step(tensor: Tensor | None, axis: int) -> int:
+    return tensor.stride(axis) * tensor.itemsize if tensor is not None and tensor.shape[axis] > 1 else 0
