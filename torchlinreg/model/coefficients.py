@@ -29,7 +29,7 @@ class Coefficients(Storable):
         coef, intercept, self._centre, self._level, self._counts = solution
         if many_targets:
             coef = coef.mT
-        elif coef.ndim == self._level.ndim:  # a plan has dropped the axis K already
+        else:
             coef, intercept = coef.squeeze(-2), intercept.squeeze(-1)
         self._coef, self._intercept, self._axes = coef, intercept, axes
         if needs_derivative(self._level) or is_transformed():
