@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from ..kernels.portable import scores
 from ..model import prediction, scoring
-from ..problem import Problem
+from ..problem import Problem, edits
 from ..problem.solution import Predictor
 from .labels import negative_label
 
@@ -22,6 +22,8 @@ def mean_loss(
 ) -> Tensor:
     """(B, K). See `prediction.evaluate` for `intercept`."""
     recorded = intercept is None and prediction.is_recorded(problem, predictor)
+    if problem.batch:  # or an edit would have the whole batch checked again for each run
+        predictor, intercept = edits.checked(predictor, intercept), None
     negatives: set[float] = set()
 
     def losses_of(run: Problem, _: slice) -> Tensor:
