@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import torchlinreg as tlr
 from tests.inference import test_summary
 from tests.reference import DATA, F32, NAN, ROOT, array, assert_close, randn
-from torchlinreg.classification import newton
+from torchlinreg.problem.loss import Logistic
 
 device = test_summary.device
 BOTH = pytest.mark.parametrize("fit", [tlr.fit_logistic, tlr.fit_perceptron])
@@ -131,7 +131,7 @@ def test_the_safeguard_where_full_steps_diverge(monkeypatch):
     y = X.sum(-1) + randn(300, 20) > 0
     y[:, 0], y[:, 1] = True, False
     assert_stationary(tlr.fit_logistic(X, y, ridge=0.01), X, y, 0.01, 1e-6)
-    monkeypatch.setattr(newton, "SAFE_MOVE", np.inf)
+    monkeypatch.setattr(Logistic, "safe_move", np.inf)
     with pytest.raises(tlr.ConvergenceError, match="did not converge"):
         tlr.fit_logistic(X, y, ridge=0.01)
 

@@ -1,77 +1,44 @@
-"""Two-class labels, and the regression on them from which both classifiers start."""
+"""Check two-class labels, and find how the caller spells the negative one."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from ..derivatives import refuse
-from ..inputs.memory import check_room
-from ..problem import Problem
-from ..problem.penalty import Penalty
-from ..problem.solution import Solution
-from ..solvers.closed_form import ladder
-from .runs import Planes, Run, chunks, fit_runs, row_runs, row_weights
+from ..problem import Omit, Problem
+from ..solvers import runs
 
-
-class Start(NamedTuple):
-    problem: Problem  # target by target, with results in float64
-    planes: Planes  # of the regression on labels of -1 and +1
-    counts: Tensor  # (b, 2), its ranks and rows
-    negative: int  # the caller's negative label
-
-    def finish(self, dtype: torch.dtype) -> Solution:
-        """The planes as they are now, with the caller's batch, targets and dtype."""
-        (coef, centre, level), (rank, rows) = self.planes, self.counts.unbind(1)
-        origin = torch.cat([centre, level[:, None]], 1)
-        offset, problem = torch.zeros_like(origin[:, -1:]), replace(self.problem, dtype=dtype)
-        solution = Solution.through(problem, coef[:, None], origin, offset, rank[:, None], rows)
-        return solution.reshaped(*problem.batch).targets_rejoined()
-
-
-def check_fit(problem: Problem, name: str) -> None:
-    """Refuse what the public function of this name cannot return."""
-    refuse(problem, name)
-    size = 8 * problem.count * problem.targets * (2 * problem.features + 8)
-    check_room("the model", size, problem.device, X=problem.X, y=problem.y, weights=problem.weights)
-
-
-def regress(problem: Problem, nan_policy: str, ridge_factor: float = 1.0) -> Start:
-    """This also finds whatever `nan_policy` forbids, and leaves NaN where a problem has no answer."""
-    problem = replace(problem, dtype=torch.float64)
-    solution = ladder.solve(replace(problem, penalty=Penalty(problem.penalty.ridge * ridge_factor)), "auto", nan_policy)
-    solution, problem = solution.targets_apart().flat(), problem.target_by_target()
-    coef, _, level = planes = Planes(*(part.clone() for part in Planes.of(solution)))
-    negative = negative_label(problem)
-    if negative == 0 and problem.intercept:
-        coef.mul_(2)
-        level.mul_(2).sub_(1)
-    elif negative == 0:  # no intercept takes up the shift
-        answered = (~level.isnan()).nonzero()[:, 0]
-        for place, part in chunks(problem.select(answered), problem.features):
-            ridge = ridge_factor * part.ridges()[:, None, None] if part.penalty.has_ridge else 0.0
-            runs = map(Run.of, row_runs(part))
-            signed = (run.as_problem(part, run.signs[..., None], run.weights[..., None], ridge) for run in runs)
-            coef[answered[place]] = fit_runs(signed, part.rows).coef[:, 0]
-    return Start(problem, planes, solution.counts[:, 0], negative)
+_LABELS = 1, 0, -1
 
 
 def negative_label(problem: Problem) -> int:
-    """0 or -1, from the finite labels in the rows that are used. The problem has one target."""
-    if problem.y.dtype is torch.bool:
+    """0 or -1, from the finite labels in the rows that are used. The problem has one target.
+
+    The host waits for a GPU once.
+    """
+    if problem.y.dtype is torch.bool or not (problem.count and problem.rows):
         return 0
-    found: set[float] = set()
-    for part in (run for _, some in chunks(problem, 0) for run in row_runs(some)):
-        y = part.take(part.y)[..., 0]
-        y = y.where(y.isfinite() & (row_weights(part) != 0), 1.0)
-        other = (y != 1) & (y != 0) & (y != -1)
-        if other.any():
-            raise ValueError(
-                f"y holds the label {y[other][0].item():g}; labels must be 0 and 1, -1 and +1, or bool, "
-                "so pass a comparison such as y == positive_label"
-            )
-        found.update(label for label in (0, -1) if (y == label).any())
-    if len(found) > 1:
+    parts = [run for _, some in runs.chunks(problem, 0) for run in runs.split(some)]
+    ones, zeros, minus_ones = reduce(torch.add, (_count(_used_labels(part)) for part in parts)).tolist()
+    if ones + zeros + minus_ones < problem.count * problem.rows:
+        for y in map(_used_labels, parts):
+            if len(others := y[(y != 1) & (y != 0) & (y != -1)]):
+                raise ValueError(
+                    f"y holds the label {others[0].item():g}; labels must be 0 and 1, -1 and +1, or bool, "
+                    "so pass a comparison such as y == positive_label"
+                )
+    if zeros and minus_ones:
         raise ValueError("y holds both -1 and 0; labels must be 0 and 1, -1 and +1, or bool, as from y > 0")
-    return -1 if -1 in found else 0
+    return -1 if minus_ones else 0
+
+
+def _used_labels(part: Problem) -> Tensor:
+    """(b, n, 1), with 1 in place of a label that is not finite or whose row is absent."""
+    y = replace(part, X=part.X[..., :0], features=0, weights=None, omit=Omit.NOWHERE).fetch()[1]
+    y, weights = y.nan_to_num(1.0, 1.0, 1.0) if y.is_floating_point() else y.double(), runs.row_weights(part)
+    return y if weights is None else y.where(weights != 0, 1.0)
+
+
+def _count(y: Tensor) -> Tensor:
+    return torch.stack([(y == label).count_nonzero() for label in _LABELS])

@@ -2,25 +2,24 @@
 
 import torch
 
-from .. import kernels
 from ..inputs.alignment import align
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
 from ..inputs.faults import name_problem
 from ..model import ConvergenceError
+from ..problem.loss import Logistic
 from ..runtime.transforms import never_compiled
-from . import newton
-from .labels import check_fit, regress
+from ..solvers import reweighting
+from ..solvers.reweighting import MAX_STEPS, Outcome
 from .model import LogisticModel
-from .newton import Outcome
-from .runs import Planes
+from .start import check_fit, regress
 
 _REASONS = {
     Outcome.ONE_CLASS: "y holds one class only{where}, so the intercept has no finite value, with or without a ridge; "
     "add rows of the other class",
     Outcome.SEPARABLE: "a plane separates the classes{where}, wholly or but for rows that lie on it, so the "
     "coefficients grow without limit; pass a ridge above 0, such as ridge=1.0",
-    Outcome.RUNNING: f"Newton's method did not converge in {newton.MAX_STEPS} steps{{where}}, because the classes are "
+    Outcome.RUNNING: f"Newton's method did not converge in {MAX_STEPS} steps{{where}}, because the classes are "
     "nearly separable or the columns nearly collinear; pass a larger ridge",
 }
 
@@ -61,28 +60,13 @@ def fit_logistic(
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     check_fit(problem, "fit_logistic")
-    apart = problem.target_by_target() if many_targets else problem
-    first, negative = kernels.backend_for(apart).fused_logistic(apart) or (None, None)
-    if first is not None and negative is not None:
-        return LogisticModel(
-            first.targets_rejoined() if many_targets else first, many_targets, axes, problem.y.dtype, negative
-        )
-
     # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
     # The curvature is nowhere larger, so that step needs no safeguard.
     start = regress(problem, nan_policy, ridge_factor=4.0)
-    start.planes.coef.mul_(2)
-    start.planes.level.mul_(2)
-    running = ~start.planes.level.isnan()
-    if first is not None:
-        found = Planes.of(first := first.flat())
-        arrived = running & ~found.level.isnan()
-        for field, values in zip(start.planes, found, strict=True):
-            field[arrived] = values[arrived]
-        running &= first.rank[:, 0] != problem.features
-    outcomes = newton.solve(start, running, problem.dtype)
-    converged = outcomes == Outcome.CONVERGED
-    model = LogisticModel(start.finish(problem.dtype), many_targets, axes, problem.y.dtype, start.negative, converged)
+    first = start.predictor._replace(coef=2 * start.predictor.coef, level=2 * start.predictor.level)
+    predictor, outcomes = reweighting.solve(start.problem, Logistic(), first, start.counts[:, 0])
+    solution, converged = start.solution(predictor, problem), outcomes == Outcome.CONVERGED
+    model = LogisticModel(solution, many_targets, axes, problem.y.dtype, start.negative, converged)
     if not converged.all():
         failed = torch.nonzero(~converged)[:, 0]
         where = f" in problem {name_problem(failed[0] // problem.targets, problem.batch)}" if problem.batch else ""

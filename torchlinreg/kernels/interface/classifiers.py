@@ -1,20 +1,28 @@
-"""A part of `Backend`."""
+"""The part of `Backend` that serves the iterative fits."""
 
 from typing import Protocol
 
 from torch import Tensor
 
-from ...problem import Problem
-from ...problem.solution import Solution
+from ...problem.loss import Loss
+from ..portable.pocket import Examples
 
-MODULES = {"fused_logistic": ["cpu.launch.classifiers"], "pocket_steps": ["cpu.launch.classifiers"]}
+MODULES = {
+    "reweight": ["portable.reweighting", "cuda.reweighting"],
+    "pocket_steps": ["portable.pocket", "cpu.launch.classifiers"],
+}
 
 
 class Part(Protocol):
-    def fused_logistic(self, problem: Problem) -> tuple[Solution, int | None] | None:
-        """Logistic fits of one target, and the negative label if all are settled. The others are a start, or NaN."""
+    def reweight(
+        self, loss: Loss, scores: Tensor, previous: Tensor | None, y: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The targets and weights of the regression that is Newton's step from `scores`, and the last step's size.
 
-    def pocket_steps(
-        self, lines: Tensor, max_steps: int, rate: float, min_margin: float
-    ) -> tuple[Tensor, Tensor] | None:
-        """The loop of `classification.perceptron`, for lines (b, size + 2, N) that end with weights and turns."""
+        That size (b,) is the largest |scores - previous| of each problem, where None stands for zeros. All other
+        tensors are (b, n, 1), contiguous and float64. A row of weight 0 has no say, and one whose score is NaN gets
+        the weight 0.
+        """
+
+    def pocket_steps(self, examples: Examples, max_steps: int, rate: float) -> tuple[Tensor, Tensor]:
+        """The best plane (b, size) that the pocket algorithm meets, from [1, 0, ..., 0] on, and its errors (b,)."""
