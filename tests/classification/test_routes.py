@@ -1,4 +1,4 @@
-"""The fused kernels behind `summarize` and the classifiers: seeded random problems against independent references."""
+"""Each route of the classifiers, against independent references and against the other routes."""
 
 import numpy as np
 import pytest
@@ -7,32 +7,79 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchlinreg as tlr
-from tests.classification.test_classifiers import assert_stationary, noisy, params
+from tests.classification.test_classifiers import assert_stationary, noisy, params, peer
 from tests.inference.test_routes import data
+from tests.kernels.cuda.test_waits import Watch
 from tests.reference import F32, F64, NAN, array, assert_close, randn
 from tests.runtime.test_process import linux_only, run_python
 from tests.solvers.test_properties import seeded
 from torchlinreg import kernels
-from torchlinreg.classification import newton
-from torchlinreg.kernels import routing
-
-# Problems in the lanes; the rows of one in the lanes; those rows in segments.
-LAYOUTS = [((19, 43), "run_rounds"), ((2, 203), "run_rounds"), ((1, 3001), "add_segment")]
+from torchlinreg.solvers import reweighting
 
 
 @pytest.fixture
-def only_the_kernels(monkeypatch, launched):
-    monkeypatch.setattr(routing, "THREAD_COST", 2000)
-    monkeypatch.delattr(newton, "solve")
-    return launched
+def no_safeguards(monkeypatch):
+    monkeypatch.delattr(reweighting, "_safeguarded_steps")
 
 
-@pytest.mark.parametrize("shape, kernel", LAYOUTS)
+@pytest.mark.parametrize("shape", [(19, 43), (2, 203), (1, 3001)])
 @pytest.mark.parametrize("features", [1, 6])
-def test_logistic_fits_in_every_layout(shape, kernel, features, only_the_kernels):
+def test_plain_steps_settle_ordinary_problems(shape, features, no_safeguards):
     X, y = noisy(*shape, features)
     assert_stationary(tlr.fit_logistic(X + 3, y, ridge=0.5), X + 3, y, 0.5, 1e-13)
-    assert kernel in only_the_kernels
+
+
+@pytest.mark.parametrize("skew", [1.0, 1e-3], ids=["unrefined", "refined"])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_plain_steps_add_up_the_moments_of_runs(skew, intercept, small_work_space, no_safeguards):
+    (X, y), weights = noisy(401, 2), torch.rand(401).double()
+    order = X[:, 0].argsort()  # so that each run has another mean
+    X, y = (X @ torch.tensor([[1, 1], [0, skew]], dtype=F64))[order] + 5 * intercept, y[order]
+    weights[:40], weights[200:260], X[:40] = 0, 0, NAN  # whole runs are absent, and so is the first
+    model, used = tlr.fit_logistic(X, y, weights=weights, intercept=intercept), weights > 0
+    assert_close(params(model), peer(X[used], y[used], weights[used], intercept=intercept), 1e-8)
+    assert model.n_rows == 301
+
+
+def test_a_logistic_fit_does_not_depend_on_when_its_neighbours_finish(stand_in):
+    X = randn(12, 200, 2, dtype=F32)
+    y = X.sum(-1) * torch.linspace(0, 4, 12)[:, None] + randn(12, 200) > 0
+    stand_in("portable")
+    assert_close(tlr.fit_logistic(X, y).coef[0], tlr.fit_logistic(X[:1], y[:1]).coef[0])
+
+
+def test_a_gpu_takes_logistic_steps_with_few_waits_for_any_batch(stand_in, no_safeguards):
+    (X, y), watches = noisy(3, 100, 3, dtype=F32), []
+    stand_in("portable")
+    for copies in 1, 20:
+        data = X.repeat(copies, 1, 1), y.repeat(copies, 1).float()
+        with Watch() as watch:
+            tlr.fit_logistic(*data)
+        watches.append((len(watch.launches), len(watch.waits)))
+    assert watches[0] == watches[1] and watches[0][1] <= 8
+
+
+def test_a_gpu_takes_perceptron_steps_with_few_launches_and_waits(stand_in):
+    (X, y), watches = noisy(3, 100, 3, dtype=F32), []
+    stand_in("portable")
+    for steps in 0, 64:
+        with Watch() as watch:
+            tlr.fit_perceptron(X, y, max_steps=steps)
+        watches.append(watch)
+    assert len(watches[1].launches) - len(watches[0].launches) <= 64 * 16
+    assert len(watches[1].waits) - len(watches[0].waits) <= 4
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_pocket_in_torch_drops_the_problems_that_have_finished(weighted, monkeypatch):
+    X = randn(9, 50, 2)
+    y = X[..., 0] - 0.8 + randn(9, 50) * (torch.arange(9) < 3)[:, None] > 0
+    settings = dict(max_steps=200, weights=torch.rand(9, 50).double() if weighted else None)
+    want = tlr.fit_perceptron(X, y, **settings)
+    monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
+    model = tlr.fit_perceptron(X, y, **settings)
+    assert_close(model.decision_function(X), want.decision_function(X))
+    assert torch.equal(model.converged, want.converged) and 0 < want.converged.sum() < 9
 
 
 @seeded
@@ -65,7 +112,7 @@ def test_the_classifiers_agree_in_the_kernel_in_torch_and_in_runs(
     X, y = noisy(2, 350, 4)
     X[0, 5], settings = NAN, settings | dict(intercept=intercept, nan_policy="omit", weights=torch.rand(350).double())
     want = fit(X, y, **settings)
-    assert launched & {"run_rounds", "take_steps"}
+    assert fit is tlr.fit_logistic or "take_steps" in launched
     monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
     whole = fit(X, y, **settings)
     request.getfixturevalue("small_work_space")
@@ -94,12 +141,15 @@ def test_a_wide_perceptron_with_a_repeated_row():
 def test_the_classifiers_memory_does_not_grow_with_the_rows():
     grown = run_python("""
         import resource
+        from torchlinreg.kernels import routing
+        routing.NARROW_COST = routing.MIN_PACKED_ROWS = 2**60  # compile no stage for this shape
         tlr.problem.CHUNK = 2**18
         def peak_after(X, y):
+            tlr.fit_logistic(X, y, ridge=1.0)  # the plain steps; without a ridge the low rank takes the safeguards
             tlr.fit_logistic(X, y).cross_entropy(X, y), tlr.fit_perceptron(X, y, max_steps=1, intercept=False)
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         X, y = torch.empty(2_000_000, 2).normal_(), torch.empty(2_000_000).bernoulli_()
-        X[:, 1] = X[:, 0]  # which the kernel does not settle
+        X[:, 1] = X[:, 0]
         before = peak_after(X[:600_000], y[:600_000])
         print(peak_after(X, y) - before)
     """, MALLOC_MMAP_THRESHOLD_="65536")  # fmt: skip

@@ -1,0 +1,13 @@
+import torch
+
+from torchlinreg.kernels.cuda import reweighting
+from torchlinreg.problem.loss import Logistic
+
+KERNELS = {"reweight_logistic"}
+SIZES = [(100, 8, 1, 1), (100, 100, 1, 1), (1, 2**32, 1, 1), (100, 2000, 1, 1), (2**26, 100, 1, 1)]
+
+
+def launch(problem):
+    scores = problem.y.new_empty(problem.count, problem.rows, 1, dtype=torch.float64)
+    previous, weights = None if problem.penalty.has_ridge else scores, scores if problem.is_weighted else None
+    reweighting.reweight(Logistic(), scores, previous, scores, weights)
