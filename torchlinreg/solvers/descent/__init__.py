@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from ...problem import Omit, Problem
 from ...problem.solution import Solution
 from ..closed_form import ladder
-from .objective import Objective, Point
+from .objective import Objective, Point, sums_of_squares
 
 # On a GPU the host looks at the result of one step in this many. A problem that has arrived stands still.
 GPU_STEPS_UNSEEN = 16
@@ -150,26 +149,44 @@ def _descend(
 
 
 def _conjugate(objective: Objective) -> Iterator[_Step]:
-    """Each step, until all have arrived. The offset is optimal throughout."""
+    """Each step, until all have arrived. The offset is optimal throughout.
+
+    A step reads the rows twice, as in CGLS. The forward pass maps its direction to a change of the residuals. That map
+    is linear, so the backward pass through it turns the new residuals into the next gradient, of half the objective.
+    """
     slopes = direction = before = torch.zeros_like(objective.goal)
-    ones, period = torch.ones_like(objective.y_scale), _steps_between_looks(objective.problem)
-    squares_before = ones
+    squares_before, period = torch.ones_like(objective.y_scale), _steps_between_looks(objective.problem)
+    leaf, changes = _record(objective, direction)
+    residuals = [-objective.y, *(torch.zeros_like(change) for change in changes[1:])]
     for step in itertools.count():
-        with torch.enable_grad():
-            leaf = slopes.detach().requires_grad_()
-            value, errors = objective(Point(leaf))
-        yield _Step(Point(slopes), value.detach(), errors.detach())
+        value, errors = sums_of_squares(residuals)
+        yield _Step(Point(slopes), value, errors)
         arrived = objective.has_arrived(Point(slopes), value)
-        if step % period == 0 and arrived.all():
+        if (period == 1 or step > 0) and step % period == 0 and arrived.all():
             return
-        (gradient,) = torch.autograd.grad(value, leaf, ones)
+        (gradient,) = torch.autograd.grad(changes, leaf, residuals)
         # Polak and Ribière's rule, which restarts by itself when progress stalls.
-        squares = vecdot(gradient, gradient)
-        memory = (squares - vecdot(gradient, before)).div_(squares_before).nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
+        squares = _dot(gradient, gradient)
+        memory = (squares - _dot(gradient, before)).div_(squares_before).nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
         direction = gradient.addcmul(memory[..., None], direction)  # uphill
-        length = vecdot(gradient, direction).div_(objective.growth(direction)).nan_to_num_(0.0, 0.0, 0.0)
-        slopes = slopes.addcmul(length.masked_fill_(arrived, 0.0)[..., None], direction, value=-0.5)
-        before, squares_before = gradient, squares
+        leaf, changes = _record(objective, direction)
+        length = _dot(gradient, direction).div_(sums_of_squares(changes)[0]).nan_to_num_(0.0, 0.0, 0.0)
+        length = length.masked_fill_(arrived, 0.0)[..., None]
+        for residual, change in zip(residuals, changes, strict=True):
+            residual.addcmul_(length, change, value=-1)
+        slopes, before, squares_before = slopes.addcmul(length, direction, value=-1), gradient, squares
+
+
+def _record(objective: Objective, slopes: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """A leaf with these values, and `Objective.apply` of it under autograd."""
+    with torch.enable_grad():
+        leaf = slopes.detach().requires_grad_()
+        return leaf, objective.apply(leaf)
+
+
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    """`vecdot`, in one launch."""
+    return (left[..., None, :] @ right[..., None])[..., 0, 0]
 
 
 def _textbook(objective: Objective, make: Callable[[list[Tensor]], torch.optim.Optimizer]) -> Iterator[_Step]:

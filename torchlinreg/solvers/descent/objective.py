@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot, vector_norm
+from torch.linalg import vector_norm
 from torch.nn.functional import mse_loss
 
 from ...kernels import portable
@@ -35,7 +35,12 @@ class Objective:
         # (b, D + K, N): rows run along the last axis, where torch's kernels are fastest.
         data = self.rows.factor.mT
         self.mean = (self.rows.origin + self.rows.drift).nan_to_num(0.0, 0.0, 0.0)
-        x_norms, y_norms = _norms(data).tensor_split([features], 1)
+        self.unique, norms = closed.rank == features, vector_norm(data, dim=-1)
+        in_range = (norms < RANGE**0.5) & (norms > RANGE**-0.5)
+        all_in_range, all_unique = torch.stack([in_range.all(), (self.unique | self.absent).all()]).tolist()
+        if not all_in_range:  # the squares may have overflowed or underflowed, or the data is not finite
+            norms = column_norms(data.nan_to_num_(0.0, 0.0, 0.0).mT)
+        x_norms, y_norms = norms.tensor_split([features], 1)
         x_norms = x_norms.hypot(root)
         # A column that varies only by rounding is constant, and gets no slope.
         floors = self.mean[:, :features] * self.rows.pair_weight.sqrt()[:, None]
@@ -43,17 +48,14 @@ class Objective:
         self.x_scale, self.y_scale = x_norms.where(live, 1.0), y_norms.where(y_norms > 0, 1.0)
         divisors = torch.cat([x_norms.where(live, torch.inf), self.y_scale.masked_fill(self.absent, torch.inf)], 1)
         self.X, self.y = data.div_(divisors[..., None]).tensor_split([features], 1)
-        self.penalty = (root / self.x_scale).square()[:, None]
+        self.ridge_roots = (root / self.x_scale)[:, None]
         self.weight = self.rows.weight.where(self.rows.weight > 0, 1.0)[:, None]
         self.units = self.x_scale[:, None] / self.y_scale[..., None]
 
-        slopes = (closed.coef * self.units).masked_fill(self.absent[..., None], 0.0)
-        self.goal = slopes
-        self.unique = closed.rank == features
-        self.least = None if (self.unique | self.absent).all() else self(Point(slopes))[0]
+        self.goal = (closed.coef * self.units).masked_fill(self.absent[..., None], 0.0)
+        self.least = None if all_unique else self(Point(self.goal))[0]
         # Half the tolerance is left for rounding the result.
-        self.limit = (self.tol / 2) ** 2
-        self.limits = (self.limit * vecdot(slopes, slopes).clamp(min=1.0)).masked_fill(self.absent, torch.inf)
+        self.radius = (vector_norm(self.goal, dim=-1).clamp(min=1.0) * self.tol / 2).masked_fill(self.absent, torch.inf)
 
     def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
         """The objective and its squared-error part, each (b, K)."""
@@ -62,22 +64,25 @@ class Objective:
             errors = errors + point.offset.square()
         if not self.problem.penalty.has_ridge:
             return errors, errors
-        return errors + vecdot(self.penalty * point.slopes, point.slopes), errors
+        return errors + (self.ridge_roots * point.slopes).square().sum(-1), errors
 
-    def growth(self, direction: Tensor) -> Tensor:
-        """Half the objective's second derivative along `direction`."""
-        growth = vector_norm(direction.bmm(self.X), dim=-1).square_()
-        return growth + vecdot(self.penalty * direction, direction) if self.problem.penalty.has_ridge else growth
+    def apply(self, slopes: Tensor) -> list[Tensor]:
+        """The fitted values (b, K, N), and with a ridge the further terms (b, K, D) whose squares the objective has."""
+        fitted = slopes.bmm(self.X)
+        return [fitted, self.ridge_roots * slopes] if self.problem.penalty.has_ridge else [fitted]
 
     def has_arrived(self, point: Point, value: Tensor) -> Tensor:
         """(b, K), given the objective's `value`. Where the minimiser is not unique, the fitted values are compared."""
-        gap, offset = point.slopes - self.goal, 0.0 if point.offset is None else point.offset.square()
-        arrived = vecdot(gap, gap).add_(offset) <= self.limits
-        if self.least is not None:
-            arrived = arrived.where(
-                self.unique | self.absent, (self.growth(gap) + offset <= self.limit) | (value < self.least)
-            )
-        return arrived
+
+        def with_offset(distance: Tensor) -> Tensor:
+            return distance if point.offset is None else distance.hypot(point.offset)
+
+        gap = point.slopes - self.goal
+        arrived = with_offset(vector_norm(gap, dim=-1)) <= self.radius
+        if self.least is None:
+            return arrived
+        fits_alike = with_offset(sums_of_squares(self.apply(gap))[0].sqrt_()) <= self.tol / 2
+        return arrived.where(self.unique | self.absent, fits_alike | (value < self.least))
 
     def standardise(self, coef: Tensor, intercept: Tensor) -> Point:
         x_mean, y_mean = self.mean.tensor_split([self.problem.features], 1)
@@ -101,9 +106,7 @@ class Objective:
         return Solution.through(self.problem, coef, rows.origin, offset, rank, rows.rows)
 
 
-def _norms(lines: Tensor) -> Tensor:
-    """Along the last axis, after zeroing what is not finite. It takes one pass, unless the squares leave the range."""
-    norms = vector_norm(lines, dim=-1)
-    if ((norms < RANGE**0.5) & (norms > RANGE**-0.5)).all():
-        return norms
-    return column_norms(lines.nan_to_num_(0.0, 0.0, 0.0).mT)
+def sums_of_squares(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each (b, K), for parts like those of `Objective.apply`: that of all, and that of the rows' part alone."""
+    of_rows, *of_ridge = (vector_norm(part, dim=-1).square_() for part in parts)
+    return sum(of_ridge, of_rows), of_rows
