@@ -57,7 +57,7 @@ class Iterate(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, loss: Loss, predictor: Predictor) -> "Iterate":
-        if len(runs.split(problem)) > 1:
+        if not runs.is_one_run(problem):
             return Iterate(problem, loss, predictor, None)
         problem = runs.gather(problem, loss.encode)
         return Iterate(problem, loss, predictor, runs.predict(problem, predictor))

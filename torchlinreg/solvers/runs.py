@@ -20,8 +20,9 @@ from ..problem.statistics import Moments
 from ..problem.triangle import merge
 from .closed_form import ladder, orthogonal
 
-# A run has one row for so many numbers of the work space.
-ROW_NUMBERS = 4
+# A run has at most one row for so many numbers of the work space. Where a CPU needs several runs, it takes shorter
+# ones, which stay in its cache from one pass to the next.
+ROW_NUMBERS, CACHED_ROW_NUMBERS = 4, 32
 # A CPU takes this share of the work space at a time, which then stays in its cache from one step to the next.
 CACHED_SHARE = 2
 # A run whose sums of squares exceed the total's by more than this was summed about an outlier, and has lost digits.
@@ -33,8 +34,15 @@ def chunks(problem: Problem, numbers_a_row: int) -> Iterator[tuple[slice, Proble
     return problem.chunks(problem.rows * max(ROW_NUMBERS, numbers_a_row * (1 if problem.on_gpu else CACHED_SHARE)))
 
 
+def is_one_run(problem: Problem) -> bool:
+    return problem.rows * ROW_NUMBERS <= problem.work_space
+
+
 def split(problem: Problem) -> list[Problem]:
-    return [problem.row_range(rows) for rows in spans(problem.rows, ROW_NUMBERS, problem.work_space)]
+    if is_one_run(problem):
+        return [problem]
+    numbers_a_row = ROW_NUMBERS if problem.on_gpu else CACHED_ROW_NUMBERS
+    return [problem.row_range(rows) for rows in spans(problem.rows, numbers_a_row, problem.work_space)]
 
 
 def row_weights(problem: Problem) -> Tensor | None:
@@ -85,7 +93,7 @@ def fit(problem: Problem, runs: Callable[[], Iterable[Problem]], solver: str) ->
 
     The solver is "auto" or "cholesky". What has no answer is NaN.
     """
-    if problem.rows * ROW_NUMBERS <= problem.work_space:
+    if is_one_run(problem):
         (whole,) = runs()
         return ladder.solve(whole, solver, "propagate")
     backend = kernels.backend_for(problem)
