@@ -62,7 +62,9 @@ class WhiteRows(NamedTuple):
     def predictor(self, plane: Tensor) -> Predictor:
         """The same planes in the caller's coordinates."""
         coef, centre, level = self.start
-        return Predictor(coef + plane[:, None, 2:] @ self.whitening.mT, centre, level + pad(plane[:, None, 1:2], (1, 0)))
+        return Predictor(
+            coef + plane[:, None, 2:] @ self.whitening.mT, centre, level + pad(plane[:, None, 1:2], (1, 0))
+        )
 
     def examples(self) -> Examples:
         problem, (coef, centre, level) = self.problem, self.start

@@ -36,7 +36,9 @@ def test_a_logistic_fit(triton_device, triton_launched, monkeypatch):
     monkeypatch.delattr("torchlinreg.solvers.reweighting._safeguarded_steps")
     (X, y), weights = data("cpu"), torch.rand(3, 30)
     X[0, 4], weights[1, 7] = NAN, 0
-    model = tlr.fit_logistic(*(t.to(triton_device) for t in (X, y)), weights=weights.to(triton_device), nan_policy="omit")
+    model = tlr.fit_logistic(
+        *(t.to(triton_device) for t in (X, y)), weights=weights.to(triton_device), nan_policy="omit"
+    )
     assert "reweight_logistic" in triton_launched
     monkeypatch.undo()
     assert_close(model.coef.cpu(), tlr.fit_logistic(X, y, weights=weights, nan_policy="omit").coef, 1e-6)
