@@ -82,7 +82,8 @@ class Iterate(NamedTuple):
 
     def step(self, solver: str, previous: "Iterate | None" = None) -> tuple[Solution, Tensor]:
         """Newton's next plane, and how far (b,) any row's score has moved since `previous`."""
-        backend, moves = kernels.backend_for(self.problem), []
+        backend, in_runs = kernels.backend_for(self.problem), self.scores is None
+        moves: list[Tensor] = []
 
         def regressions() -> Iterator[Problem]:
             for run, scores in self.by_run():
@@ -91,7 +92,6 @@ class Iterate(NamedTuple):
                 moves.append(moved)
                 yield replace(run, y=y, weights=weights)
 
-        in_runs = self.scores is None
         return runs.fit(self.problem, regressions, solver), _largest(moves)
 
     def objective(self) -> Tensor:
@@ -115,13 +115,14 @@ def solve(problem: Problem, loss: Loss, start: Predictor, rank: Tensor) -> tuple
     that of the designs. It is decided once, as Newton's weights must not make a full-rank design look collinear.
     """
     result, full_rank = Predictor(*(part.clone() for part in start)), rank == problem.features
-    pending = ~start.level[:, 0, 1].isnan()
-    groups = (full_rank, replace(problem, cutoff=DOUBLE_CUTOFF)), (~full_rank, problem)
-    for positions, iterate in _chunks(groups[0][1], loss, start, pending & full_rank):
+    pending, keeping_rank = ~start.level[:, 0, 1].isnan(), replace(problem, cutoff=DOUBLE_CUTOFF)
+    for positions, iterate in _chunks(keeping_rank, loss, start, pending & full_rank):
         for some, predictor, converged in _plain_steps(iterate, positions):
             _put((*result, pending), some, (*predictor, ~converged))
     outcomes = torch.full_like(rank, Outcome.CONVERGED)
-    for members, group in groups if pending.any() else ():
+    if not pending.any():
+        return result, outcomes
+    for members, group in (full_rank, keeping_rank), (~full_rank, problem):
         for positions, first in _chunks(group, loss, start, pending & members):
             iterate = _better(first.at(_select(result, positions)), first)
             for some, predictor, found in _safeguarded_steps(iterate, positions, rank[positions]):

@@ -83,9 +83,8 @@ def select(gathered: Problem, positions: Tensor) -> Problem:
 
 def predict(gathered: Problem, predictor: Predictor) -> Tensor:
     """The scores (b, n, 1), in float64."""
-    from ..model.prediction import compute
-
-    return compute(replace(gathered, y=gathered.y[..., :0], targets=0, weights=None, dtype=torch.float64), predictor)
+    design = replace(gathered, y=gathered.y[..., :0], targets=0, weights=None, dtype=torch.float64)
+    return kernels.backend_for(design).evaluate(design, predictor)
 
 
 def fit(problem: Problem, runs: Callable[[], Iterable[Problem]], solver: str) -> Solution:
