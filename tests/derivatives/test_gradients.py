@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import torchlinreg as tlr
 from tests.reference import F32, F64, NAN, assert_close, conditioned, randn
 from torchlinreg.derivatives import batches, rule
-from torchlinreg.kernels import routing
 from torchlinreg.model import prediction
 
 ALL_SOLVERS = pytest.mark.parametrize("solver", ["auto", "lstsq", "pinv", "cholesky"])
@@ -369,7 +368,7 @@ def test_many_targets_are_summed_first_for_the_design_alone(fit, monkeypatch, in
     X[0, 7], y[0, 7], weights[0, 7], y[1, 3, 5], X[2, 0, 0] = NAN, NAN, 0, NAN, NAN
     calls, summed, rows = [], rule._design_gradient, randn(3, 30, 4)
     monkeypatch.setattr(rule, "_design_gradient", lambda *given: calls.append(1) or summed(*given))
-    monkeypatch.setattr(routing, "TORCH_COST", 0)
+    monkeypatch.setattr(rule, "MIN_SUMMED_PRODUCTS", 0)
 
     def gradient(*leaves):
         X_, y_ = (t.clone().requires_grad_(any(t is leaf for leaf in leaves)) for t in (X, y))

@@ -216,6 +216,13 @@ def test_units_do_not_matter(cov, x_unit, y_unit):
     assert_close(tlr.summarize(X * x_unit, y * y_unit, cov=cov).tvalues, peer(X, y, cov=cov).tvalues)
 
 
+def test_a_close_fit_in_large_units_does_not_underflow():
+    X = randn(30, 2)
+    y = X.sum(1) + 1e-9 * randn(30)
+    ratios = tlr.summarize(X * 2.0**505, y, cov="HC0").tvalues / tlr.summarize(X, y, cov="HC0").tvalues
+    assert_close(ratios, torch.ones(3), 1e-5)
+
+
 def test_p_values_far_into_the_tail():
     X = randn(100, 1, dtype=F32)
     y = X[:, 0] + 0.01 * randn(100, dtype=F32)
@@ -256,6 +263,8 @@ def test_saving():
     for copy in pickle.loads(pickle.dumps(s)), torch.load(io.BytesIO(file.getvalue())):
         assert str(copy) == str(s)
     frozen = torch.load(DATA / "summary_format_1.pt")
+    stored, fields = s.__getstate__()["estimates"], frozen.__getstate__()["estimates"]
+    assert stored.keys() == fields.keys() and "filling" in stored and stored["null"].shape == (3, 1, 3, 2)
     assert_matches(frozen, peer([[0], [1], [2], [3]], [1, 3, 4, 8], cov="HC1"))
 
 

@@ -1,4 +1,4 @@
-"""Which derivative serves which request.
+"""Connect the fit to autograd: by the rule for first derivatives in reverse mode, and by `replay` for all others.
 
 A `jvp` rule on an `autograd.Function` gives silent zeros under forward-over-forward, so there is
 none here: while forward mode is active, the derivatives come from `replay`'s plain operations.
@@ -70,9 +70,9 @@ class _Fit(torch.autograd.Function):
 
 
 class _EagerFit(torch.autograd.Function):
-    """`_Fit` without what the transforms need, which costs several times as much as a small fit.
+    """`_Fit` for plain autograd. What the transforms need would cost several times as much as a small fit.
 
-    Its targets keep a common centre wherever they turn out to have one.
+    Its shapes may depend on the data: the targets keep a common centre wherever they turn out to have one.
     """
 
     @staticmethod
@@ -99,7 +99,7 @@ class _EagerFit(torch.autograd.Function):
 
 
 class _Gradients(torch.autograd.Function):
-    """First derivatives stay fused under `create_graph` and `torch.func`; only the next are replayed."""
+    """The rule as a function of its own, so that it serves `create_graph` too. Its derivatives come from `replay`."""
 
     generate_vmap_rule = True
 

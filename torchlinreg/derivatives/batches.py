@@ -11,11 +11,12 @@ from .. import kernels
 from ..problem import Omit, Problem
 from ..problem.solution import Fitted
 from ..runtime.pages import on_huge_pages
+from ..solvers.closed_form.regrouping import join_targets, split_targets
 from .rule import fill_gradients
 
 
 def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
-    """Those of X, y, weights and ridge that are needed, shaped like them."""
+    """The gradients of X, y, weights and ridge, shaped like them, and None for those not in `needs`."""
     inputs = _inputs(problem)
     is_apart = fitted.centre.shape[-2] > 1 or problem.penalty.per_target
     if problem.omit and problem.targets > 1 and not is_apart:  # a target with gaps would have a centre of its own
@@ -42,7 +43,7 @@ def _inputs(problem: Problem) -> list[Tensor]:
 
 def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:
     """Along these the gradients of the design add up, just as they do over its targets."""
-    design = [t for t in (problem.X, problem.weights, *problem.penalty.tensors) if isinstance(t, Tensor)]
+    design = [t for t in (problem.X, problem.weights, *problem.penalty.tensors) if t is not None]
     return [
         axis
         for axis, size in enumerate(problem.batch)
@@ -53,15 +54,12 @@ def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:
 def _as_targets(
     problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str, shared: list[int]
 ) -> list[Tensor | None]:
-    batch = problem.batch
-    own = [axis for axis in range(len(batch)) if axis not in shared]
-    kept = [1 if axis in shared else size for axis, size in enumerate(batch)]
 
-    def join(t: Tensor) -> Tensor:
+    def join(tensor: Tensor) -> Tensor:
         """(B, K, n), with the shared axes moved into K."""
-        return t.expand(*batch, -1, -1).permute(*own, *shared, -2, -1).reshape(*kept, -1, t.shape[-1])
+        return join_targets(problem.with_targets(tensor.mT), shared).y.mT
 
-    joined = Fitted(*map(join, fitted))
+    together, joined = join_targets(problem, shared), Fitted(*map(join, fitted))
     # Each problem's centre is the same mean, but may have been rounded from another sum.
     centre = joined.centre.nan_to_num(-math.inf).amax(-2, keepdim=True)
     moved = ((centre - joined.centre).repeat_interleave(problem.targets, -2)).double()
@@ -71,17 +69,17 @@ def _as_targets(
         level=torch.stack([joined.level[..., 0].double(), offset], -1),
         d_coef=joined.d_coef - joined.d_level[..., 1:] * moved,
     )
-    dX, dy, dw, dridge = _by_chunks(
-        replace(problem.with_targets(join(problem.y.mT).mT), batch=tuple(kept)), joined, needs, solver
-    )
+    dX, dy, dw, dridge = _by_chunks(together, joined, needs, solver)
     if dy is not None:
-        sizes = [batch[axis] for axis in (*own, *shared)]
-        dy = dy.mT.reshape(*sizes, problem.targets, problem.rows).movedim(list(range(len(batch))), own + shared).mT
+        dy = split_targets(dy.reshape(together.y.shape), problem, shared, -1)
     return [dX, dy, dw, dridge]
 
 
 def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
-    """Each gradient as (count, m, n). An input that problems share gets the sum over them."""
+    """Each gradient as (count, m, n). An input that problems share gets the sum over them.
+
+    The gradient of an input that each problem has to itself is written in place, and needs no room of its own.
+    """
     inputs, backend = _inputs(problem), kernels.backend_for(problem)
     empty = not (problem.rows and problem.targets and problem.count)
     own = [

@@ -18,28 +18,31 @@ class Inverted(NamedTuple):
 
     solved: Tensor  # pinv(A) times the vectors
     null_part: Tensor | None = None  # their part outside the row space of the centred design
-    solved_fit: Tensor | None = None  # pinv(A) times the slopes of the fit
+    solved_slopes: Tensor | None = None  # pinv(A) times the slopes of the fit
 
 
-def apply_inverse(problem: Problem, right: RightSides, fit: Tensor, backend: Backend, may_wait: bool) -> Inverted:
-    """By Cholesky, and by QR where that is not accurate. A `fit` (b, J, 1 + D) that starts with NaN needs neither.
+def apply_inverse(
+    problem: Problem, right: RightSides, backend: Backend, offsets: Tensor | None, slopes: Tensor | None = None
+) -> Inverted:
+    """By Cholesky, and by QR where that is not accurate. `slopes` (b, J, D) are those of the fit.
 
-    Unless the host `may_wait` for the device there is only Cholesky.
+    The fit's `offsets` (b, K) spare QR a problem without a result, where all are NaN. Without them there is only
+    Cholesky, and the host never waits for the device.
     """
     problem = problem.with_targets(problem.y[..., :1])  # only "omit" looks at it
-    if problem.is_wide and may_wait:
-        solved, certified = torch.zeros_like(right.vectors), fit.new_zeros(problem.count, dtype=torch.bool)
+    if problem.is_wide and offsets is not None:
+        solved, certified = torch.zeros_like(right.vectors), offsets.new_zeros(problem.count, dtype=torch.bool)
     else:
         solved, certified = backend.solve_gram(problem, right, None)
-    if not may_wait or certified.all():
+    if offsets is None or certified.all():
         return Inverted(solved)
-    pending = (fit[..., 0].isfinite().any(1) & ~certified).nonzero()[:, 0]
-    if not len(pending):
+    if not len(pending := (offsets.isfinite().any(1) & ~certified).nonzero()[:, 0]):
         return Inverted(solved)
     result = solved, torch.zeros_like(solved), torch.zeros_like(solved)
+    slopes = torch.zeros_like(solved[..., 1:]) if slopes is None else slopes
     for place, part in problem.select(pending).chunks(qr_work_space(problem)):
         some = pending[place]
-        found = _by_qr(part, RightSides(*(t[some] for t in right)), fit[some], backend)
+        found = _by_qr(part, RightSides(*(t[some] for t in right)), slopes[some], backend)
         for whole, values in zip(result, found, strict=True):
             whole[some] = values
     return Inverted(*result)
@@ -50,12 +53,12 @@ def qr_work_space(problem: Problem) -> int:
     return 2 * (problem.features + 1) * max(problem.rows, 8 * min(problem.features, problem.rows))
 
 
-def _by_qr(problem: Problem, right: RightSides, fit: Tensor, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
+def _by_qr(problem: Problem, right: RightSides, slopes: Tensor, backend: Backend) -> tuple[Tensor, ...]:
     (centre, vectors), features = right, problem.features
     rows, root, rank = orthogonal.inverse_root(problem, backend)
     mean, weight = rows.origin[:, :features] - centre + rows.drift[:, :features], rows.weight[:, None]
     centred, low = eliminate_constant(problem, vectors, mean), (rank < features)[:, None, None]
     half = centred @ root.mT
     null_part = pad(centred - half @ rows.factor, (1, 0))
-    solved_fit = restore_constant(problem, fit[..., 1:] @ root.mT @ root, torch.zeros_like(fit), mean, weight)
-    return restore_constant(problem, half @ root, vectors, mean, weight), null_part * low, solved_fit * low
+    solved_slopes = restore_constant(problem, slopes @ root.mT @ root, torch.zeros_like(vectors), mean, weight)
+    return restore_constant(problem, half @ root, vectors, mean, weight), null_part * low, solved_slopes * low

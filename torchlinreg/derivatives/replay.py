@@ -41,8 +41,8 @@ def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, 
     coef = _solve_positive(gram - gram.detach() + identity, Q.mT @ (weights * y)).mT @ M
     if problem.is_wide and problem.penalty.has_ridge:  # a ridge frees the rank, and H leaves it out
         rows = weights * (Z @ Z.mT)
-        filling = share.mT * rows.detach().diagonal(0, -2, -1).mean(-1)[..., None, None]
-        rows = (rows + filling + ridge * identity).where(full_rank, identity)
+        along_mean = share.mT * rows.detach().diagonal(0, -2, -1).mean(-1)[..., None, None]
+        rows = (rows + along_mean + ridge * identity).where(full_rank, identity)
         coef = (_solve(rows, weights * y, identity).mT @ Z).where(full_rank, coef)
 
     known = solution.level[..., 1].isfinite()

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..kernels import Backend, routing
+from ..kernels import Backend
 from ..problem import Omit, Problem, spans
 from ..problem.penalty import Penalty
 from ..problem.solution import Fitted
@@ -31,6 +31,9 @@ from .inverse import apply_inverse
 
 # The size of a wide problem's rows is estimated from this many of them.
 SAMPLED_ROWS = 8
+# For the gradient of X alone it pays to sum over the targets first, if they outnumber twice the features by the one,
+# and the job has so many products that the extra operations of torch do not count.
+EXTRA_TARGETS, MIN_SUMMED_PRODUCTS = 16, 6 * 10**7
 
 
 class _Vectors(NamedTuple):
@@ -89,17 +92,23 @@ def _finite_(values: Tensor) -> Tensor:
 
 def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> None:
     origin, fit, gradient = vectors
-    u, n, q = apply_inverse(problem, RightSides(origin[:, : problem.features], gradient), fit, backend, may_wait)
+    right = RightSides(origin[:, : problem.features], gradient)
+    u, n, q = apply_inverse(problem, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:])
     _finite_(u)
     if out[3] is not None:
         out[3].copy_(-(u[..., 1:] * fit[..., 1:]).sum((1, 2), keepdim=True))
     if n is not None and q is not None and out[0] is not None:
         fit, u = torch.cat([fit, _finite_(-n)], 1), torch.cat([u, q], 1)
-    needs = [t is not None for t in out]
-    if out[0] is not None and routing.sums_targets_first(problem, needs):
+    if out[0] is not None and out[1] is None and out[2] is None and _has_many_targets(problem):
         _design_gradient(problem, Adjoint(origin, fit, u), backend, out[0])
-    elif any(needs[:3]):
+    elif any(t is not None for t in out[:3]):
         backend.row_gradients(problem, Adjoint(origin, fit, u), out[:3])
+
+
+def _has_many_targets(problem: Problem) -> bool:
+    features, targets = problem.features, problem.targets
+    products = problem.count * problem.rows * targets * (features + EXTRA_TARGETS)
+    return targets > 2 * features + EXTRA_TARGETS and problem.rows > 2 * features and products > MIN_SUMMED_PRODUCTS
 
 
 def _design_gradient(problem: Problem, adjoint: Adjoint, backend: Backend, dX: Tensor) -> None:
@@ -130,33 +139,22 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
     dridge = -alpha.beta, before the weighting and centring are undone.
     """
     (origin, fit, gradient), (dX, dy, dw, dridge) = vectors, out
-    features, ridge, known = problem.features, problem.ridges()[:, None, None], fit[..., :1].isfinite()
-    data, weights = problem.load()
-    Z, y = data.tensor_split([features], 2)
+    known, ridge = fit[..., :1].isfinite(), problem.ridges()[:, None, None]
     g_offset, g = gradient.where(known, 0.0).tensor_split([1], 2)
-    root, total = weights.sqrt().mT, weights.sum(1, keepdim=True)
+    design = _wide_design(problem, origin)
+    Z, root = design.columns[..., : problem.features], design.weights.sqrt()
     if problem.intercept:
-        share = _finite_(weights / total).mT
-        drift = share @ data.sub_(origin[:, None])
-        data -= drift
-        g = g - g_offset * drift[..., :features]
-    if problem.is_weighted:
-        data *= root.mT
-    right = pad(torch.cat([y.mT, g @ Z.mT], 1), (1, 0))
-    if problem.intercept:  # centring leaves M singular along sqrt(w); one more column, in y's place, fills that in
-        y[..., :1] = (share.mT * Z[:, :SAMPLED_ROWS].square().sum((1, 2), keepdim=True) / SAMPLED_ROWS).sqrt()
-    transposed = _transposed(problem, data[..., : features + problem.intercept], ridge)
-    sides = RightSides(right.new_zeros(problem.count, problem.rows), right)
-    solved = apply_inverse(
-        transposed, sides, torch.cat([fit[..., :1]] * 2, 1).expand_as(right), backend, may_wait
-    ).solved
+        g = g.addcmul(g_offset, design.drift, value=-1)
+    right = pad(torch.cat([design.y, backend.matmul(g, Z.mT)], 1), (1, 0))
+    sides, offsets = RightSides(right.new_zeros(problem.count, problem.rows), right), fit[..., 0] if may_wait else None
+    solved = apply_inverse(_transposed(problem, design, ridge), sides, backend, offsets).solved
     alpha, beta = _finite_(solved[..., 1:]).chunk(2, 1)
     alpha = alpha * known
-    n, weighted_v = _finite_(g.baddbmm(beta, Z, alpha=-1)), root * beta
+    n, weighted_v = _finite_(g - backend.matmul(beta, Z)), root * beta
     if problem.intercept:
-        weighted_v += share * g_offset
+        weighted_v += _finite_(design.weights / design.weight) * g_offset
     if dX is not None:
-        dX.copy_(torch.cat([root * alpha, -weighted_v], 1).mT @ torch.cat([n, fit[..., 1:]], 1))
+        dX.copy_(backend.matmul(torch.cat([root * alpha, -weighted_v], 1).mT, torch.cat([n, fit[..., 1:]], 1)))
     if dy is not None:
         dy.copy_(weighted_v.mT)
     if dridge is not None:
@@ -164,15 +162,47 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
     if dw is not None:  # an absent row has no alpha, but its r and v are as for a tall problem
         u = pad(n / ridge, (1, 0))
         if problem.intercept:
-            u[..., :1] = g_offset / total - (u[..., 1:] * drift[..., :features]).sum(-1, keepdim=True)
+            u[..., :1] = g_offset / design.weight - (u[..., 1:] * design.drift).sum(-1, keepdim=True)
         backend.row_gradients(problem, Adjoint(origin, fit, _finite_(u)), (None, None, dw))
-        dw.copy_((ridge * (alpha * weighted_v).sum(1)[..., None] / (weights * root.mT)).where(weights > 0, dw))
+        found = ridge * (alpha * weighted_v).sum(1, keepdim=True) / (design.weights * root)
+        dw.copy_(found.mT.where(design.weights.mT > 0, dw))
 
 
-def _transposed(problem: Problem, Z: Tensor, ridge: Tensor) -> Problem:
-    """The problem whose Gram matrix is Z Z^T + ridge."""
-    count, features, rows = Z.shape
+class _WideDesign(NamedTuple):
+    columns: Tensor  # (b, N, D), Z in any dtype. With an intercept one more column follows.
+    y: Tensor  # (b, K, N), weighted and centred
+    drift: Tensor  # (b, 1, D), the mean of X less the centre
+    weights: Tensor  # (b, 1, N)
+    weight: Tensor  # (b, 1, 1), their sum
+
+
+def _wide_design(problem: Problem, origin: Tensor) -> _WideDesign:
+    """X is copied only if it has to be centred or weighted."""
+    features, drift = problem.features, origin.new_zeros(()).expand(problem.count, 1, origin.shape[1])
+    if problem.intercept or problem.is_weighted:
+        data, weights = problem.load()
+        X, y = data.tensor_split([features], 2)
+    else:
+        (X, y, _), weights = problem.fetch(), origin.new_ones(problem.count, problem.rows, 1)
+    weight = weights.sum(1, keepdim=True)
+    if problem.intercept:
+        share = _finite_(weights / weight)
+        drift = share.mT @ data.sub_(origin[:, None])
+        data -= drift
+    if problem.is_weighted:
+        data *= weights.sqrt()
+    y = y.mT.to(torch.float64, copy=True)
+    if problem.intercept:  # centring leaves M singular along sqrt(w); one more column, in y's place, fills that in
+        typical = X[:, :SAMPLED_ROWS].square().sum((1, 2), keepdim=True) / SAMPLED_ROWS
+        X = data[..., : features + 1]
+        X[..., features:] = (share * typical).sqrt()
+    return _WideDesign(X, y, drift[..., :features], weights.mT, weight)
+
+
+def _transposed(problem: Problem, design: _WideDesign, ridge: Tensor) -> Problem:
+    """The problem whose Gram matrix is M."""
+    X = design.columns.mT
     return replace(
-        problem, X=Z.mT, y=Z.mT[..., :1], weights=None, penalty=Penalty(ridge), batch=(count,), rows=rows,
-        features=features, targets=1, intercept=False, omit=Omit.NOWHERE, cutoff=DOUBLE_CUTOFF, index=None,
+        problem, X=X, y=X[..., :1], weights=None, penalty=Penalty(ridge), batch=(len(X),), rows=X.shape[1],
+        features=problem.rows, targets=1, intercept=False, omit=Omit.NOWHERE, cutoff=DOUBLE_CUTOFF, index=None,
     )  # fmt: skip

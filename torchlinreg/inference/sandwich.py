@@ -23,7 +23,7 @@ from .statistics import Sandwich, whitened_slopes
 # These divide each squared residual by a power of 1 - leverage.
 LEVERAGE_POWERS = {"HC2": 1, "HC3": 2}
 # Scores that are written out come in runs of at least so many rows, beside which adding to the meat is cheap.
-LONG_RUN = 512
+LONG_RUN = 4096
 # So many arrays of a run's size are alive at once.
 COPIES = 4
 

@@ -73,7 +73,7 @@ def from_factor(
         if clusters is not None:
             df_tests = (clusters - 1).clamp(min=0).expand_as(df_resid)
             scale = scale.masked_fill(df_tests == 0, math.nan)
-    scale = scale.masked_fill(df_resid == 0, math.nan)
+    scale = scale * (df_resid / df_resid)  # NaN without a degree of freedom
     params = torch.cat([solution.intercept[..., None]] * problem.intercept + [solution.coef], -1)
     by_design = (part.unsqueeze(-3).expand(*problem.batch, -1, -1, -1) for part in _by_parameter(problem, design))
     estimates = Estimates._make((params, scale, df_resid, df_tests, meat, *by_design, blind))
@@ -89,16 +89,16 @@ def whitened_slopes(solution: Solution, design: Whitening) -> Tensor:
 
 def _by_parameter(problem: Problem, design: Whitening) -> tuple[Tensor, Tensor, Tensor]:
     """`root`, `null` and `reach` of `Estimates`. The intercept is the level at the mean, less mean @ coef."""
-    # The rank rule lets a null direction v have the length cutoff * |v|_1, and the inverse rounds too.
-    tolerance = 4 * problem.cutoff * math.sqrt(problem.features + 1)
-    reach = (design.scales.mT * tolerance).reciprocal_()
-    root, null = design.inverse, design.null * reach
+    root, reach = design.inverse, design.scales.mT.reciprocal()
+    null = design.null * reach
     if problem.intercept:
         mean, root = design.origin + design.drift, pad(root, (1, 0, 1, 0))
         of_level = torch.rsqrt(design.weight, out=root[..., :1, :1])
         root[..., :1, 1:].sub_(mean @ design.inverse)
-        null, reach = torch.cat([-(mean @ null), null], -2), torch.cat([of_level / tolerance, reach], -2)
-    return root, null, reach
+        null, reach = torch.cat([-(mean @ null), null], -2), torch.cat([of_level, reach], -2)
+    # The rank rule lets a null direction v have the length cutoff * |v|_1, and the inverse rounds too.
+    tolerance = 4 * problem.cutoff * math.sqrt(problem.features + 1)
+    return root, null / tolerance, reach / tolerance
 
 
 def _unused_directions(design: Whitening) -> Tensor:

@@ -142,7 +142,8 @@ class Summary:
         rows = torch.atleast_2d(contrast)
         effect = self._estimates.params @ rows.mT
         root, null, reach = self._designs()
-        stderr = self._stderr_of(rows @ root, rows @ null, rows.abs() @ reach)
+        reach = rows.abs() @ reach
+        stderr = self._stderr_of(rows @ root, rows @ null, reach.where(reach > 0, 1.0))
         tvalue = (effect - value) / stderr
         results = *map(self._by_parameter, (effect, stderr, tvalue)), self._pvalues(tvalue)
         axis = len(self.model.batch_shape)
@@ -207,27 +208,23 @@ class Summary:
     @cached_property
     @never_compiled
     def _stderr(self) -> Tensor:
-        root, null, reach = self._designs()
-        return self._stderr_of(root, null, reach if null.shape[-1] else None)
+        return self._stderr_of(*self._designs())
 
     def _designs(self) -> list[Tensor]:
         """`root`, `null` and `reach`, with size 1 along the batch dimensions that only repeat them."""
         parts = self._estimates.root, self._estimates.null, self._estimates.reach
         return [part[tuple(slice(None if step else 1) for step in part.stride()[:-2])] for part in parts]
 
-    def _stderr_of(self, root: Tensor, null: Tensor, reach: Tensor | None) -> Tensor:
+    def _stderr_of(self, root: Tensor, null: Tensor, reach: Tensor) -> Tensor:
         """(B, K, M), from M contrasts times the fields of these names. The `reach` keeps their squares in range."""
-        of, scale = self._estimates, self._estimates.scale[..., None]
-        if reach is not None:
-            reach = reach.where(reach > 0, 1.0)
-            root, null = root / reach, null / reach
+        of, root, null = self._estimates, root / reach, null / reach
         variance = classical = vecdot(root, root)
         if of.meat.shape[-1]:
             depends_on_blind = vecdot(root @ of.blind, root) > BLIND_SHARE * classical
             variance = vecdot(root @ of.meat, root).clamp_(min=0).masked_fill_(depends_on_blind, math.nan)
         if null.shape[-1]:
             variance = variance.where(vecdot(null, null) <= classical.clamp(max=MAX_LEAK**2), math.nan)
-        return (variance.sqrt() if reach is None else variance.sqrt() * reach[..., 0]) * scale
+        return variance.sqrt() * reach[..., 0] * of.scale[..., None]
 
     @never_compiled
     def _pvalues(self, tvalues: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from torchlinreg.problem.statistics import Adjoint
 
 
 @pytest.mark.parametrize("wanted", ["Xyw", "X", "yw"])
-@pytest.mark.parametrize("rows, features, targets, lines, dtype", [(9, 3, 1, 1, F32), (70, 20, 2, 4, F64)])
-def test_row_gradients(triton_device, triton_launched, wanted, rows, features, targets, lines, dtype):
+@pytest.mark.parametrize("rows, features, targets, vectors, dtype", [(9, 3, 1, 1, F32), (70, 20, 2, 4, F64)])
+def test_row_gradients(triton_device, triton_launched, wanted, rows, features, targets, vectors, dtype):
     X, y, weights = randn(2, rows, features, dtype=dtype), randn(2, rows, targets, dtype=dtype), torch.rand(2, rows)
     X[0, 1, 2], y[1, 2, 0], weights[0, 1], weights[1, 3] = NAN, INF, 0, 0
-    tables = randn(2, features + targets), randn(2, lines, 1 + features), randn(2, lines, 1 + features)
+    tables = randn(2, features + targets), randn(2, vectors, 1 + features), randn(2, vectors, 1 + features)
     found = []
     for name, device in ("cuda", triton_device), ("portable", "cpu"):
         problem, _ = to_problem(X.to(device), y.to(device), weights.to(device) if "w" in wanted else None)

@@ -1,4 +1,4 @@
-"""A part of `Backend`."""
+"""The part of `Backend` behind gradients and standard errors: the inverse of a Gram matrix, and its uses."""
 
 from collections.abc import Sequence
 from typing import Protocol

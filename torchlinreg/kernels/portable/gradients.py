@@ -1,4 +1,4 @@
-"""The primitives behind the derivatives."""
+"""The gradients of the rows, from an `Adjoint`."""
 
 from collections.abc import Sequence
 

@@ -17,14 +17,14 @@ from .rows import Rows, RowsRecord
 
 
 @cache
-def narrow_rows_for(sources: tuple[Source, ...], targets: int, lines: int, kinds: tuple[int | None, ...]) -> Any:
+def narrow_rows_for(sources: tuple[Source, ...], targets: int, vectors: int, kinds: tuple[int | None, ...]) -> Any:
     """`kinds` are those of dx, dy and dw, and None where one is not wanted."""
-    record = RowsRecord(lines=lines, dx=kinds[0] is not None, dw=kinds[2] is not None, dw_kind=kinds[2] or 0)
+    record = RowsRecord(vectors=vectors, dx=kinds[0] is not None, dw=kinds[2] is not None, dw_kind=kinds[2] or 0)
     record.job.at = at = layout(sources[0].columns, targets, 8)
     record.job.weights.address = sources[-1].operand == "weights"
     record.allot()
     first_column = dict(weights=0, x=1, y=at.terms)
-    results = (at.tile + at.tile_step, at.features), (at.tile + at.terms * at.tile_step, targets), (record.results, 1)
+    results = (at.tile + at.tile_step, at.features), (at.tile + at.terms * at.tile_step, targets), (record.at_dw, 1)
 
     def emit(b: Any, job: Any, work: Any, bases: Any, span: Any, addresses: Any) -> None:
         align_spills(b)
@@ -56,4 +56,4 @@ def narrow_rows_for(sources: tuple[Source, ...], targets: int, lines: int, kinds
         span, addresses = (row, rows, problem * job.rows), (record.dx, record.dy, record.dw)
         run_rows(job, work, integers(work + job.at.bases), span, addresses)
 
-    return stage(narrow_rows, variant_name(sources, targets, lines, kinds))
+    return stage(narrow_rows, variant_name(sources, targets, vectors, kinds))

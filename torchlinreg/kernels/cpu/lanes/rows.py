@@ -1,4 +1,4 @@
-"""The kernel that maps each row to its gradients.
+"""`Backend.row_gradients`: the kernel that maps each row to its gradients.
 
 A lane holds a problem or, with `segments`, some rows of one. Both read and write whole tiles, so
 the last tile overlaps the one before it. `narrow_rows` traces the stages that work on a tile.
@@ -22,22 +22,25 @@ from .tile import gather_tile, prepare
 
 
 class RowsRecord(ctypes.Structure):
-    """The parts of an `Adjoint`, and three results (count, N, n) with their kinds; 0 where absent.
+    """The addresses of an `Adjoint` with so many `vectors`, and of three results (count, N, n); 0 where absent.
 
-    `predictor`, `scalars` and `results` lie in the work space.
+    Each result has a kind, as for `output.write`. The last fields are places in the work space.
     """
 
     _fields_ = [
         ("job", JobRecord),
-        *integer_fields("lines origin fit response dx dx_kind dy dy_kind dw dw_kind predictor scalars results size"),
+        *integer_fields("vectors origin fit response dx dx_kind dy dy_kind dw dw_kind"),
+        *integer_fields("at_fit at_response at_r at_v at_dw size"),
     ]
 
     def allot(self) -> None:
         at = self.job.at
-        self.predictor = at.size
-        self.scalars = self.predictor + 2 * self.lines * at.terms
-        self.results = self.scalars + 2 * self.lines * at.tile_step
-        self.size = self.results + at.tile_step
+        self.at_fit = at.size
+        self.at_response = self.at_fit + self.vectors * at.terms
+        self.at_r = self.at_response + self.vectors * at.terms  # like `at_v`, a column of a tile for each vector
+        self.at_v = self.at_r + self.vectors * at.tile_step
+        self.at_dw = self.at_v + self.vectors * at.tile_step
+        self.size = self.at_dw + at.tile_step
 
 
 Rows = Annotated[Any, record_type(RowsRecord)]
@@ -87,88 +90,100 @@ def project_rows(job: Job, work: Vectors, rows: int, plane: Vectors, out: Vector
 
 
 @stage
+def multiply_tile(record: Rows, work: Vectors, rows: int, j: int) -> None:
+    """Set column j of r to the rows' products with fit[j], and that of v to those with response[j]."""
+    at = record.job.at
+    fit, response = work + (record.at_fit + j * at.terms), work + (record.at_response + j * at.terms)
+    for n in range(0, rows, 4):
+        r0 = r1 = r2 = r3 = fit[0]
+        v0 = v1 = v2 = v3 = response[0]
+        for c in range(1, at.terms):
+            x, slope, u = work + (at.tile + c * at.tile_step + n), fit[c], response[c]
+            r0, r1, r2, r3 = r0 + x[0] * slope, r1 + x[1] * slope, r2 + x[2] * slope, r3 + x[3] * slope
+            v0, v1, v2, v3 = v0 + x[0] * u, v1 + x[1] * u, v2 + x[2] * u, v3 + x[3] * u
+        r, v = work + (record.at_r + j * at.tile_step + n), work + (record.at_v + j * at.tile_step + n)
+        r[0], r[1], r[2], r[3], v[0], v[1], v[2], v[3] = r0, r1, r2, r3, v0, v1, v2, v3
+
+
+@stage
+def differentiate_feature(record: Rows, work: Vectors, rows: int, c: int) -> None:
+    """Replace the tile's column c by its gradient, from the weighted r and v."""
+    at = record.job.at
+    for n in range(0, rows, 4):
+        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(-0.0)
+        for j in range(record.vectors):
+            r, v = work + (record.at_r + j * at.tile_step + n), work + (record.at_v + j * at.tile_step + n)
+            u, slope = work[record.at_response + j * at.terms + c], work[record.at_fit + j * at.terms + c]
+            a0, a1, a2, a3 = a0 + r[0] * u, a1 + r[1] * u, a2 + r[2] * u, a3 + r[3] * u
+            b0, b1, b2, b3 = b0 + v[0] * slope, b1 + v[1] * slope, b2 + v[2] * slope, b3 + v[3] * slope
+        x = work + (at.tile + c * at.tile_step + n)
+        x[0], x[1], x[2], x[3] = a0 - b0, a1 - b1, a2 - b2, a3 - b3
+
+
+@stage
 def differentiate_tile(record: Rows, work: Vectors, rows: int) -> None:
-    """Replace the tile's features and targets by their gradients. That of the weights goes to `results`."""
-    job, lines = record.job, record.lines
-    at = job.at
-    tile, step, terms, dw = work + at.tile, at.tile_step, at.terms, work + record.results
-    fit, response, scalars = work + record.predictor, work + (record.predictor + lines * terms), work + record.scalars
-    for j in range(lines):
-        r, v, y = scalars + 2 * j * step, scalars + (2 * j + 1) * step, tile + (terms + j) * step
-        is_target, base = j < at.targets, work[at.shift + terms + min(j, at.targets - 1)]
-        project_rows(job, work, rows, response + j * terms, v)
-        if is_target:
-            project_rows(job, work, rows, fit + j * terms, r)
+    """Replace the tile's features and targets by their gradients. That of the weights goes to `at_dw`."""
+    job, at = record.job, record.job.at
+    tile, step, terms, dw = work + at.tile, at.tile_step, at.terms, work + record.at_dw
+    for c in range(1, at.columns):
+        column, origin = tile + c * step, work[at.shift + c]
         for n in range(rows):
-            residual, effect = (y[n] - base) - r[n] if is_target else splat(0.0), v[n]
+            column[n] -= origin
+    for j in range(record.vectors):
+        r, v, y = work + (record.at_r + j * step), work + (record.at_v + j * step), tile + (terms + j) * step
+        multiply_tile(record, work, rows, j)
+        for n in range(rows):
+            residual, effect = y[n] - r[n] if j < at.targets else splat(0.0), v[n]
             finite = (residual - residual) + (effect - effect) == 0.0
             product, weight = where(finite, residual * effect, 0.0), tile[n] if job.weights.address else splat(1.0)
             dw[n] = dw[n] + product if j else product
             r[n], v[n] = where(finite, weight * residual, 0.0), where(finite, weight * effect, 0.0)
-            if is_target:
+            if j < at.targets:
                 y[n] = v[n]
     for n in range(rows if record.dw else 0):
         rounded = to_single(dw[n]) if record.dw_kind == SINGLE else dw[n]
         dw[n] = where(rounded - rounded == 0.0, dw[n], 0.0)
     for c in range(1, terms if record.dx else 0):
-        column = tile + c * step
-        for j in range(lines):
-            r, v, u, slope = (
-                scalars + 2 * j * step,
-                scalars + (2 * j + 1) * step,
-                response[j * terms + c],
-                fit[j * terms + c],
-            )
-            for n in range(rows):
-                column[n] = (column[n] if j else splat(-0.0)) + r[n] * u - v[n] * slope
+        differentiate_feature(record, work, rows, c)
+
+
+@stage
+def write_tile(record: Rows, work: Vectors, rows: int, first: int, spacing: int, lanes: int) -> None:
+    """The tile's row n of each lane is row `first + lane * spacing + n` of all the problems' rows."""
+    at = record.job.at
+    tables, features, targets = integers(work + at.tables), at.features, at.targets
+    if record.dw:
+        scatter(record.dw, record.dw_kind, first, spacing, lanes, work + record.at_dw, tables, rows)
+    if record.dx:
+        values, table = work + (at.tile + at.tile_step), tables + at.tile_rows
+        scatter(record.dx, record.dx_kind, first * features, spacing * features, lanes, values, table, rows * features)
+    if record.dy:
+        values, table = work + (at.tile + at.terms * at.tile_step), tables + at.terms * at.tile_rows
+        scatter(record.dy, record.dy_kind, first * targets, spacing * targets, lanes, values, table, rows * targets)
 
 
 @stage
 def map_group(record: Rows, work: Vectors, first: int, start: int, stop: int) -> None:
-    """Rows start..stop of the problems from `first` on, or of that one."""
-    job, lines = record.job, record.lines
-    at, apart = job.at, job.segments > 0
-    lanes, width, size = 1 if apart else min(LANES, job.count - first), at.columns - 1, lines * at.terms
-    locate(job, work, first, 0 if apart else 1)
+    """Rows start..stop of the problems from `first` on. With segments, all lanes share the rows of that one."""
+    job, at, shared = record.job, record.job.at, record.job.segments > 0
+    lanes, width, size = 1 if shared else min(LANES, job.count - first), at.columns - 1, record.vectors * at.terms
+    locate(job, work, first, 0 if shared else 1)
     read(record.origin, first * width, width, lanes, work + (at.shift + 1), width)
-    read(record.fit, first * size, size, lanes, work + record.predictor, size)
-    read(record.response, first * size, size, lanes, work + (record.predictor + size), size)
-    tile, tables, span = work + at.tile, integers(work + at.tables), LANES if apart else 1
+    read(record.fit, first * size, size, lanes, work + record.at_fit, size)
+    read(record.response, first * size, size, lanes, work + record.at_response, size)
     if job.narrow:
         whole = (stop - start) // (STEP * LANES) * STEP
         call_at(job.narrow, (record, work, first, start, whole))
         if start + whole * LANES < stop:
             call_at(job.narrow, (record, work, first, stop - STEP * LANES, STEP))
         return
+    span = LANES if shared else 1
     while start < stop:
         rows = max(1, min(at.tile_rows, (stop - start) // span))
-        row, spacing = min(start, stop - rows * span), rows if apart else 0
-        gather_tile(job, work, row, rows, spacing, stop)
+        row = min(start, stop - rows * span)
+        gather_tile(job, work, row, rows, rows if shared else 0, stop)
         differentiate_tile(record, work, rows)
-        for which in range(3):
-            address, kind, values, column, n = record.dw, record.dw_kind, work + record.results, 0, 1
-            if which == 1:
-                address, kind, values, column, n = record.dx, record.dx_kind, tile + at.tile_step, 1, at.features
-            elif which == 2:
-                address, kind, values, column, n = (
-                    record.dy,
-                    record.dy_kind,
-                    tile + at.terms * at.tile_step,
-                    at.terms,
-                    at.targets,
-                )
-            if address:
-                place, step = (first * job.rows + row) * n, (rows if apart else job.rows) * n
-                scatter(
-                    address,
-                    kind,
-                    place,
-                    step,
-                    LANES if apart else lanes,
-                    values,
-                    tables + column * at.tile_rows,
-                    rows * n,
-                )
+        write_tile(record, work, rows, first * job.rows + row, rows if shared else job.rows, LANES if shared else lanes)
         start += rows * span
 
 

@@ -7,9 +7,10 @@ from ....problem.tolerances import FULL_LEVERAGE
 from ..simd.job import DOUBLE, JobRecord, integer_fields, record_type
 from ..simd.places import clear, locate
 from ..simd.stage import stage
-from ..simd.vector import LANES, Vectors, any_lane, splat, sqrt, sum_lanes, where
+from ..simd.vector import LANES, Vectors, any_lane, integers, splat, sqrt, sum_lanes, where
 from .output import read, write
 from .products import add_gram
+from .rows import scatter
 from .tile import load_tile, prepare, shift_tile, subtract_fit
 
 
@@ -115,13 +116,16 @@ def multiply_rows(record: Scores, work: Vectors, rows: int, factors: Vectors) ->
 def write_scores(record: Scores, work: Vectors, rows: int, target: int, first: int, spacing: int, lanes: int) -> None:
     """The tile's row n of each lane is row `first + lane * spacing + n` of all the problems' rows."""
     at = record.job.at
-    score, width = work + at.scratch, at.targets * at.terms
+    table, width = integers(work + at.scratch), at.targets * at.terms
+    for j in range(at.terms):
+        table[j] = j * at.tile_step
     for n in range(rows):
-        for j in range(at.terms):
-            score[j] = work[at.tile + j * at.tile_step + n]
-        write(
-            record.out_scores, DOUBLE, (first + n) * width + target * at.terms, spacing * width, lanes, score, at.terms
-        )
+        start, score = (first + n) * width + target * at.terms, work + (at.tile + n)
+        if lanes == LANES:
+            scatter(record.out_scores, DOUBLE, start, spacing * width, lanes, score, table, at.terms)
+        else:
+            for j in range(at.terms):
+                write(record.out_scores, DOUBLE, start + j, spacing * width, lanes, score + table[j], 1)
 
 
 @stage

@@ -21,13 +21,16 @@ from .describe import describe, is_narrow, sources
 from .schedule import new_doubles, run, run_groups, task_size
 from .sizes import layout_for, row_cost
 
-# Each lane has its own copy of a problem's matrices. With more numbers in those, they would leave the cache.
-MAX_SCORE_NUMBERS = 2**15
+# Each lane has its own tile, and its own copy of a problem's small matrices. With more columns in the one, or more
+# numbers in the others, they would leave the cache, and the matrix products of plain torch take over.
+MAX_COLUMNS, MAX_NUMBERS = 1024, 2**15
+# The meats of more targets than this are faster as one matrix product.
+MAX_SCORE_TARGETS = 16
 
 
 def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | None]) -> None:
     count, rows, vectors = problem.count, problem.rows, adjoint.fit.shape[1]
-    if vectors > routing.MAX_ROW_TARGETS or problem.features > routing.MAX_ROW_FEATURES:
+    if problem.features + vectors > MAX_COLUMNS or 2 * vectors * problem.features > MAX_NUMBERS:
         return gradients.row_gradients(problem, adjoint, out)
     from ..lanes.narrow_rows import narrow_rows_for
     from ..lanes.rows import RowsRecord
@@ -47,13 +50,13 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
     if narrow:
         job.narrow = narrow_rows_for(sources(job, problem, True), problem.targets, vectors, kinds).address
     if segmented:
-        _cut_into_segments(job, cost)
+        _cut_into_segments(job, cost, rows)
     _run("lanes.rows.map_rows", record, job, cost, record.size)
 
 
 def sum_scores(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None = None) -> ScoreSums:
     size = ScoreSums.size(problem.features, problem.targets)
-    if size > MAX_SCORE_NUMBERS or problem.targets > routing.MAX_ROW_TARGETS or not (problem.features and problem.rows):
+    if size > MAX_NUMBERS or problem.targets > MAX_SCORE_TARGETS or not (problem.features and problem.rows):
         return sandwich.sum_scores(problem, fit, power, out)
     from ..lanes.sandwich import ScoresRecord
 
@@ -64,7 +67,7 @@ def sum_scores(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | Non
     record = ScoresRecord(described, power, *(part.data_ptr() for part in fit))
     record.allot()
     if segmented:
-        _cut_into_segments(record.job, cost)
+        _cut_into_segments(record.job, cost, problem.work_space // (problem.count * size))
     sums = new_doubles(problem.count, max(1, record.job.segments), size)
     record.out_sums, record.out_scores = sums.data_ptr(), 0 if out is None else out.data_ptr()
     _run("lanes.sandwich.sum_scores", record, record.job, cost, record.size)
@@ -77,11 +80,12 @@ def _suits_segments(problem: Problem) -> bool:
     return problem.rows >= (STEP if few else 8 * LANES) * LANES
 
 
-def _cut_into_segments(job: JobRecord, cost: int) -> None:
-    """Enough for all threads, and none longer than a task. `cost` is that of a problem in every lane."""
+def _cut_into_segments(job: JobRecord, cost: int, most: int) -> None:
+    """Enough for all threads and none longer than a task, up to `most` a problem. `cost` is that of LANES problems."""
     total = cost * job.count // LANES
     tasks = max(min(4 * threads.available(), total // routing.THREAD_COST), total // routing.TASK_COST, 1)
-    job.segment_rows = round_up(-(-job.rows // -(-tasks // job.count)), STEP * LANES)
+    segments = max(1, min(most, -(-tasks // job.count)))
+    job.segment_rows = round_up(-(-job.rows // segments), STEP * LANES)
     job.segments = -(-job.rows // job.segment_rows)
 
 
