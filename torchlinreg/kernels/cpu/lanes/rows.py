@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ..simd import loads
-from ..simd.job import SINGLE, Job, JobRecord, integer_fields, record_type
+from ..simd.job import SINGLE, JobRecord, integer_fields, record_type
 from ..simd.places import locate
 from ..simd.stage import call_at, stage
 from ..simd.strided import STEP
@@ -74,19 +74,6 @@ def scatter(
     for block in range(0, length, LANES):
         e = min(block, length - LANES)
         _store_runs(address + (start + e) * item, step * item, lanes - 1, kind == SINGLE, tile, table + e)
-
-
-@stage
-def project_rows(job: Job, work: Vectors, rows: int, plane: Vectors, out: Vectors) -> None:
-    """out[n] = [1, x[n] - shift] @ plane, four rows at a time."""
-    tile, step, shift = work + job.at.tile, job.at.tile_step, work + job.at.shift
-    for n in range(0, rows, 4):
-        s0 = s1 = s2 = s3 = plane[0]
-        for j in range(1, job.at.terms):
-            x, centre, slope = tile + (j * step + n), shift[j], plane[j]
-            s0, s1 = s0 + (x[0] - centre) * slope, s1 + (x[1] - centre) * slope
-            s2, s3 = s2 + (x[2] - centre) * slope, s3 + (x[3] - centre) * slope
-        out[n], out[n + 1], out[n + 2], out[n + 3] = s0, s1, s2, s3
 
 
 @stage
