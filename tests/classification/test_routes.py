@@ -14,6 +14,8 @@ from tests.reference import F32, F64, NAN, array, assert_close, randn
 from tests.runtime.test_process import linux_only, run_python
 from tests.solvers.test_properties import seeded
 from torchlinreg import kernels
+from torchlinreg.classification.labels import negative_label
+from torchlinreg.inputs.arguments import to_problem
 from torchlinreg.solvers import reweighting
 
 
@@ -68,6 +70,19 @@ def test_a_gpu_takes_perceptron_steps_with_few_launches_and_waits(stand_in):
         watches.append(watch)
     assert len(watches[1].launches) - len(watches[0].launches) <= 64 * 16
     assert len(watches[1].waits) - len(watches[0].waits) <= 4
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, F64])
+def test_the_labels_of_all_runs_are_checked_at_once(dtype, small_work_space):
+    y, weights = torch.ones(3, 400, dtype=dtype), torch.ones(3, 400)
+    y[2, 399], y[0, 5], y[1, 7], weights[0, 5], weights[1, 7] = -1, 0, 9, 0, 0
+    problem, _ = to_problem(randn(3, 400, 1), y, weights)
+    with Watch() as watch:
+        assert negative_label(problem) == -1
+    assert len(watch.waits) <= 1
+    weights[1, 7] = 1
+    with pytest.raises(ValueError, match="the label 9"):
+        negative_label(problem)
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torchlinreg as tlr
+from tests.kernels.cuda.test_waits import Watch
 from tests.reference import F32, F64, NAN, assert_close, conditioned, exact, randn
 
 TOLERANCE = {F32: 1e-3, F64: 1e-6}
@@ -35,6 +36,17 @@ def test_it_really_descends_by_autograd(monkeypatch):
     losses = tlr.fit(X, y, solver="gd").losses
     assert len(calls) + 1 == len(losses) >= 7 and (losses.diff() < 0).all()
     assert_close(losses[0], y.var(correction=0))
+
+
+def test_a_step_on_a_gpu_reads_the_rows_twice(stand_in):
+    (X, y), watches = conditioned(400, 40, 1e4), []
+    stand_in("portable")
+    for steps in 1, 11:
+        with Watch() as watch:
+            tlr.fit(X, y, solver=tlr.GradientDescent(steps))
+        watches.append(watch)
+    assert len(watches[1].launches) - len(watches[0].launches) <= 10 * 24
+    assert watches[1].bytes - watches[0].bytes <= 10 * 2.5 * X.nbytes
 
 
 def test_tol_and_max_steps():

@@ -162,7 +162,7 @@ def _conjugate(objective: Objective) -> Iterator[_Step]:
         value, errors = sums_of_squares(residuals)
         yield _Step(Point(slopes), value, errors)
         arrived = objective.has_arrived(Point(slopes), value)
-        if (period == 1 or step > 0) and step % period == 0 and arrived.all():
+        if step % period == 0 and (step or period == 1) and arrived.all():  # the start is not worth a wait
             return
         (gradient,) = torch.autograd.grad(changes, leaf, residuals)
         # Polak and Ribière's rule, which restarts by itself when progress stalls.
