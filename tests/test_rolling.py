@@ -205,6 +205,8 @@ def test_odd_shapes(on):
     assert on(tlr.fit_rolling)(randn(0, 2), randn(0), 3).coef.shape == (0, 2)
     y = randn(2, 3, 200)
     assert_close(on(tlr.fit_rolling)(randn(200, 0), y[0, 0], 90).intercept[89:], y[0, 0].unfold(0, 90, 1).mean(1))
+    with pytest.raises(ValueError, match="y holds infinity"):
+        on(tlr.fit_rolling)(randn(2, 0), torch.tensor([INF, 0.0]), intercept=False)
     X = randn(2, 1, 200, 2)
     assert_same_fit(on(tlr.fit_rolling)(X, y, 90)[1, 2], tlr.fit_rolling(X[1, 0], y[1, 2], 90))
     X, y = randn(1, 30, 40), randn(1, 30, 1)

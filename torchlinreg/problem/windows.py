@@ -48,7 +48,7 @@ class Level(NamedTuple):
 
 def plan_levels(rows: int, windows: WindowRule, block: int) -> list[Level]:
     """The first level has blocks of `block` rows."""
-    levels, items, width = [], rows, windows.length
+    levels, items, width = [], rows, min(windows.length, rows)
     while width >= 2 * block:
         if width == items:  # any greater width gives the same windows, and whole blocks take the fewest merges
             width = (items // block + 1) * block

@@ -72,15 +72,18 @@ def _check(given: Problem, nan_policy: str) -> None:
 
 
 def _solve_unsettled(series: Problem, windows: WindowRule, solution: Solution) -> None:
-    """Solve the windows that are UNSETTLED, whatever their rank. Only their own series are read again."""
-    backend, flat, pending = kernels.backend_for(series), solution.flat(), (solution.rank == UNSETTLED).any(2)
-    owners = pending.any(1).nonzero()[:, 0]
+    """Solve the windows that are UNSETTLED, whatever their rank. Only the series and times that have any are read."""
+    backend, pending = kernels.backend_for(series), (solution.rank == UNSETTLED).any(2)
+    owners, (first, last) = pending.any(1).nonzero()[:, 0], torch.stack(pending.any(0).nonzero().aminmax()).tolist()
+    rows = slice(max(0, first + 1 - windows.length), last + 1)
+    series, pending = series.row_range(rows), pending[:, rows]
     for run in spans(len(owners), WindowTriangles.numbers_kept(series), series.work_space):
         merged = WindowTriangles(series.select(owners[run]), windows, triangles.factorise)
-        for entries, rows, settings in merged.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
-            found = orthogonal.solution_of(rows, settings, backend)
+        for entries, factors, settings in merged.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
+            found = orthogonal.solution_of(factors, settings, backend)
             found.rank.clamp_(min=0)
-            flat.put(owners[run][entries // series.rows] * series.rows + entries % series.rows, found)
+            places = owners[run][entries // series.rows] * solution.rank.shape[1] + rows.start + entries % series.rows
+            solution.flat().put(places, found)
 
 
 def _is_summed_afresh(series: Problem, windows: WindowRule) -> bool:

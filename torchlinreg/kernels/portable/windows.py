@@ -132,7 +132,7 @@ def _solve_full_rank(rows: Triangle, settings: Problem, min_rows: int) -> Soluti
     scales = R.square().sum(1) + rows.weight[:, None] * rows.origin[:, :features].square()
     fragility, magnitude = (inverse_diagonal * scales).sqrt().sum(1), inverse_diagonal.sum(1) + 1 / rows.weight
     full_rank = judge_design(0.0, fragility, magnitude, features, 0.0, settings.cutoff)[1] & determined
-    finite = finite[:, features:] & finite[:, :features].all(1, keepdim=True)
+    finite = finite[:, features:] & finite[:, :features].all(1, keepdim=True) & ~rows.residual.isnan()
     enough = rows.rows[:, None] >= min_rows
     rank = torch.where(full_rank[:, None] & offset.isfinite() & enough & finite, features, UNSETTLED)
     solution = Solution.through(settings, coef, rows.origin, offset, rank, rows.rows)
