@@ -18,7 +18,6 @@ from ..kernels.portable.windows import WindowTriangles
 from ..problem import Omit, Problem, spans
 from ..problem.solution import UNSETTLED, Solution
 from ..problem.windows import NOT_FINITE, WindowRule
-from . import triangles
 from .closed_form import ladder, orthogonal, regrouping
 
 # The most features for which the CPU and a GPU have a kernel.
@@ -78,7 +77,7 @@ def _solve_unsettled(series: Problem, windows: WindowRule, solution: Solution) -
     rows = slice(max(0, first + 1 - windows.length), last + 1)
     series, pending = series.row_range(rows), pending[:, rows]
     for run in spans(len(owners), WindowTriangles.numbers_kept(series), series.work_space):
-        merged = WindowTriangles(series.select(owners[run]), windows, triangles.factorise)
+        merged = WindowTriangles(series.select(owners[run]), windows, backend.triangle)
         for entries, factors, settings in merged.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
             found = orthogonal.solution_of(factors, settings, backend)
             found.rank.clamp_(min=0)

@@ -14,7 +14,7 @@ from ...problem.tolerances import RANGE
 from ...problem.windows import Level, WindowRule, plan_levels
 from ..portable import products
 from ..portable import windows as portable
-from . import guard
+from . import guard, qr
 from .comparisons import PROMISED
 from .device.windows import merge_blocks, merge_rows
 from .guard import Comparison, Unusable
@@ -39,7 +39,7 @@ def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
             for place, part in series.chunks(kept * (windows.length >= 2 * BLOCK_ROWS)):
                 _Merges(part).solve(windows, Solution(*(t[place] for t in by_series)))
             return False
-    return portable.fit_windows(series, windows, out)
+    return portable.fit_windows(series, windows, out, qr.triangle)
 
 
 def _numbers(features: int, targets: int) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,31 +11,31 @@ from ...problem import Omit, Problem, spans
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution
 from ...problem.tolerances import judge_design
-from ...problem.triangle import Triangle, factorise, reduced, stacked, triangulate
+from ...problem.triangle import Triangle, reduced, stacked, triangulate
 from ...problem.windows import NOT_FINITE, Level, WindowRule, plan_levels
-from .qr import centred_rows
+from . import qr
 
 # The rows of a block. With more features it has as many rows as those, so that its factor is no larger than it is.
 MIN_BLOCK_ROWS = 16
 
-Factorise = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+FindTriangle = Callable[[Problem], Triangle]
 
 
-def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
+def fit_windows(series: Problem, windows: WindowRule, out: Solution, triangle: FindTriangle = qr.triangle) -> bool:
+    """`triangle` may be another back end's."""
     by_series = out.reshaped(series.count, series.rows)
     for place, part in series.chunks(WindowTriangles.numbers_kept(series)):
-        triangles, flat = WindowTriangles(part, windows), Solution(*(t[place] for t in by_series)).flat()
+        triangles, flat = WindowTriangles(part, windows, triangle), Solution(*(t[place] for t in by_series)).flat()
         for entries, rows, settings in triangles.in_runs(torch.arange(len(flat.coef), device=series.device)):
             flat.put(entries, _solve_full_rank(rows, settings, windows.min_rows))
     return False
 
 
 class WindowTriangles:
-    """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more QR."""
+    """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more merge."""
 
-    def __init__(self, series: Problem, windows: WindowRule, factorise: Factorise = factorise) -> None:
-        self.series, self.each_row = series, series.segments(1)
-        self.reduced = partial(reduced, features=series.features, factorise=factorise)
+    def __init__(self, series: Problem, windows: WindowRule, triangle: FindTriangle) -> None:
+        self.series, self.each_row, self.triangle = series, series.segments(1), triangle
         self.first, *upper = plan_levels(series.rows, windows, max(MIN_BLOCK_ROWS, series.features))
         self.cores = self._windows_of_blocks(self._blocks_of_rows(), upper) if upper else None
 
@@ -51,10 +50,9 @@ class WindowTriangles:
         for run in self._runs(len(entries), self.first.merges + series.features):
             owners, stops = entries[run] // series.rows, entries[run] % series.rows + 1
             own = self._own_rows(owners, stops)
-            found = centred_rows(own)[0]
+            found = self.triangle(own)
             if self.cores is not None:
-                found = stacked([_cores_of(self.cores, self.first, owners, stops), found], len(owners))
-            found = self.reduced(found)
+                found = self._merge([_cores_of(self.cores, self.first, owners, stops), found], len(owners))
             square = pad(found.factor, (0, 0, 0, series.features - found.factor.shape[1]))
             settings = replace(own, penalty=series.penalty.map(series.select(owners).take))
             yield entries[run], found._replace(factor=square), settings
@@ -63,16 +61,26 @@ class WindowTriangles:
         """The rows that these windows add to their cores, as a batch."""
         positions, present = _own_items(self.first, owners, stops)
         data, weights = (t.view(*present.shape, t.shape[2]) for t in self.each_row.select(positions).load())
-        (X, y), (count, rows) = data.tensor_split([self.series.features], 2), present.shape
+        return self._as_batch(data, weights.where(present[..., None], 0.0), self.series.intercept)
+
+    def _merge(self, parts: list[Triangle], count: int) -> Triangle:
+        def factorise(data: Tensor, features: int) -> tuple[Tensor, Tensor]:
+            found = self.triangle(self._as_batch(data, None, intercept=False))
+            return found.factor, found.residual
+
+        return reduced(stacked(parts, count), self.series.features, factorise)
+
+    def _as_batch(self, data: Tensor, weights: Tensor | None, intercept: bool) -> Problem:
+        (X, y), (count, rows, _) = data.tensor_split([self.series.features], 2), data.shape
         return replace(
-            self.series, X=X, y=y, weights=weights.where(present[..., None], 0.0), penalty=NO_PENALTY,
-            batch=(count,), rows=rows, omit=Omit.NOWHERE, index=None,
+            self.series, X=X, y=y, weights=weights, penalty=NO_PENALTY,
+            batch=(count,), rows=rows, intercept=intercept, omit=Omit.NOWHERE, index=None,
         )  # fmt: skip
 
     def _blocks_of_rows(self) -> Triangle:
         blocks = self.series.segments(self.first.block)
         parts = (blocks.select(range(run.start, run.stop)) for run in self._runs(blocks.count, blocks.rows))
-        return _concatenated([self.reduced(centred_rows(part)[0]) for part in parts])
+        return _concatenated([self.triangle(part) for part in parts])
 
     def _windows_of_blocks(self, blocks: Triangle, levels: list[Level]) -> Triangle:
         """For each series, the windows of the first of these levels that stop before block 0, 1, ..., `items`."""
@@ -91,7 +99,7 @@ class WindowTriangles:
             absent = ~present.flatten()
             own = Triangle(*(f[positions].masked_fill_(absent.view(-1, *[1] * (f.ndim - 1)), 0) for f in blocks))
             parts = [own] if cores is None else [_cores_of(cores, level, owners, own_stops), own]
-            merged.append(self.reduced(stacked(parts, len(owners))))
+            merged.append(self._merge(parts, len(owners)))
         return _concatenated(merged)
 
     def _runs(self, count: int, rows_each: int) -> Iterator[slice]:
