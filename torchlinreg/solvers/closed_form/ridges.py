@@ -1,10 +1,13 @@
-"""Each target has a ridge of its own. Often there are few values, as after a grid search."""
+"""Fits with a ridge for each target.
+
+The targets are solved one by one, in groups with the same ridge, or all from one eigendecomposition
+of the Gram matrix. Groups suit a few distinct values, as a grid search leaves them.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ...kernels import routing
@@ -16,7 +19,7 @@ from .regrouping import Solve, by_targets
 
 
 def solve(problem: Problem, together: Solve, alone: Solve, may_decompose: bool) -> Solution:
-    """`together` and `alone` are those of `regrouping`."""
+    """`together` solves targets that share a ridge, and `alone` problems of one target; see `regrouping`."""
     values, labels = _distinct(problem)
     route = routing.route_of_ridges(problem, values.shape[1], may_decompose)
     if route == "apart":
@@ -43,12 +46,10 @@ def complete(solution: Solution, problem: Problem, solve: Callable[[Problem], So
 
 
 def _by_spectrum(problem: Problem) -> Solution:
+    """A single problem, UNSETTLED for the targets that this cannot certify."""
     values, labels = _distinct(problem)
-    return (
-        by_gram.of_all_rows(flattened(problem), values[0].to(problem.device, torch.float64))
-        .fit(labels)
-        .reshaped(*problem.batch)
-    )
+    decomposition = by_gram.of_all_rows(flattened(problem), values[0].to(problem.device).double())
+    return decomposition.fit(labels.to(problem.device)).reshaped(*problem.batch)
 
 
 def _distinct(problem: Problem) -> tuple[Tensor, Tensor]:
