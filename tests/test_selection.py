@@ -92,6 +92,29 @@ def test_hard_designs(on, folds, hard):
 
 
 @pytest.mark.parametrize("folds", [None, 3])
+def test_the_condition_number_is_not_squared(on, folds):
+    X = conditioned(90, 30, 1e9)[0]
+    y = X @ randn(30, 1) + 1e-7 * X.std() * randn(90, 1)
+    assert_errors(on(tlr.ridge_cv)(X, y, RIDGES, folds=folds), refitted(X, y, RIDGES, folds), 1e-6)
+
+
+@pytest.mark.parametrize("folds", [None, 3, "labels"])
+def test_a_heavy_row_far_from_the_first(on, folds):
+    X, y, weights = randn(150, 4), randn(150, 2), torch.ones(150, dtype=F64).index_fill(0, torch.tensor(140), 1e14)
+    folds = torch.arange(150) % 3 if folds == "labels" else folds
+    model = on(tlr.ridge_cv)(X, y, RIDGES, folds=folds, weights=weights)
+    assert_errors(model, refitted(X, y, RIDGES, folds, weights), 1e-6)
+
+
+def test_many_folds_are_trained_in_groups(monkeypatch):
+    X, y, sizes, decompose = randn(2, 75, 3), randn(2, 75, 2), [], spectrum.eigh
+    monkeypatch.setattr(spectrum, "eigh", lambda gram: sizes.append(len(gram)) or decompose(gram))
+    model = tlr.ridge_cv(X, y, RIDGES, folds=65)
+    assert sizes == [32, 32, 32, 32, 2]
+    assert_errors(model[1], refitted(X[1], y[1], RIDGES, 65))
+
+
+@pytest.mark.parametrize("folds", [None, 3])
 def test_float32_columns_that_only_rounding_tells_apart(on, folds):
     X, y = randn(60, 3, dtype=F32), randn(60, 1, dtype=F32)
     X[:, 2] = 0.3 * X[:, 0] + X[:, 1]
@@ -134,11 +157,11 @@ def test_the_fit_of_many_targets_keeps_the_promises(on, monkeypatch, folds, dtyp
         on(tlr.ridge_cv)(X, y, RIDGES, folds=folds)
 
 
-@pytest.mark.parametrize("folds", [None, 5, 40])
+@pytest.mark.parametrize("folds", [None, 5, 40, "labels"])
 @pytest.mark.parametrize("shape", [(200, 8), (40, 90)])
 def test_in_small_pieces(small_work_space, folds, shape):
     X, y, weights = randn(2, *shape), randn(2, shape[0], 20), torch.rand(shape[0], dtype=F64)
-    weights[3] = 0
+    weights[3], folds = 0, torch.arange(shape[0]) % 3 if folds == "labels" else folds
     model = tlr.ridge_cv(X, y, RIDGES, folds=folds, weights=weights)
     assert_errors(model[1], refitted(X[1], y[1], RIDGES, folds, weights), 1e-7)
 

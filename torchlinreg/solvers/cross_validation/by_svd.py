@@ -72,7 +72,6 @@ def _only(problem: Problem, rows: Tensor) -> Problem:
 
 def _path(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> RidgePath:
     svd = spectrum.of_factor(rows, problem.features, ridges, problem.cutoff, noise)
-    design, targets = rows.factor.tensor_split([problem.features], 2)
-    cross = targets.mT @ (design @ svd.right.mT)  # unlike a singular value, this is exactly 0 for a column of zeros
+    cross = (rows.factor[..., problem.features :].mT @ svd.left.mT).mul_(svd.values)
     drift = rows.drift.masked_fill(rows.rows[:, None] == 0, torch.nan)  # there is nothing to train on
     return RidgePath(rows.origin, drift, svd.right, svd.filters, cross)

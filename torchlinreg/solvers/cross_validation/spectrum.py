@@ -28,7 +28,8 @@ class Singular(NamedTuple):
 
     left: Tensor  # (b, r, m), a singular vector in each line
     right: Tensor  # (b, r, D), likewise
-    squares: Tensor  # (b, A, r), of the singular values; 0 where the rank rule cuts a direction
+    values: Tensor  # (b, 1, r)
+    squares: Tensor  # (b, A, r), of the values; 0 where the rank rule cuts a direction
     filters: Tensor  # (b, A, r), 1 / (square + ridge); 0 where it is cut, and NaN where float64 cannot hold it
 
 
@@ -76,8 +77,9 @@ def of_factor(rows: Triangle, features: int, ridges: Tensor, cutoff: float, nois
 
     scales = norms.hypot(origin * rows.pair_weight.sqrt()[:, None])
     rounding, size = (torch.stack([scales * cutoff, norms], 1) @ right.abs().mT).tensor_split(2, 1)
+    values = values.minimum(size)  # LAPACK may return its own rounding for a column of zeros
     cut = (values.hypot(ridges.sqrt()[:, None]) <= rounding) | (values <= DOUBLE_CUTOFF * size + noise)
     squares = values.square().masked_fill(cut, 0.0) + nan_if_spoilt
     ridged = squares + ridges[:, None]
     filters = ridged.reciprocal().where((ridged > 1 / RANGE) & (ridged < RANGE), torch.nan).masked_fill(cut, 0.0)
-    return Singular(left, right, squares, filters + nan_if_spoilt)
+    return Singular(left, right, values, squares, filters + nan_if_spoilt)
