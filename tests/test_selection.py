@@ -69,12 +69,17 @@ def test_ordinary_problems_need_no_svd(launched, monkeypatch, folds, shape, dtyp
 
 
 @pytest.mark.parametrize("folds", [None, 4])
-@pytest.mark.parametrize("hard", ["units", "far", "collinear", "singletons", "spike", "repeated rows", "tiny"])
+@pytest.mark.parametrize(
+    "hard", ["units", "extreme units", "far", "collinear", "singletons", "spike", "repeated rows", "tiny"]
+)
 def test_hard_designs(on, folds, hard):
     X = randn(*((20, 45) if hard in ("repeated rows", "tiny") else (120, 40)))
     y = X[:, :2] + randn(len(X), 2)
     if hard == "units":
         X *= 10.0 ** torch.randint(-6, 7, (40,))
+    elif hard == "extreme units":
+        X *= 10.0 ** torch.randint(-12, 13, (40,))
+        X[:, 0] = torch.eye(120)[50]
     elif hard == "far":
         X, y = X + 1e10, y + 1e10
     elif hard == "collinear":

@@ -11,13 +11,14 @@ MIN_COMPLEMENT = 1e-5
 class RidgePath(NamedTuple):
     """With ridge a, the slopes of target k are `(filters[a] * cross[k]) @ basis`. All fits pass through the mean.
 
-    The mean is `shift + drift`, which is not rounded. All fields are float64.
+    The mean is `shift + drift`, which is not rounded. With G the centred, weighted Gram matrix, the inverse
+    of G + ridge is `basis^T diag(filters[a]) basis`. All fields are float64.
     """
 
     shift: Tensor  # (b, D + K)
     drift: Tensor  # (b, D + K)
-    basis: Tensor  # (b, r, D), a right singular vector of the centred design in each line
-    filters: Tensor  # (b, A, r), 1 / (squared singular value + ridge)
+    basis: Tensor  # (b, r, D), usually with an eigenvector of G in each line
+    filters: Tensor  # (b, A, r), then 1 / (eigenvalue + ridge)
     cross: Tensor  # (b, K, r), the weighted products of the centred y and X, in that basis
 
     def split(self, count: int) -> list["RidgePath"]:

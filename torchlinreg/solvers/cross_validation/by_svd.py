@@ -1,6 +1,6 @@
 """The held-out errors of what a Gram matrix cannot certify, from the SVD of each training set's QR factor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -11,13 +11,19 @@ from ... import kernels
 from ...kernels.portable.held_out import leverage_complements
 from ...problem import Problem, spans
 from ...problem.ridge_path import MIN_COMPLEMENT, LeaveOneOut, RidgePath
+from ...problem.solution import UNSETTLED
+from ...problem.statistics import column_norms
+from ...problem.tolerances import RANGE
 from ...problem.triangle import Triangle
 from .. import triangles
+from ..closed_form import orthogonal
 from . import spectrum
 from .folds import Fold, add_errors, complements, kept_if_small, parts
 
 # QR takes this many targets along. More would leave the cache, and fewer would repeat the SVDs too often.
 TARGETS_AT_ONCE = 1024
+# The SVD rounds relative to the largest column. Past this ratio of norms, each ridge gets a QR factor of its own.
+MAX_NORM_RATIO = 1e8
 
 
 def summed_errors(problem: Problem, ridges: Tensor, folds: Sequence[Fold] | None, noise: float) -> Tensor:
@@ -39,28 +45,33 @@ def _k_fold(problem: Problem, ridges: Tensor, folds: Sequence[Fold], noise: floa
     triangle = kept_if_small(of_fold, problem, len(folds), min(problem.features, problem.rows))
     total = ridges.new_zeros(problem.count, len(ridges), problem.targets)
     for fold, others in zip(folds, complements(len(folds), triangle, merged), strict=True):
-        add_errors(total, problem, fold, _path(merged(others), problem, ridges, noise), lambda rows: None)
+        for own, path in _paths(merged(others), problem, ridges, noise):
+            add_errors(total[:, own], problem, fold, path, lambda rows: None)
     return total
 
 
 def _one_out(problem: Problem, ridges: Tensor, noise: float) -> Tensor:
-    """By the leverages, except for rows whose leverage is so close to 1 that they need a fit without them."""
-    backend, rows = kernels.backend_for(problem), triangles.shortest(problem)
-    path, least = _path(rows, problem, ridges, noise), ridges.new_full((problem.count, len(ridges)), MIN_COMPLEMENT)
-    one_out = LeaveOneOut(problem.intercept / rows.weight[:, None], least)
+    rows = triangles.shortest(problem)
+    paths = _paths(rows, problem, ridges, noise)
+    return torch.cat([_by_leverages(problem, ridges[own], path, rows.weight, noise) for own, path in paths], 1)
+
+
+def _by_leverages(problem: Problem, ridges: Tensor, path: RidgePath, weight: Tensor, noise: float) -> Tensor:
+    """Leave-one-out from the fit of all rows. A row whose leverage is too close to 1 gets a fit without it."""
+    backend, least = kernels.backend_for(problem), ridges.new_full((problem.count, len(ridges)), MIN_COMPLEMENT)
+    one_out = LeaveOneOut(problem.intercept / weight[:, None], least)
     total = backend.held_out_errors(problem, path, one_out)
     if total.isfinite().all():
         return total
-    runs = map(
-        problem.row_range, spans(problem.rows, problem.count * (problem.features + len(ridges)), problem.work_space)
-    )
-    pending = torch.cat([(leverage_complements(run, path, one_out) < MIN_COMPLEMENT).any(1) for run in runs], 1)
+    runs = spans(problem.rows, problem.count * (problem.features + len(ridges)), problem.work_space)
+    leverages = (leverage_complements(problem.row_range(run), path, one_out) for run in runs)
+    pending = torch.cat([(complement < MIN_COMPLEMENT).any(1) for complement in leverages], 1)
     total = backend.held_out_errors(_only(problem, ~pending), path, one_out._replace(min_complement=least / 2))
     # Leverages add up to at most D + 1, so there are few such rows. Each round takes one from every problem.
     while pending.any():
         held_out = pending & (pending.cumsum(1) == 1)
-        path = _path(triangles.shortest(_only(problem, ~held_out)), problem, ridges, noise)
-        total += backend.held_out_errors(_only(problem, held_out), path)
+        for own, refit in _paths(triangles.shortest(_only(problem, ~held_out)), problem, ridges, noise):
+            total[:, own] += backend.held_out_errors(_only(problem, held_out), refit)
         pending &= ~held_out
     return total
 
@@ -70,8 +81,34 @@ def _only(problem: Problem, rows: Tensor) -> Problem:
     return replace(problem, weights=rows[..., None] if problem.weights is None else problem.weights * rows[..., None])
 
 
-def _path(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> RidgePath:
+def _paths(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> Iterator[tuple[slice, RidgePath]]:
+    """The fits to the triangle's rows, each with the ridges that it covers. They are NaN where it has no rows."""
+    drift = rows.drift.masked_fill(rows.rows[:, None] == 0, torch.nan)
+    design, targets = rows.factor.tensor_split([problem.features], 2)
+    if not noise and _is_too_graded(design, ridges, problem):
+        for a, ridge in enumerate(ridges):
+            yield slice(a, a + 1), RidgePath(rows.origin, drift, *_inverse_factor(rows, problem, ridge))
+        return
     svd = spectrum.of_factor(rows, problem.features, ridges, problem.cutoff, noise)
-    cross = (rows.factor[..., problem.features :].mT @ svd.left.mT).mul_(svd.values)
-    drift = rows.drift.masked_fill(rows.rows[:, None] == 0, torch.nan)  # there is nothing to train on
-    return RidgePath(rows.origin, drift, svd.right, svd.filters, cross)
+    cross = (targets.mT @ svd.left.mT).mul_(svd.values)
+    yield slice(None), RidgePath(rows.origin, drift, svd.right, svd.filters, cross)
+
+
+def _is_too_graded(design: Tensor, ridges: Tensor, problem: Problem) -> bool:
+    """Whether a column is so small beside another that the SVD would lose it, and a D x D factor has room."""
+    count, rows, features = design.shape
+    if not design.numel() or (rows < features and count * features**2 > problem.work_space):
+        return False
+    norms = column_norms(design)
+    smallest = norms.where(norms > 0, torch.inf).amin(1).hypot(ridges.min().sqrt())
+    return bool(((norms.amax(1) > MAX_NORM_RATIO * smallest) & (norms.amax(1) ** 2 < RANGE)).any())
+
+
+def _inverse_factor(rows: Triangle, problem: Problem, ridge: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The basis, filters and cross products of one ridge, by QR as in `fit`. In this basis the Gram matrix is I."""
+    features, penalty = problem.features, rows.factor.new_zeros(problem.count, problem.features, rows.factor.shape[2])
+    penalty.diagonal(0, 1, 2).copy_(ridge.sqrt())
+    R, targets = triangles.triangulate(torch.cat([penalty, rows.factor], 1), features).tensor_split([features], 2)
+    ridged = rows._replace(factor=R, rows=rows.rows + features * (ridge > 0))
+    basis, rank = orthogonal.pseudo_inverse(ridged, problem, "auto", kernels.backend_for(problem))
+    return basis, basis.new_ones(rank.shape).masked_fill_(rank == UNSETTLED, torch.nan)[:, None], targets.mT
