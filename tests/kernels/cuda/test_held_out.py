@@ -17,7 +17,7 @@ KERNEL = "sum_held_out_errors"
     "case",
     [
         (70, 3, 1, 3, F32, False, True),
-        (35, 17, 2, 17, F64, True, True),
+        (35, 16, 2, 17, F64, True, True),
         (9, 4, 18, 2, F32, True, False),
         (33, 33, 1, 1, torch.float16, False, False),
     ],
@@ -27,7 +27,7 @@ def test_held_out_errors(triton_device, triton_launched, monkeypatch, case):
     monkeypatch.setattr(shapes, "MAX_CHAIN", 2)  # so that the first case has two segments
     arguments, wanted = ridge_path_case(*case, triton_device)
     assert_close(kernels.load("cuda").held_out_errors(*arguments).cpu(), wanted, 1e-12)
-    assert triton_launched == [KERNEL] or case[1] > 32  # too wide for some cards
+    assert triton_launched == [KERNEL] or case[1] > 16  # too wide for some cards
 
 
 def errors(X, y, folds=None):

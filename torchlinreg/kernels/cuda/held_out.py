@@ -19,15 +19,18 @@ from .sampling import ROUNDING, is_informative, magnitudes, sampled_runs
 
 # A program keeps the basis in shared memory, where a wider one would not fit. There cuBLAS takes over.
 MAX_FEATURES = 64
+# Cards without float64 tensor cores multiply in registers, which a wider basis would overflow.
+CARDS_WITHOUT_TENSOR_CORES, MAX_FEATURES_IN_REGISTERS = ((8, 6), (8, 7), (8, 9), (12, 0), (12, 1)), 16
 # The ridges of a program: no side of a tensor-core product is shorter.
 RIDGES = 16
-# Padded features -> (rows of a tile, warps). Each warp has 16 rows of the products.
+# Padded features -> (rows of a tile, warps).
 TILES = {16: (32, 2), 32: (64, 4), 64: (32, 4)}
 
 
 def held_out_errors(problem: Problem, path: RidgePath, one_out: LeaveOneOut | None = None) -> Tensor:
-    widest = min(MAX_FEATURES, shapes.max_features(devices.capability(problem.device)))
-    if 0 < problem.features <= widest:
+    card = devices.capability(problem.device)
+    widest = MAX_FEATURES_IN_REGISTERS if card in CARDS_WITHOUT_TENSOR_CORES else MAX_FEATURES
+    if 0 < problem.features <= min(widest, shapes.max_features(card)):
         with suppress(Unusable):
             sums = _by_segment(problem, path, one_out)
             return sums.sum(1) if sums.shape[1] > 1 else sums[:, 0]

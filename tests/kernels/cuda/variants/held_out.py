@@ -4,10 +4,9 @@ from torchlinreg.kernels.cuda import held_out
 from torchlinreg.problem.ridge_path import LeaveOneOut, RidgePath
 
 KERNELS = {"sum_held_out_errors"}
-SIZES = [
-    (count, rows, width, k) for width in (3, 32, 64) for count, rows, k in ((1, 2**28, 1), (99, 50, 40), (98, 9, 1))
-]
-SAMPLED = SIZES[:2] + SIZES[4:7]
+# One for each architecture, in their order. Some take only the narrower ones.
+SAMPLED = [(99, 50, 32, 40), (1, 2**28, 3, 1), (1, 2**28, 64, 1), (98, 9, 32, 1), (99, 50, 3, 40)]
+SIZES = [*SAMPLED, (98, 9, 3, 1), (1, 2**28, 32, 1), (99, 50, 64, 40), (98, 9, 64, 1)]
 
 
 def launch(problem):
