@@ -1,5 +1,6 @@
 """`fit_rolling`: one regression for each window of a series."""
 
+import math
 import numbers
 from typing import Any
 
@@ -97,7 +98,8 @@ class RollingModel(LinearModel):
             counts = counts[(None,) * len(series.batch)]
         least = min(max(self.min_rows, 1), torch.iinfo(torch.int64).max)
         members = Windows(counts, min(lag, series.rows), least, strict=nan_policy != "propagate")
-        return self._apply(series, score, nan_policy, members)
+        result = self._apply(series, score, nan_policy, members)
+        return result.nan_to_num(math.nan, math.nan, math.nan) if score and not members.strict else result
 
 
 @never_compiled

@@ -96,6 +96,8 @@ def test_a_row_without_an_entry_is_still_checked(route, name, bad):
                 model.r2(**data, nan_policy=nan_policy)
         else:
             assert_close(model.r2(**data, nan_policy=nan_policy), want)
+    data[name].data[20] = bad
+    assert model.mse(**data, nan_policy="propagate").isnan()
 
 
 def test_groups_without_rows_or_with_a_constant_or_unknown_labels(route):
