@@ -88,6 +88,7 @@ def test_bad_numbers_spoil_their_own_scores(triton_device, triton_launched):
     X, y, weights = randn(4, 9, 2), randn(4, 9), torch.ones(4, 9)
     model = in_torch(tlr.fit, X, y)
     X[0, 1, 0], y[1, 2], weights[2] = NAN, INF, 0
+    assert_as_in_torch(triton_device, triton_launched, model, X, y, nan_policy="propagate")
     assert_as_in_torch(triton_device, triton_launched, model, X, y, weights=weights, nan_policy="propagate")
     weights[2, 3] = -1
     with pytest.raises(ValueError, match=r"weights holds -1\.0 in problem 2"):

@@ -18,7 +18,7 @@ from ..portable.scores import Slots, Sums, sums_of
 from . import guard, shapes
 from .device.evaluate import evaluate_rows, finish_errors, sum_errors
 from .guard import Comparison, Unusable
-from .operands import describe, describe_data
+from .operands import Operand, describe, describe_data
 from .sampling import ROUNDING, choose, is_informative, sampled_rows, to_rounding
 
 # The sums that a program of `finish_errors` takes at a time: one for each thread.
@@ -36,7 +36,13 @@ class Call(NamedTuple):
     def model_operands(self) -> tuple[Any, ...]:
         """The kernels' arguments from `coef` to `tolerance`."""
         parts, by_row = (*self.predictor, self.intercept), self.members is not None
-        operands = [t if t is None else describe(self.problem, t.select(-3, 0) if by_row else t) for t in parts]
+
+        def operand(tensor: Tensor) -> Operand:
+            if by_row:
+                return tensor, *describe(self.problem, tensor.select(-3, 0))[1:]
+            return describe(self.problem, tensor)
+
+        operands = [None if t is None else operand(t) for t in parts]
         steps = tuple(t.stride(-3) if by_row and t is not None else 0 for t in parts)
         return *operands, steps, edits.tolerance(self.predictor.level.dtype, self.problem.features)
 
@@ -166,8 +172,8 @@ def _compare_sums(
         if rows.start >= rows.stop:
             continue
         part, values, terms, slots = _sample(call, slot, rows) if order is None else _sample(call, 0, order[rows])
-        found, wanted = Sums(*sums[slot, :, segment].T), sums_of(part, values.square(), r2, slots=slots)
-        at_most = sums_of(part, (values.abs() + ROUNDING * terms).square(), False, slots=slots).errors
+        found, wanted = Sums(*sums[slot, :, segment].T), sums_of(part, values.square(), r2, True, slots)
+        at_most = sums_of(part, (values.abs() + ROUNDING * terms).square(), False, True, slots).errors
         yield Comparison("errors", found.errors, wanted.errors, (at_most - wanted.errors).abs() + ROUNDING * at_most)
         yield to_rounding("weights", found.weight, wanted.weight, wanted.weight)
         if r2:

@@ -99,8 +99,11 @@ def summed(
     return torch.cat(parts).reshape(*problem.shape, problem.targets)
 
 
-def sums_of(problem: Problem, losses: Tensor, r2: bool, recorded: bool = False, slots: Slots = BY_PROBLEM) -> Sums:
-    """`losses` (B, N, K) are at least 0, and not finite in a row that is not."""
+def sums_of(problem: Problem, losses: Tensor, r2: bool, masked: bool, slots: Slots) -> Sums:
+    """`losses` (B, N, K) are at least 0, and not finite in a row that is not.
+
+    Such rows spoil the errors. If they are `masked`, as a gradient needs, they add nothing else but their weight.
+    """
 
     def take(tensor: Tensor) -> Tensor:
         return tensor.double() if problem.index is None else problem.take(tensor)
@@ -108,7 +111,7 @@ def sums_of(problem: Problem, losses: Tensor, r2: bool, recorded: bool = False, 
     given = None if problem.weights is None else take(problem.weights)
     weights, r2 = losses.new_ones(()) if given is None else given, r2 and problem.rows > 0
     # On the CPU it costs nothing to wait and see whether anything has to be masked.
-    if not (recorded or problem.omit or slots.windows) and (given is None or (given.is_cpu and given.numel())):
+    if not (masked or problem.omit or slots.windows) and (given is None or (given.is_cpu and given.numel())):
         errors = slots.total(losses if given is None else losses * given)
         if given is None or (math.isfinite(errors.sum()) and given.amin() >= 0):
             weights = weights.expand_as(losses)
@@ -127,7 +130,7 @@ def sums_of(problem: Problem, losses: Tensor, r2: bool, recorded: bool = False, 
         weights = weights.where(counted, 0.0)
     finite = losses < math.inf
     spoilt = slots.total(losses.detach().where(~finite & (weights != 0), 0.0).where(valid, math.nan))
-    weights = weights.where(finite, weights.detach()) if recorded else weights
+    weights = weights.where(finite, weights.detach()) if masked else weights
     errors, total = slots.total(losses.where(finite, 0.0) * weights).where(spoilt == 0, spoilt), slots.total(weights)
     return Sums(errors, total, *(_spread(take(problem.y).where(finite, 0.0), weights, total, slots) if r2 else ()))
 
