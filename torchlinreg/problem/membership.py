@@ -5,13 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Padded = tuple[Tensor, Tensor, Tensor | None]  # X (b, n, D), y (b, n, K) and the weights (b, n, 1)
-
-
-class Sorted(NamedTuple):
-    order: Tensor  # (N,), the rows group after group, and in order within each
-    edges: Tensor  # (G + 1,), where each group starts in `order`
-
 
 class Groups(NamedTuple):
     """Row n of a table takes the fit `table[labels[n] - lowest]`. Each fit gets a score of its own."""

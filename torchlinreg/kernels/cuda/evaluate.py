@@ -14,6 +14,7 @@ from ...problem import Problem, edits, unravel
 from ...problem.membership import Groups, Membership, Windows
 from ...problem.solution import Predictor
 from ..portable import evaluation as portable
+from ..portable.groups import sort_rows
 from ..portable.scores import Slots, Sums, sums_of
 from . import guard, shapes
 from .device.evaluate import evaluate_rows, finish_errors, sum_errors
@@ -88,9 +89,8 @@ def _sum(call: Call, r2: bool) -> Tensor:
     order = edges = n_rows = None
     lag, min_rows, strict = 0, 0, False
     if isinstance(members, Groups):
-        fits, order = members.fits().sort(stable=True)
         slots = len(call.predictor.coef)
-        edges, each = torch.searchsorted(fits, torch.arange(slots + 1, device=fits.device)), -(-problem.rows // slots)
+        (order, edges), each = sort_rows(members.fits(), slots), -(-problem.rows // slots)
     elif members:
         n_rows, lag, min_rows, strict = describe(problem, members.counts[..., 1]), *members[1:]
     (data, width), sizes = describe_data(problem), shapes.for_pass(each, problem.features)
