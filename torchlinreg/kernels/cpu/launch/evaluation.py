@@ -27,8 +27,9 @@ from .sizes import place, vectors
 TILE_RESULTS, SHARED_BYTES = 1024, 2**17
 # The lines, rows and columns of a matrix product, which take 500 KB.
 PRODUCT_TILE = 256, 12 * LANES, 120
-# Where each row has its own fit, a tile and its rows of X hold this many numbers (16 KB).
-OWN_TILE_NUMBERS = 2048
+# Where each row has its own fit, a tile and its rows of X hold this many numbers (8 KB). In longer tiles the
+# data and the fits are read in turns, rather than side by side.
+OWN_TILE_NUMBERS = 1024
 # A segment has this many rows for each group, or joining its sums would cost more than its rows.
 MIN_ROWS_A_GROUP = 4
 # How many of the kernel's sums each score needs.
