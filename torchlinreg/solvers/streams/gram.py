@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,8 +21,8 @@ from ...problem.triangle import Triangle, stacked
 from .. import triangles
 from ..eigen import eigh
 
-# With fewer rows than this, factoring a problem's moments in torch costs more than QR of its rows.
-MIN_ROWS = 256
+# With fewer rows than this, adding up and factoring a problem's moments in torch costs more than QR of its rows.
+MIN_ROWS = 128
 # Centring may cancel this share of a column's sum of squares (3 bits). More means an outlying shift.
 MAX_CANCELLED = 7 / 8
 # W - sum(w²) / W has lost too many digits below this share of W.
@@ -41,7 +42,7 @@ def of_piece(piece: Problem, backend: Backend) -> Sums | None:
     """None if QR is the better way, or if the moments are not finite or not accurate enough."""
     features, count = piece.features, piece.count
     has_real_weights = piece.weights is not None and piece.weights.dtype is not torch.bool
-    if piece.dtype is not torch.float32 or piece.on_gpu or not (features and count):
+    if piece.dtype is not torch.float32 or piece.on_gpu or not (piece.X.is_cpu and features and count):
         return None
     if piece.rows < max(MIN_ROWS, 2 * features) or (has_real_weights and piece.omit):
         return None
@@ -51,11 +52,7 @@ def of_piece(piece: Problem, backend: Backend) -> Sums | None:
     if has_real_weights and of_weights is None:
         return None
     moments = backend.moments(replace(piece, dtype=torch.float64))  # for float64 the shift is chosen with more care
-    weight, sums, squares = _diagonal_sums(moments)
-    if piece.intercept:
-        squares = squares.addcdiv(sums * sums, weight.clamp(min=1 / RANGE), value=-1 / MAX_CANCELLED)
-    least, most = squares.aminmax()
-    return Sums(moments, of_weights) if least.item() >= 0 and most.item() < math.inf else None
+    return Sums(moments, of_weights) if _is_accurate(moments, piece.intercept) else None
 
 
 def to_triangle(pieces: Sequence[Sums], intercept: bool) -> Triangle:
@@ -82,10 +79,13 @@ def to_triangle(pieces: Sequence[Sums], intercept: bool) -> Triangle:
     return means._replace(factor=factor, residual=residual)
 
 
-def _diagonal_sums(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight (b, 1), and each column's sum and sum of squares (b, D + K)."""
-    products = moments.products
-    return products[:, :1, 0], products[:, 1:, 0], torch.cat([products.diagonal(0, 1, 2)[:, 1:], moments.squares], 1)
+def _is_accurate(moments: Moments, intercept: bool) -> bool:
+    """Whether all is finite, and centring cancels little. On arrays this small NumPy is much quicker than torch."""
+    products = moments.products.numpy()
+    squares = np.concatenate([products.diagonal(0, 1, 2)[:, 1:], moments.squares.numpy()], 1)
+    with np.errstate(all="ignore"):
+        spare = squares * products[:, :1, 0] - products[:, 1:, 0] ** 2 * (intercept / MAX_CANCELLED)
+    return bool(spare.min() >= 0 and spare.max() < math.inf)
 
 
 def _sum_weights(piece: Problem) -> Tensor | None:
