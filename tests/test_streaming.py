@@ -195,6 +195,11 @@ def test_a_refused_chunk_leaves_no_trace(pieces, dtype):
     assert torch.equal(accumulator.fit().coef, before.coef) and accumulator.fit().n_rows == 50
 
 
+def test_nan_is_refused_without_features_or_intercept(pieces):
+    with pytest.raises(ValueError, match="y holds NaN"):
+        tlr.Accumulator(intercept=False).update(randn(3, 0), torch.tensor([1.0, NAN, 2.0]))
+
+
 @pytest.mark.parametrize("dtype, batch, size", [(F32, (), 5000), (F64, (), 20), (F64, (300,), 1)])
 def test_threads_share_an_accumulator(dtype, batch, size):
     X, y = randn(*batch, 120 * size, 2, dtype=dtype), randn(*batch, 120 * size, dtype=dtype)
@@ -288,6 +293,14 @@ def test_residuals_follow_their_targets():
         first, second, whole = (tlr.Accumulator(nan_policy="omit") for _ in range(3))
         first.update(X[:30], y[:30]).merge(second.update(X[30:][["b", "a"]], y[30:][["v", "u"]]))
         assert_close(errors_and_logs(first)[0], errors_and_logs(whole.update(X, y))[0])
+
+
+def test_a_state_of_format_2_has_no_residuals():
+    old = torch.load(DATA / "labelled_format_2.pt")["state"]
+    loaded = tlr.Accumulator().load_state_dict(old)
+    assert old["format_version"] == 2 and all(unknown.isnan().all() for unknown in errors_and_logs(loaded))
+    assert_close(copy.copy(loaded).merge(loaded).fit(ridge=2.0).coef, loaded.fit(ridge=1.0).coef, 1e-6)
+    assert loaded.fit().coef.isfinite().all()
 
 
 @pytest.mark.parametrize("version", [1, 3])

@@ -110,11 +110,6 @@ def stacked(parts: Sequence[Triangle], count: int) -> Triangle:
     return Triangle(factor, centre[:, 0], (base - centre + mean)[:, 0], *totals)
 
 
-def merge(
-    parts: Sequence[Triangle], count: int, features: int, triangulate: Callable[[Tensor, int], Tensor] | None = None
-) -> Triangle:
-    """`stacked`, then `reduced`. A `triangulate` of the caller's own takes the place of QR, and loses the residual."""
-    rows = stacked(parts, count)
-    if triangulate is None:
-        return reduced(rows, features)
-    return rows._replace(factor=triangulate(rows.factor, features), residual=rows.residual * torch.nan)
+def merge(parts: Sequence[Triangle], count: int, features: int) -> Triangle:
+    """The triangles of all the parts' rows."""
+    return reduced(stacked(parts, count), features)

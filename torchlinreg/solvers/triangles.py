@@ -1,7 +1,4 @@
-"""Batches of `Triangle`s: made from rows, joined and picked from.
-
-Streams, windows and folds cannot return to their rows, or only at a price, so this is what they keep.
-"""
+"""Batches of `Triangle`s: made from rows by a back end, merged and picked from."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,10 +21,6 @@ def pick(rows: Triangle, index: slice | Tensor | tuple[slice | Tensor, ...]) -> 
     return Triangle(*(field[index] for field in rows))
 
 
-def concatenate(parts: Sequence[Triangle], axis: int = 0) -> Triangle:
-    return parts[0] if len(parts) == 1 else each(lambda *fields: torch.cat(fields, axis), *parts)
-
-
 def empty(shape: tuple[int, ...], features: int, targets: int, device: torch.device) -> Triangle:
     """The triangles of no rows."""
 
@@ -44,15 +37,14 @@ def of_rows(problem: Problem, backend: Backend) -> Triangle:
     if not (problem.rows and problem.count):
         return empty((problem.count,), problem.features, problem.targets, problem.device)
     numbers_each = max(problem.rows, problem.features) * (problem.features + problem.targets)
-    return (
-        concatenate([backend.triangle(part) for _, part in problem.chunks(numbers_each)])
-        if problem.count > 1
-        else backend.triangle(problem)
-    )
+    if problem.count == 1:
+        return backend.triangle(problem)
+    parts = [backend.triangle(part) for _, part in problem.chunks(numbers_each)]
+    return parts[0] if len(parts) == 1 else each(lambda *fields: torch.cat(fields), *parts)
 
 
 def shortest(problem: Problem) -> Triangle:
-    """`of_rows`, but the factor of a few long rows is as short as they are."""
+    """`of_rows`, but a wide problem's factor has only as many rows as the problem has."""
     return of_rows(problem, kernels.load("portable") if routing.is_wide(problem) else kernels.backend_for(problem))
 
 
@@ -73,20 +65,12 @@ def triangulate(data: Tensor, features: int) -> Tensor:
 
 
 def merged(parts: Sequence[Triangle], features: int) -> Triangle:
+    """`problem.triangle.merge` by the back end's QR, for parts that each have one triangle a problem."""
     count = len(parts[0].weight)
     if len(parts) == 1 or not count:
         return parts[0]
     is_short = sum(part.factor.shape[1] + 1 for part in parts) < features
     return merge(parts, count, features) if is_short else reduced(stacked(parts, count), features, factorise)
-
-
-def join(first: Triangle, second: Triangle) -> Triangle:
-    """Merge pairs of square triangles with any leading dimensions."""
-    shape = first.weight.shape
-    if not shape.numel():
-        return first
-    parts = [each(lambda field: field.flatten(0, len(shape) - 1), part) for part in (first, second)]
-    return each(lambda field: field.unflatten(0, shape), merged(parts, first.factor.shape[-2]))
 
 
 def target_by_target(rows: Triangle, features: int, positions: Tensor) -> Triangle:

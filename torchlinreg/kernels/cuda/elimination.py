@@ -58,13 +58,15 @@ def _solve(problem: Problem) -> Solution:
 
 
 def _launch(small: Elimination, fit: tuple[Problem, Triangle, Solution] | None) -> tuple[Tensor, Tensor]:
+    """With a `fit`, the kernel also fills in that solution, from the means of those triangles."""
     (count, rows, columns), features = small.factor.shape, small.floors.shape[1]
     coef, ranks = small.factor.new_empty(count, columns - features, features), small.max_ranks.new_empty(count)
-    means, out, width = None, None, max(min(WARPS), shapes.padded(features))
+    width = max(min(WARPS), shapes.padded(features))
+    for_fit: tuple[object, ...] = None, None, None, None
     if fit:
         _, triangles, solution = fit
-        means = describe_flat(triangles.origin[:, None]), describe_flat(triangles.drift[:, None]), triangles.rows
-        out = tuple(solution)
+        means = (describe_flat(part[:, None]) for part in (triangles.origin, triangles.drift))
+        for_fit = *means, triangles.rows, tuple(solution)
 
     def compare() -> guard.Comparisons:
         chosen = torch.tensor(choose(is_informative(coef).flatten(1).any(1)), device=coef.device)
@@ -75,7 +77,7 @@ def _launch(small: Elimination, fit: tuple[Problem, Triangle, Solution] | None) 
 
     guard.launch(
         compare, solve_factor, count * (columns - features), coef.device, describe_flat(small.factor),
-        *(t.contiguous() for t in small[1:]), coef, ranks, means, out, rows, features, columns - features,
+        *(t.contiguous() for t in small[1:]), coef, ranks, *for_fit, rows, features, columns - features,
         P=width, num_warps=WARPS[width],
     )  # fmt: skip
     return coef, ranks

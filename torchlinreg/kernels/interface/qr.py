@@ -18,7 +18,7 @@ MODULES = {
 
 class Part(Protocol):
     def triangle(self, problem: Problem) -> Triangle:
-        """The QR factor, of any number of rows."""
+        """The QR factor of the weighted, centred [X y], for any number of rows. It leaves the penalty out."""
 
     def least_norm(self, small: Elimination) -> tuple[Tensor, Tensor]:
         """The coefficients (b, K, D) of least norm, and the ranks (b,).

@@ -22,7 +22,7 @@ LeastNorm = Callable[[Elimination], tuple[Tensor, Tensor]]
 
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
-    """The solution, UNSETTLED only where the data is not finite, and a promise that it nowhere is."""
+    """The solution, UNSETTLED only where the data is not finite, and whether all of it is known to be settled."""
     if solver == "auto" and (fused := backend.fused_orthogonal(problem)):
         return fused
 
@@ -36,7 +36,7 @@ def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bo
 
 
 def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str = "auto") -> Solution:
-    """The same from a triangle. `problem` gives all but the data."""
+    """The solution from the problems' triangles. `problem` gives the settings, and its data is not read."""
     return through_mean(rows, problem, *solve_triangle(rows, problem, solver, backend))
 
 

@@ -116,6 +116,7 @@ class Contents(NamedTuple):
         return held._replace(stream=held.stream.with_rows(piece, nan_policy))
 
     def _total(self, apart: bool) -> Triangle:
+        """The triangles of all the rows, and with `apart` one for each target."""
         rows = self.stream.total()
         if apart == self.stream.apart:
             return rows
@@ -123,6 +124,7 @@ class Contents(NamedTuple):
         return triangles.target_by_target(rows, self.layout.features, positions)
 
     def _holding(self, rows: Triangle, apart: bool) -> "Contents":
+        """With these triangles in place of its own."""
         stream = Stream(self.layout.features, self.stream.intercept, apart).with_triangle(rows)
         return self._replace(stream=stream, device=rows.weight.device)
 

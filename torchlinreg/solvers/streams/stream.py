@@ -47,7 +47,7 @@ class Stream(NamedTuple):
     waiting_rows: int = 0
 
     def with_rows(self, piece: Problem, nan_policy: str) -> "Stream":
-        """If `piece` has to wait, it gets copies of its tensors."""
+        """A small `piece` waits for more rows. It is then changed to hold copies of its tensors."""
         if not _is_small(piece, piece.rows, 1):
             return self._with_reduced(piece, nan_policy)
         check_values(piece, nan_policy)
@@ -62,6 +62,7 @@ class Stream(NamedTuple):
         return stream if _is_small(piece, rows, FULL) else stream._flushed()
 
     def with_triangle(self, rows: Triangle) -> "Stream":
+        """A level that becomes full is merged into one triangle of the next."""
         levels = [*self.levels, ()]
         for height, level in enumerate(levels):
             levels[height] = level = (*level, rows)
@@ -75,6 +76,7 @@ class Stream(NamedTuple):
         return None if self.levels or self.summed else _joined(self.waiting)
 
     def total(self) -> Triangle:
+        """The triangles of all the rows so far."""
         stream = self._flushed()
         summed = [gram.to_triangle(stream.summed, self.intercept)] if stream.summed else []
         return triangles.merged(summed + [rows for level in stream.levels for rows in level], self.features)
@@ -85,6 +87,7 @@ class Stream(NamedTuple):
         return self._replace(waiting=(), waiting_rows=0)._with_reduced(_joined(self.waiting), "propagate")
 
     def _with_reduced(self, piece: Problem, nan_policy: str) -> "Stream":
+        """With the moments of `piece` where they will do, and otherwise with its triangle."""
         problem = piece.target_by_target() if self.apart else piece
         if sums := gram.of_piece(problem, kernels.backend_for(problem)):
             summed = (*self.summed, sums)
@@ -102,6 +105,7 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...]) -> So
     split = not stream.apart and problem.penalty.per_target
     if stream.apart or split:
         problem, batch = problem.target_by_target(), (*batch, problem.targets)
+    # Which triangle each problem takes, once the ridge has broadcast the batch.
     own = torch.arange(math.prod(batch), device=problem.device).view(*batch, 1, 1)
 
     def solve(part: Problem) -> Solution:
@@ -127,6 +131,7 @@ def _check_finite(rows: Triangle, piece: Problem, nan_policy: str) -> None:
 
 
 def _is_small(piece: Problem, rows: int, times: int) -> bool:
+    """Whether so many `rows` of this form are below `times` the limits of waiting."""
     numbers, space = piece.count * rows * (piece.features + piece.targets), piece.work_space
     return numbers < min(times * FEW_NUMBERS, space) or (_has_few_rows(piece, rows, times) and numbers < times * space)
 

@@ -1,4 +1,4 @@
-"""The last step of the careful rungs, from a problem's triangle to its results, as `solvers.orthogonal` does it."""
+"""The last step of `fused_orthogonal`: from a problem's triangle to its rank, coefficients and intercept."""
 
 import math
 
@@ -17,6 +17,7 @@ def answer(
     dense: Dense, work: Vectors, state: Vectors, problem: int, factor: Vectors, origin: Vectors, drift: Vectors,
     totals: Doubles,
 ) -> None:  # fmt: skip
+    """`poison` is NaN in the columns that are not finite, and 0 in the others."""
     job, small, features, step = dense.job, dense.small, dense.features, dense.step
     floors, poison, finite = state + dense.left, state + dense.right, math.isfinite(totals[WEIGHT])
     for v in range(small.width):

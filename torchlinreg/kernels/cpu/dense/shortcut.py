@@ -51,7 +51,7 @@ def set_aside(small: Small, work: Vectors, cutoff: float) -> int:
 
 @stage
 def find_basis(small: Small, work: Vectors, cutoff: float, max_rank: int) -> int:
-    """The rank, or -1. The basis passes the sufficient test of `solvers.orthogonal`."""
+    """The rank, or -1. The basis passes the sufficient test of `portable.elimination`."""
     features, upper, step = small.features, doubles(work + small.scaled), (small.width | 1) * LANES
     order, reciprocals, z = integers(work + small.order), doubles(work + small.reciprocals), work + small.panel
     rank, fragility = set_aside(small, work, cutoff), 0.0

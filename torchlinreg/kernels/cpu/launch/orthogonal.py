@@ -1,4 +1,4 @@
-"""Prepare and launch the kernels of the careful rungs."""
+"""Prepare and launch the kernels for QR and for the answer of least norm."""
 
 from dataclasses import replace
 
@@ -55,7 +55,7 @@ def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
 
 @remembered
 def _prepare_triangle(problem: Problem) -> Prepared:
-    dense, phases = reducing(problem, EliminationRecord(), 0)
+    dense, phases = _reducing(problem, EliminationRecord(), 0)
     return dense.prepared([*phases, ("householder.write_triangle", 1, 0)])
 
 
@@ -63,12 +63,12 @@ def _prepare_triangle(problem: Problem) -> Prepared:
 def _prepare_answer(problem: Problem) -> Prepared:
     wide = routing.is_wide(problem)
     small, cost = small_layout(problem.rows if wide else problem.features, problem.features, problem.targets, not wide)
-    dense, phases = reducing(problem, small, cost, wide)
+    dense, phases = _reducing(problem, small, cost, wide)
     dense.record.small, dense.record.slack = small, fit_slack(problem.cutoff)
     return dense.prepared([("answer.answer_rows", 1, 0)] if wide else [*phases, ("answer.answer_triangle", 1, 0)])
 
 
-def reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool = False) -> tuple[Dense, list[Phase]]:
+def _reducing(problem: Problem, small: EliminationRecord, cost: int, whole: bool = False) -> tuple[Dense, list[Phase]]:
     """The layout for QR, or with `whole` for all the rows in one tile. `cost` is that of solving `small`."""
     rows, features, width = problem.rows, problem.features, vectors(problem.features + problem.targets)
     dense = Dense(problem, 1000 + cost + rows * (20 * width + (0 if whole else features * (width + 6))))

@@ -17,9 +17,10 @@ DOUBLE_CUTOFF = tl.constexpr(tolerances.DOUBLE_CUTOFF)
 
 @triton.jit(do_not_specialize=["rows", "features", "targets"])
 def solve_factor(
-    factor, floors, cutoffs, slacks, max_ranks, coef, ranks, means, out, rows, features, targets, P: tl.constexpr
-):
-    """`Backend.least_norm`. Given the triangles' `means`, it fills in the solution `out` too."""
+    factor, floors, cutoffs, slacks, max_ranks, coef, ranks, origins, drifts, counts, out, rows, features, targets,
+    P: tl.constexpr,
+):  # fmt: skip
+    """`Backend.least_norm`. Given the triangles' means and their `counts` of rows, it fills in the solution `out`."""
     program, c = tl.program_id(0).to(tl.int64), tl.arange(0, P)
     problem, target = program // targets, program % targets
     F, cutoff = locate(factor, problem, 1), tl.load(cutoffs + problem)
@@ -50,7 +51,8 @@ def solve_factor(
     tl.store(coef + program * features + c, x, c < features)
     tl.store(ranks + problem, rank, target == 0)
     if out is not None:
-        _store_fit(out, means, problem, target, x, rank, features, targets)
+        origin, drift = locate(origins, problem, 1)[0], locate(drifts, problem, 1)[0]
+        _store_fit(out, origin, drift, tl.load(counts + problem), problem, target, x, rank, features, targets)
 
 
 @triton.jit
@@ -147,14 +149,9 @@ def _spread(table, wanted, is_free, rank, features, noise):
 
 
 @triton.jit
-def _store_fit(out, means, problem, target, coef, rank, features, targets):
-    """`means` are the triangles' origin and drift, as operands (b, 1, D + K), and their numbers of rows."""
+def _store_fit(out, origins, drifts, used, problem, target, coef, rank, features, targets):
+    """`problem.triangle.through_mean` for one target. `origins` and `drifts` point to this problem's."""
     c, place = tl.arange(0, coef.shape[0]), problem * targets + target
-    origins, drifts, used = (
-        locate(means[0], problem, 1)[0],
-        locate(means[1], problem, 1)[0],
-        tl.load(means[2] + problem),
-    )
     origin, drift = tl.load(origins + c, c < features, 0.0), tl.load(drifts + c, c < features, 0.0)
     y_origin, y_drift = tl.load(origins + features + target), tl.load(drifts + features + target)
     centre = origin.to(out[0].dtype.element_ty)
