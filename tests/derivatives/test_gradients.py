@@ -195,6 +195,11 @@ def test_padding_and_empty_problems_pass_zero_back(fit, solver, features, policy
         assert_close(got[0, :6], want)
 
 
+def test_a_shared_design_without_features():
+    y = randn(3, 8).requires_grad_()
+    assert_close(torch.autograd.grad(tlr.fit(randn(1, 8, 0), y).intercept.sum(), y)[0], torch.full((3, 8), 1 / 8))
+
+
 def test_targets_with_their_own_gaps(fit):
     X, y = leaves((7, 2), (7, 2))
     gaps = torch.zeros(7, 2).index_put((torch.tensor([1, 4]), torch.tensor([0, 1])), torch.tensor(NAN))
