@@ -101,7 +101,7 @@ def k_fold(problem: Problem, ridges: Tensor, folds: Sequence[Fold], progress: Pr
 
 def numbers_of_fold(problem: Problem, ridges: Tensor) -> int:
     """About how many numbers the statistics and the fits of one fold of one problem take."""
-    return (problem.features + problem.targets + 1) * (problem.features + len(ridges) + MAX_FOLDS_AT_ONCE)
+    return 2 * (problem.features + problem.targets + 1) * (problem.features + len(ridges) + MAX_FOLDS_AT_ONCE)
 
 
 def _covariance(problem: Problem, folds: Sequence[Fold]) -> Covariance:
