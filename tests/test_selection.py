@@ -111,6 +111,15 @@ def test_a_heavy_row_far_from_the_first(on, folds):
     assert_errors(model, refitted(X, y, RIDGES, folds, weights), 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint16, torch.bfloat16])
+@pytest.mark.parametrize("features", [3, 20])
+def test_other_dtypes_are_read_exactly(on, features, dtype):
+    X, y = torch.randint(2, (15, features)), torch.randint(2, (15, 2))
+    for folds in None, torch.arange(15) % 3:
+        model = on(tlr.ridge_cv)(X.to(dtype), y.to(dtype), RIDGES[1:], folds=folds)
+        assert_errors(model, refitted(X.double(), y.double(), RIDGES[1:], folds), 1e-6)
+
+
 def test_many_folds_are_trained_in_groups(monkeypatch):
     X, y, sizes, decompose = randn(2, 75, 3), randn(2, 75, 2), [], spectrum.eigh
     monkeypatch.setattr(spectrum, "eigh", lambda gram: sizes.append(len(gram)) or decompose(gram))

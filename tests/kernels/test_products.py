@@ -50,7 +50,7 @@ def test_held_out_errors(launched, name, sizes, weighted, one_out):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("by_columns", [False, True])
 @pytest.mark.parametrize(
-    "rows, inner, columns, dtype", [(11, 131, 4099, F32), (27, 67, 8001, F64), (301, 70, 101, F32)]
+    "rows, inner, columns, dtype", [(11, 131, 1099, F32), (27, 67, 1001, F64), (301, 70, 101, F32)]
 )
 def test_matmul(launched, name, rows, inner, columns, dtype, by_columns, masked):
     left, right = randn(2, inner, rows).mT, randn(2, inner, columns, dtype=dtype)
@@ -66,7 +66,7 @@ def test_matmul(launched, name, rows, inner, columns, dtype, by_columns, masked)
 
 PRODUCTS = """
     from torchlinreg.kernels.cpu.launch import held_out, matmul
-    matmul.MIN_PRODUCTS = matmul.MIN_STREAMED_NUMBERS = held_out.MIN_COMPRESSED = routing.MIN_PROJECTED = 0
+    matmul.MIN_PRODUCTS = held_out.MIN_COMPRESSED = routing.MIN_PROJECTED = 0
     shapes = [(1, 5, 1, 1), (3, 37, 3, 2), (1, 5001, 2, 1), (1, 177, 19, 29), (2, 9, 12, 17), (1, 30, 10, 301)]
     for at_end, shape, by_columns in itertools.product((0, 1), shapes, (False, True)):
         batch, rows, features, targets = shape

@@ -23,10 +23,10 @@ ROUTES = [
     ((), 1001, 44, 13, {"solve_targets"}),
     ((2,), 1400, 205, 3, {"solve_targets"}),
     ((2,), 140, 26, 333, {"solve_targets"}),
-    ((), 53, 3, 25_003, {"multiply_block"}),
-    ((2,), 140, 26, 12_001, {"multiply_block"}),
+    ((), 53, 3, 25_003, {"project"}),
+    ((2,), 140, 26, 12_001, {"project"}),
 ]
-KERNELS = {"fit_batch", "narrow", "solve_targets", "multiply_block", "answer_triangle"}
+KERNELS = {"fit_batch", "narrow", "solve_targets", "project", "answer_triangle"}
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])
@@ -131,7 +131,7 @@ def test_a_deficient_design_is_factored_once_for_all_targets(launched, monkeypat
     X[3] = X[2]
     monkeypatch.setattr(torch.linalg, "qr", lambda *given: calls.append(1) or qr(*given))
     model = tlr.fit(X, y)
-    assert "answer_triangle" not in launched and len(calls) == 1
+    assert "project" in launched and "answer_triangle" not in launched and len(calls) == 1
     assert (model.rank == min(features - 1, rows - 2)).all()
     some = [0, targets // 2, -1]
     few = tlr.fit(X, y[:, some])

@@ -6,14 +6,20 @@ from torch import Tensor
 
 from ...problem import Problem
 from ...problem.ridge_path import LeaveOneOut, RidgePath
+from ...problem.solution import Solution
+from ...problem.statistics import Projector
 
 MODULES = {
+    "project": ["portable.projection", "cpu.launch.projection"],
     "matmul": ["portable.matmul", "cpu.launch.matmul"],
     "held_out_errors": ["portable.held_out", "cpu.launch.held_out", "cuda.held_out"],
 }
 
 
 class Part(Protocol):
+    def project(self, problem: Problem, projector: Projector) -> Solution:
+        """Apply solved designs to any number of targets. One that is not finite is UNSETTLED."""
+
     def matmul(self, left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
         """`left @ (right - shift)` in float64, for float64 `left` (b, m, n) and `right` (b, n, K) of any dtype.
 

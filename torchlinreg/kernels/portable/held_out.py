@@ -37,6 +37,7 @@ def leverage_complements(problem: Problem, path: RidgePath, one_out: LeaveOneOut
 
 def _centred(data: Tensor, weights: Tensor | None, path: RidgePath, columns: slice) -> Tensor:
     """These columns of [X y] about the path's mean, times the root of the weights. Absent rows are 0."""
+    data = data if data.is_floating_point() else data.double()
     centred = (data - path.shift[:, None, columns]).sub_(path.drift[:, None, columns])
     return centred if weights is None else centred.masked_fill_(weights == 0, 0.0).mul_(weights.sqrt())
 

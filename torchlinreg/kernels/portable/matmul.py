@@ -11,7 +11,7 @@ def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Te
         return left @ right
     out = left.new_empty(*left.shape[:2], right.shape[2])
     for run in spans(right.shape[2], len(left) * right.shape[1], work_space_of(left.device)):
-        columns = right[..., run].to(left.device)
-        columns = columns.double() if shift is None else columns - shift[..., run]
+        columns = right[..., run].to(left.device).double()
+        columns = columns if shift is None else columns - shift[..., run]
         out[..., run] = left @ (columns if present is None else columns.where(present[..., None], 0.0))
     return out
