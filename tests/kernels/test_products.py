@@ -46,22 +46,13 @@ def test_held_out_errors(launched, name, sizes, weighted, one_out):
     assert ("sum_errors" in launched) == (name == "cpu")
 
 
-@pytest.mark.parametrize("name", ["cpu", "portable"])
-@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("by_columns", [False, True])
-@pytest.mark.parametrize(
-    "rows, inner, columns, dtype", [(11, 131, 1099, F32), (27, 67, 1001, F64), (301, 70, 101, F32)]
-)
-def test_matmul(launched, name, rows, inner, columns, dtype, by_columns, masked):
-    left, right = randn(2, inner, rows).mT, randn(2, inner, columns, dtype=dtype)
+@pytest.mark.parametrize("rows, inner, columns", [(11, 131, 1099), (301, 70, 101)])
+def test_matmul(launched, rows, inner, columns, by_columns):
+    left, right = randn(2, inner, rows).mT, randn(2, inner, columns)
     right = right.mT.contiguous().mT if by_columns else right
-    shift, present, wanted = None, None, left @ right.double()
-    if masked:
-        shift, present = randn(2, 1, columns), torch.rand(2, inner) < 0.9
-        wanted = left @ ((right - shift) * present[..., None])
-        right[~present] = NAN
-    assert_close(kernels.load(name).matmul(left, right, shift, present), wanted, 1e-13)
-    assert ("multiply_block" in launched) == (name == "cpu")
+    assert_close(kernels.load("cpu").matmul(left, right), left @ right, 1e-13)
+    assert "multiply_block" in launched
 
 
 PRODUCTS = """

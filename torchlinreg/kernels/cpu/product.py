@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from .simd.gather import prefetch
 from .simd.job import VECTOR_BYTES, OperandRecord, integer_fields, record_type
 from .simd.matmul import WIDTH, multiply
-from .simd.places import clear
 from .simd.stage import call_at, stage
 from .simd.vector import LANES, Vectors, address_of, doubles, splat
 
@@ -18,15 +17,11 @@ DEPTH = 64
 
 
 class ProductRecord(ctypes.Structure):
-    """`left` is (count, rows, inner), with steps that count numbers. `right` is (count, inner, columns).
-
-    `shift`, `present` and `out` are the addresses of contiguous float64 arrays, or 0 where they are absent.
-    """
+    """`left` is (count, rows, inner), with steps that count numbers. `out` is contiguous, (count, rows, columns)."""
 
     _fields_ = [
         ("right", OperandRecord),
-        *integer_fields("left batch_step row_step inner_step rows inner columns row_blocks column_blocks"),
-        *integer_fields("shift present out"),
+        *integer_fields("left batch_step row_step inner_step rows inner columns row_blocks column_blocks out"),
     ]
 
 
@@ -35,7 +30,7 @@ Product = Annotated[Any, record_type(ProductRecord)]
 
 @stage
 def copy_rows(job: Product, problem: int, row: int, rows: int, first: int, columns: int, out: Vectors) -> None:
-    """A part of `right` in float64, padded with zeros to whole vectors."""
+    """A part of `right`, padded with zeros to whole vectors."""
     right = job.right
     address = right.address + problem * right.batch_step + row * right.row_step + first * right.column_step
     for c in range(columns if right.row_step == right.item else 0):  # ask for the next rows of each column
@@ -54,17 +49,10 @@ def multiply_block(job: Product, work: Vectors, task: int, fresh: bool) -> None:
     problem, row_block = divmod(place, job.row_blocks)
     row, first = row_block * BLOCK_ROWS, column_block * BLOCK_VECTORS * LANES
     height, columns = min(BLOCK_ROWS, job.rows - row), min(BLOCK_VECTORS * LANES, job.columns - first)
-    width, shift, right, sums = (columns + LANES - 1) // LANES, work, work + STEP, work + (1 + DEPTH) * STEP
-    clear(shift, STEP)
-    for c in range(columns if job.shift else 0):
-        doubles(shift)[c] = doubles(job.shift)[problem * job.columns + first + c]
+    width, right, sums = (columns + LANES - 1) // LANES, work, work + DEPTH * STEP
     for start in range(0, job.inner, DEPTH):
         depth = min(DEPTH, job.inner - start)
         copy_rows(job, problem, start, depth, first, columns, right)
-        for n in range(depth if job.shift or job.present else 0):
-            is_present = not job.present or doubles(job.present)[problem * job.inner + start + n] != 0.0
-            for v in range(width):
-                right[n * STEP + v] = right[n * STEP + v] - shift[v] if is_present else splat(0.0)
         left = doubles(job.left) + (problem * job.batch_step + row * job.row_step + start * job.inner_step)
         multiply(left, job.row_step, job.inner_step, right, STEP, sums, STEP, height, depth, width, 1.0, start > 0)
     for i in range(height):

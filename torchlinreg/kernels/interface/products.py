@@ -20,11 +20,8 @@ class Part(Protocol):
     def project(self, problem: Problem, projector: Projector) -> Solution:
         """Apply solved designs to any number of targets. One that is not finite is UNSETTLED."""
 
-    def matmul(self, left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
-        """`left @ (right - shift)` in float64, for float64 `left` (b, m, n) and `right` (b, n, K) of any dtype.
-
-        `shift` is float64 (b, 1, K). Where the mask `present` (b, n) is False, a row counts as 0 whatever it holds.
-        """
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right` for float64 (b, m, n) and (b, n, K), of any strides."""
 
     def held_out_errors(self, problem: Problem, path: RidgePath, one_out: LeaveOneOut | None = None) -> Tensor:
         """(b, A, K): for each ridge and target, the weighted sum of the rows' squared residuals.

@@ -104,13 +104,12 @@ def _centred_columns(problem: Problem) -> Iterator[Triangle]:
 def _errors(problem: Problem, U: Tensor, filters: Tensor, folds: Sequence[Fold] | None) -> Tensor:
     """From U (b, N, r) and the filters (b, A, r)."""
     backend, weights, errors = kernels.backend_for(problem), _weights(problem), []
-    each, heaviest = torch.arange(problem.count, device=U.device), weights.argmax(1)
     weighted = (U * weights.sqrt()[..., None]).mT
     for run in spans(problem.targets, problem.count * problem.rows, problem.work_space):
-        y = problem.y[..., run].to(problem.device)
-        # U is orthogonal to the constant only up to rounding, so y is taken about its heaviest row.
-        shift = y[each, heaviest, None].double() if problem.intercept else None
-        rotated = backend.matmul(weighted, y, shift, weights != 0)
+        y = problem.take(problem.y[..., run])
+        if problem.intercept:  # U is orthogonal to a constant only up to rounding
+            y = y - y.take_along_dim(weights.argmax(1)[:, None, None], 1)
+        rotated = backend.matmul(weighted, y if problem.weights is None else y.where(problem.weights != 0, 0.0))
         if folds:
             errors.append(reduce(torch.add, (_of_fold(problem, U[:, fold], filters, rotated) for fold in folds)))
         else:

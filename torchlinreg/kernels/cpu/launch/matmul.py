@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from ...portable.matmul import matmul as portable_matmul
 from ..simd.copying import copy_for
 from ..simd.job import OperandRecord
 from ..simd.vector import LANES
@@ -13,12 +12,12 @@ from .sizes import vectors
 MIN_COLUMNS, MIN_PRODUCTS = 2 * LANES, 2**22
 
 
-def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Tensor | None = None) -> Tensor:
-    """On some processors torch's BLAS has half this speed, and it needs a float64 copy of `right`."""
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """On some processors torch's BLAS has half this speed."""
     left = left.expand(len(right), -1, -1) if len(left) == 1 else left
     (count, rows, inner), columns = left.shape, right.shape[2]
     if columns < MIN_COLUMNS or not rows or count * (rows + LANES) * inner * columns < MIN_PRODUCTS or not inner:
-        return portable_matmul(left, right, shift, present)
+        return left @ right
     from ..product import BLOCK_ROWS, BLOCK_VECTORS, DEPTH, STEP, ProductRecord
 
     row_blocks, column_blocks = -(-rows // BLOCK_ROWS), -(-vectors(columns) // BLOCK_VECTORS)
@@ -26,12 +25,9 @@ def matmul(left: Tensor, right: Tensor, shift: Tensor | None = None, present: Te
         operand(right), left.data_ptr(), *left.stride(), rows, inner, columns, row_blocks, column_blocks
     )
     out = new_doubles(count, rows, columns)
-    given = dict(shift=shift, present=present, out=out)
-    arrays = {name: t.double().expand(count, *t.shape[1:]).contiguous() for name, t in given.items() if t is not None}
-    for name, array in arrays.items():
-        setattr(job, name, array.data_ptr())
+    job.out = out.data_ptr()
     height = min(rows, BLOCK_ROWS)
-    cost, work = (height + LANES) * inner * BLOCK_VECTORS, (1 + DEPTH + height) * STEP
+    cost, work = (height + LANES) * inner * BLOCK_VECTORS, (DEPTH + height) * STEP
     run("product.multiply_block", job, count * row_blocks * column_blocks, cost, work * LANES)
     return out
 
