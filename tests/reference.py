@@ -67,7 +67,9 @@ class Exact(NamedTuple):
     def error(self, coef):
         return np.linalg.norm((array(coef) - self.coef) * self.scales) / (self.size or 1)
 
-    def allowed(self, dtype):
+    def allowed(self, dtype, last_digits=False):
+        if last_digits and dtype == F64 and self.rank == len(self.coef) and self.kappa <= 1e10:
+            return max(1e-13, 1e-31 * self.kappa**2)
         if dtype == F32:
             return max(1e-6, 1e-14 * self.kappa**2)
         return max(1e-13, 10 * 2.0**-52 * self.kappa * (1 + self.kappa * self.residual))
@@ -107,10 +109,10 @@ def _root(number):
     return float(number / Fraction(4) ** half) ** 0.5 * 2.0**half
 
 
-def assert_promised(model, X, y, **options):
+def assert_promised(model, X, y, last_digits=False, **options):
     """An unbatched model of one target has the exact rank, and coef and intercept as promised."""
     truth = exact(X, y, **options)
-    allowed = truth.allowed(model.coef.dtype)
+    allowed = truth.allowed(model.coef.dtype, last_digits)
     assert model.rank == truth.rank
     assert truth.error(model.coef) <= allowed
     # The intercept inherits each slope's error, times that column's distance from zero.

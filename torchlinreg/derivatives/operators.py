@@ -55,6 +55,7 @@ def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
         X.shape[-2], X.shape[-1], y.shape[-1], settings.intercept,
         Omit.IN_X_OR_Y if settings.nan_policy == "omit" else Omit.NOWHERE, settings.cutoff,
         torch.float32 if settings.single else torch.float64, torch.device(settings.device or X.device),
+        compensated=not settings.single,
     )  # fmt: skip
 
 

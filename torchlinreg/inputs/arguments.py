@@ -73,6 +73,7 @@ def to_problem(
     problem = Problem(
         X, y, weights, Penalty(ridge), batch, rows, features, targets,
         bool(intercept), omit, cutoff, dtype, home if device is None else _to_device(device),
+        dtype is torch.float64,
     )  # fmt: skip
     return problem, many_targets
 

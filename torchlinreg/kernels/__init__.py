@@ -37,8 +37,11 @@ class Backend(qr.Part, tables.Part, evaluation.Part, inverses.Part, classifiers.
     def moments(self, problem: Problem) -> Moments:
         """One pass over the rows."""
 
-    def residual_products(self, problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
-        """A^T W (y - shift - A coef) for A = [1, X - shift]; it and `coef` are (b, K, 1 + D)."""
+    def residual_products(self, problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
+        """A^T W (y - shift - A coef) for A = [1, X - shift]; it and `coef` are (b, K, 1 + D).
+
+        If `compensated`, it is computed in double-double arithmetic, and rounded once.
+        """
 
 
 def backend_for(problem: Problem) -> Backend:

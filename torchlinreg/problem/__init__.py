@@ -43,6 +43,7 @@ class Problem:
     cutoff: float  # of the rank rule
     dtype: torch.dtype  # of the results
     device: torch.device  # that computes; the data may be elsewhere
+    compensated: bool = False  # whether float64 results are refined until they have all their digits
     index: range | Tensor | None = None  # the problems meant, as positions in the flattened batch
 
     @property

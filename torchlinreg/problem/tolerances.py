@@ -23,6 +23,9 @@ ACCURACY = {torch.float32: 2e-7, torch.float64: 1e-13}
 # The same for a gradient. Beyond it, the Gram matrix is inverted by QR.
 GRADIENT_ACCURACY = {torch.float32: 1e-6, torch.float64: 1e-10}
 
+# A small float64 fit is refined this far, so that small coefficients and the intercept have all their digits too.
+LAST_DIGITS = 1e-22
+
 # Each refinement must shrink the error by at least this, so that a few of them are enough.
 MAX_CONTRACTION = 1e-4
 MAX_REFINEMENTS = 3
@@ -106,6 +109,15 @@ def judge_cancellation(fourths: Any, duals: Any, size: Any, accuracy: float) -> 
 def judge_error(contraction: Any, step: Any, size: Any, accuracy: float) -> Any:
     """Whether the solution is accurate after a step; `step` and `size` are squared scaled norms."""
     return contraction * contraction * step <= size * (accuracy * accuracy)
+
+
+def judge_residual(contraction: Any, residual: Any, size: Any, accuracy: float) -> Any:
+    """Whether a refinement in plain float64 can reach `accuracy`; `residual` is the squared norm of the residuals.
+
+    Rounding their products with X leaves an error of eps * kappa² * |residuals|, and rounding the residuals
+    themselves one of eps * kappa * sqrt(size). The contraction is at least 3 * eps * kappa².
+    """
+    return contraction * (contraction * residual + size * EPS64) <= size * (9 * accuracy * accuracy)
 
 
 def judge_step(contraction: Any, step: Any, size: Any, blank: Any, accuracy: float) -> Any:

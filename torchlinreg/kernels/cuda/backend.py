@@ -16,6 +16,7 @@ from ...problem.statistics import Moments
 from ...runtime import devices
 from .. import portable
 from . import shapes, wide
+from .compensated import compensated_sums
 from .fitting import Sums, residual_sums
 from .guard import Unusable
 from .operands import Lines, as_moments
@@ -40,11 +41,15 @@ def moments(problem: Problem) -> Moments:
     return portable.moments(problem)
 
 
-def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
-    if _has_fit_kernel(problem):
-        with suppress(Unusable):
+def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
+    with suppress(Unusable):
+        if compensated and shapes.has_kernel(
+            replace(problem, targets=min(problem.targets, 1)), shapes.MAX_PASS_FEATURES
+        ):
+            return compensated_sums(problem, shift, coef)
+        if not compensated and _has_fit_kernel(problem):
             return residual_sums(problem, Lines.of_tables(shift, coef))
-    return portable.residual_products(problem, shift, coef)
+    return portable.residual_products(problem, shift, coef, compensated)
 
 
 def _has_fit_kernel(problem: Problem) -> bool:

@@ -83,6 +83,7 @@ class Sums:
             tiles.solve_sums, len(totals[0]), problem.device, *totals, ridges, products, tuple(out),
             problem.features, problem.targets, self.noise, problem.cutoff, INTERCEPT=problem.intercept,
             FINAL=problem.dtype is torch.float32 or products is not None,
+            STRICT=problem.compensated and products is not None,
             **shapes.for_solve(problem.features, problem.targets),
         )  # fmt: skip
 

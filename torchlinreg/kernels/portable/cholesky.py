@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ...problem import Problem
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
@@ -19,6 +20,7 @@ from ...problem.tolerances import (
     RANGE,
     judge_design,
     judge_error,
+    judge_residual,
     judge_step,
 )
 from ...runtime.devices import is_gpu
@@ -125,9 +127,10 @@ class NormalEquations:
 
     def solve(self, residual_products: ResidualProducts) -> Solution:
         problem, iterate = self.problem, self.first()
+        usable = self.usable & self._can_be_refined(iterate) if problem.compensated else self.usable
         for left in range(most_refinements(problem), -1, -1):
-            accepted = self.usable & self._is_accurate(iterate)
-            if not left or not (problem.on_gpu or (self.usable & ~accepted & (iterate.size < RANGE)).any()):
+            accepted = usable & self._is_accurate(iterate)
+            if not left or not (problem.on_gpu or (usable & ~accepted & (iterate.size < RANGE)).any()):
                 break
             lines = torch.cat([iterate.offset[..., None], iterate.coef], -1)
             iterate = self.refined(iterate.coef, iterate.offset, residual_products(problem, self.origin, lines))
@@ -157,6 +160,11 @@ class NormalEquations:
 
     def _size(self, squares: Tensor) -> Tensor:
         return dots(squares, self.centred[0]).maximum(self.centred[1])
+
+    def _can_be_refined(self, first: Iterate) -> Tensor:
+        """In plain float64. Whatever is accurate without a refinement passes too."""
+        residual = self.centred[1] - vecdot(first.coef, self.right)
+        return judge_residual(self.contraction, residual, first.size, ACCURACY[self.problem.dtype])
 
     def _is_accurate(self, iterate: Iterate) -> Tensor:
         accuracy = ACCURACY[self.problem.dtype]

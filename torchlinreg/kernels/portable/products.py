@@ -6,14 +6,18 @@ rows one by one, but `sum` adds the blocks in a tree.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ...problem import Problem
+from ...problem import Problem, spans
+from ...problem import double_double as dd
 from ...problem.statistics import Moments
 from ...problem.tolerances import summation_noise
 from ...runtime.pages import on_huge_pages
 
 # Shorter blocks round less, but their products take as much memory as their rows.
 MIN_BLOCK_ROWS = 64
+# Double-double arithmetic has about so many arrays alive for each one of plain float64.
+LIVE_ARRAYS = 4
 # Float32 results have digits to spare. Past this many columns their blocks are so many times as long.
 MANY_COLUMNS, LONGER_BLOCKS = 128, 4
 
@@ -43,7 +47,9 @@ def moments(problem: Problem, shift: Tensor | None = None) -> Moments:
     return total
 
 
-def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
+def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
+    if compensated:
+        return compensated_products(problem, shift, coef)[0]
     products = torch.zeros_like(coef)
     for part in problem.row_chunks():
         blocks = _shifted_blocks(problem, *part.fetch(), shift)
@@ -51,6 +57,20 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
         residuals = targets.flatten(1, 2).baddbmm(design.flatten(1, 2), coef.mT, alpha=-1)
         products += _products(residuals.view(targets.shape), design)
     return products
+
+
+def compensated_products(problem: Problem, shift: Tensor, coef: Tensor) -> tuple[Tensor, Tensor]:
+    """The high and low parts. The arrays of a run of rows are (b, rows, K, 1 + D)."""
+    features, total = problem.features, (torch.zeros_like(coef), torch.zeros_like(coef))
+    for rows in spans(problem.rows, LIVE_ARRAYS * coef.numel(), problem.work_space):
+        data, weights = problem.row_range(rows).load()
+        high, low = (t[:, :, None] for t in dd.two_sum(data, -shift[:, None]))
+        terms = pad(high[..., :features], (1, 0), value=1.0), pad(low[..., :features], (1, 0))
+        fitted = dd.total(*dd.multiply(terms, (-coef[:, None], 0.0)), 3)
+        residuals = dd.two_sum(*dd.add((high[..., 0, features:], low[..., 0, features:]), fitted))
+        weighted = [t[..., None] for t in dd.multiply(residuals, (weights, 0.0))]
+        total = dd.two_sum(*dd.add(total, dd.total(*dd.multiply(weighted, terms), 1)))
+    return total
 
 
 def _choose_shift(problem: Problem, X: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 1. `normal_equations`: Cholesky, with a certificate of its accuracy;
 2. `deflation`, for a large wide problem only: the same, once its dependent rows are filled in;
 3. `orthogonal`: QR, the rank rule, then the solution of the triangle or the answer of least norm.
-   With very many targets, `projection` does that for the design alone.
+   `refinement` then gives float64 its last digits. With very many targets, `projection` does that for the design alone.
 
 The solver picks the first rung. Before that, `regrouping` arranges the batch so that whatever can
 share a factorisation does.
@@ -22,12 +22,14 @@ from ...inputs.faults import raise_first_fault
 from ...kernels import routing
 from ...problem import Omit, Problem, spans
 from ...problem.solution import UNSETTLED, Solution, solve_uploaded
-from . import deflation, normal_equations, orthogonal, projection, regrouping, ridges
+from . import deflation, normal_equations, orthogonal, projection, refinement, regrouping, ridges
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
 
 
 def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
+    if problem.compensated and solver != "auto":
+        problem = replace(problem, compensated=False)
     if problem.on_gpu and not problem.needs_upload:
         if solver == "cholesky" and nan_policy == "propagate":
             return _arrange(problem, solver)[0]
@@ -94,7 +96,7 @@ def _regrouping(problem: Problem, solver: str) -> Callable[[], Solution] | None:
     if shared:
         return lambda: regrouping.as_targets(problem, shared, together)[0]
     if routing.is_projected(problem, solver):
-        return partial(projection.solve, problem, solver)
+        return partial(_project, problem, solver)
     step = routing.targets_at_once(problem)
     if problem.on_gpu and solver == "cholesky":  # few launches matter more there than a small work space
         step = max(step, problem.work_space // max(step, problem.features))
@@ -110,7 +112,7 @@ def _by_runs(problem: Problem, runs: list[slice], solver: str) -> Solution:
         part = problem.some_targets(runs[0])
         first, settled = _climb(part, "cholesky")
         if not settled and (first.rank == UNSETTLED).all():
-            return projection.solve(problem, solver)
+            return _project(problem, solver)
         first = first if settled else _climb_on(part, first, solver)[0]
     return regrouping.by_targets(problem, runs, partial(_climb, solver=solver), first)
 
@@ -136,18 +138,25 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
         return solution, False
     if solver == "auto" and routing.is_deflated(problem):
         solution, _ = _retry(problem, solution, partial(deflation.solve, backend=kernels.backend_for(problem)))
+    if problem.compensated and problem.on_gpu and not problem.is_wide:  # the CPU's kernels have tried that
+        solution, _ = _retry(problem, solution, normal_equations.solve_compensated)
     return _retry(problem, solution, partial(_last_rung, solver=solver))
 
 
 def _last_rung(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if routing.is_projected(problem, solver, careful=True):
-        return projection.solve(problem, solver), False
+        return _project(problem, solver), False
 
     def solve(part: Problem) -> tuple[Solution, bool]:
-        return orthogonal.solve(part, solver, kernels.backend_for(part))
+        solution, settled = orthogonal.solve(part, solver, kernels.backend_for(part))
+        return refinement.refine(part, solution), settled
 
     runs = list(spans(problem.targets, 1, routing.targets_at_once(problem)))  # a GPU's first rung takes more
     return (regrouping.by_targets(problem, runs, solve), False) if len(runs) > 1 else solve(problem)
+
+
+def _project(problem: Problem, solver: str) -> Solution:
+    return refinement.refine(problem, projection.solve(problem, solver))
 
 
 def _retry(problem: Problem, solution: Solution, rung: regrouping.Solve) -> tuple[Solution, bool]:

@@ -2,13 +2,14 @@
 
 import math
 
+from ..simd.double_double import add, two_sum
 from ..simd.gather import prefetch
 from ..simd.job import Operand
 from ..simd.matmul import WIDTH, multiply
 from ..simd.places import clear
 from ..simd.stage import stage
 from ..simd.vector import LANES, Vectors, doubles, integers
-from .record import DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, Dense
+from .record import COMPENSATING, DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, Dense
 from .rows import OMIT_IN_Y
 
 # So many columns of a tile stay in a 1 MB cache while the others pass by.
@@ -75,12 +76,18 @@ def add_gram(
 def add_segments(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     """Add the segments' new sums into the first, in a tree. Each band takes a share."""
     known, size = integers(state)[KNOWN], dense.sums_size
+    to_low = dense.y_lows - dense.y_lines if refinement and integers(state)[COMPENSATING] else 0
     first = dense.y_lines if refinement or known == DESIGN else size if known else 0
-    start, stop = first + (size - first) * step // dense.bands, first + (size - first) * (step + 1) // dense.bands
+    length = (dense.y_totals + dense.y_width if to_low else size) - first
+    start, stop = first + length * step // dense.bands, first + length * (step + 1) // dense.bands
     gap = 1
     while gap < dense.segments:
         for segment in range(0, dense.segments - gap, 2 * gap):
             mine, theirs = state + (dense.sums + segment * size), state + (dense.sums + (segment + gap) * size)
             for v in range(start, stop):
-                mine[v] += theirs[v]
+                if to_low:
+                    total = add((mine[v], mine[to_low + v]), (theirs[v], theirs[to_low + v]))
+                    mine[v], mine[to_low + v] = two_sum(*total)
+                else:
+                    mine[v] += theirs[v]
         gap *= 2

@@ -12,9 +12,11 @@ PANEL = WIDTH * LANES
 # `rows.subtract_fit` multiplies so many columns at a time.
 DEPTH = 128
 
-# A state starts with these integers. Flag r is set if refinement r is wanted. FACTORED counts the finished
-# panels. The next are the addresses of the data whose sums the state holds. KNOWN says which of those
+# A state starts with these integers. Flag r > 0 is set if refinement r is wanted, and COMPENSATING if it needs
+# double-double arithmetic. FACTORED counts the finished panels.
+# The next are the addresses of the data whose sums the state holds. KNOWN says which of those
 # sums are this problem's too.
+COMPENSATING = 0
 FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 10)
 NOTHING, DESIGN, EVERYTHING = range(3)
 # The numbers at `scalars`.
@@ -53,12 +55,15 @@ class DenseRecord(ctypes.Structure):
             # The vectors that a line of X or y has, and the steps between lines.
             "x_width y_width step gram_step coef_step "
             # A thread's work space, after the lanes' own layout.
-            "at_weights at_roots at_tile at_scratch at_other "
+            "at_weights at_roots at_tile at_scratch at_other at_residuals "
             # A problem's state. From `shift` to `centred` each has the columns of X, then those of y.
             "scalars shift origin drift raw centred diagonal reciprocals inverse left right "
             "offsets ranks coef factor roots y duals change stats "
             # `segments` of `sums_size` each: the Gram matrix's lines and X's totals, then the same for y.
-            "sums sums_size x_totals y_lines y_totals "
+            # A compensated refinement keeps the low parts of y's from `y_lows` on.
+            "sums sums_size x_totals y_lines y_totals y_lows "
+            # The addresses of the arguments and results of `moments`.
+            "in_shift in_fit out_moments out_products "
             # For `gradients`: addresses of gradients, with 0 for one that is not wanted, and more of the state.
             "d_coef d_intercept d_level dx dy dw dridge copy_in slopes levels known moved"
         ),

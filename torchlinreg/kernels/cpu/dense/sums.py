@@ -12,7 +12,7 @@ from ..simd.stage import call_at, stage
 from ..simd.strided import STEP
 from ..simd.vector import LANES, Vectors, doubles, integers, splat, sum_lanes
 from .gram import add_gram, band_edge, clear_lines, compare_data
-from .record import EVERYTHING, HELD_Y, KNOWN, Dense
+from .record import COMPENSATING, EVERYTHING, HELD_Y, KNOWN, Dense
 from .rows import centre_tile, find_means, load_tile, shift_tile, subtract_fit
 
 
@@ -99,8 +99,12 @@ def sum_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: in
     clear(y_totals, width)
     clear(y_totals + dense.y_width, width)
 
+    compensating, to_low = refinement and integers(state)[COMPENSATING], dense.y_lows - dense.y_lines
+    if compensating:
+        clear(lines + to_low, targets * gram_step)
+        clear(y_totals + to_low, width)
     row, stop = segment * dense.segment_length, min((segment + 1) * dense.segment_length, job.rows)
-    if job.narrow and stop - row >= STEP * LANES:
+    if job.narrow and not compensating and stop - row >= STEP * LANES:
         sum_in_lanes(dense, work, state, sums, row, (stop - row) // LANES, refinement)
         row = stop - (stop - row) % LANES
     tile, roots, tile_step = work + dense.at_tile, doubles(work + dense.at_roots), dense.step
@@ -108,6 +112,10 @@ def sum_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: in
     while row < stop:
         rows = min(dense.tile_rows, stop - row)
         load_tile(dense, work, row, rows, target, targets, totals)
+        if compensating:
+            call_at(job.compensated, (dense, work, state, sums, rows, target, targets))
+            row += rows
+            continue
         doubles(x_totals + 2 * x_width)[0] += totals[0]
         doubles(x_totals + 2 * x_width)[1] += totals[1]
         shift_tile(tile, tile_step, rows, x_width, roots, shift, x_totals, x_totals + x_width)

@@ -1,13 +1,26 @@
-"""Solve a tall problem from its sums, as `solvers.cholesky` does. The lanes of a panel are targets."""
+"""Solve a tall problem from its sums, as `portable.cholesky` does. The lanes of a panel are targets."""
 
-from ....problem.tolerances import RANGE
-from ..simd.certificates import judge_design, judge_step
+from ....problem.tolerances import MAX_REFINEMENTS, RANGE
+from ..simd.certificates import judge_design, judge_residual, judge_step
+from ..simd.double_double import add, multiply, two_sum
 from ..simd.matmul import WIDTH
 from ..simd.places import clear, ridge_of
 from ..simd.stage import stage
-from ..simd.vector import LANES, Vectors, doubles, lane_numbers, splat, sqrt, sum_lanes, where
-from .record import PANEL, Dense
-from .results import rank_targets, write_fits
+from ..simd.vector import (
+    LANES,
+    Doubles,
+    Vectors,
+    any_lane,
+    doubles,
+    integers,
+    lane_numbers,
+    splat,
+    sqrt,
+    sum_lanes,
+    where,
+)
+from .record import COMPENSATING, PANEL, Dense
+from .results import REFINING, rank_targets, write_fits
 from .rows import transpose
 from .triangular import solve_factored
 
@@ -45,6 +58,42 @@ def certify(dense: Dense, state: Vectors, weight: float, out: Vectors) -> None:
 
 
 @stage
+def choose_arithmetic(
+    dense: Dense, state: Vectors, first: int, count: int, contraction: Vectors, sizes: Doubles
+) -> None:
+    """Set COMPENSATING if plain float64 cannot refine one of these targets enough."""
+    sums = state + dense.sums
+    for k in range(first, first + count):
+        if doubles(state + dense.ranks)[k] == REFINING:
+            explained, products = splat(0.0), sums + (dense.y_lines + k * dense.gram_step)
+            for v in range(dense.x_width):
+                centred = products[v] - state[dense.left + v] * doubles(sums + dense.y_totals)[k]
+                explained += centred * state[dense.coef + k * dense.coef_step + v]
+            residual = splat(doubles(state + dense.centred)[dense.y_at + k] - sum_lanes(explained))
+            if not any_lane(
+                judge_residual(contraction[0], residual, splat(sizes[k - first]), dense.job.first_accuracy)
+            ):
+                integers(state)[COMPENSATING] = 1
+
+
+@stage
+def write_intercepts(
+    dense: Dense, state: Vectors, problem: int, first: int, count: int, coef: Vectors, coef_lows: Vectors
+) -> None:
+    """A panel's intercepts again, in double-double arithmetic: their terms may all but cancel. It spoils `coef`."""
+    zero, origin = splat(0.0), doubles(state + dense.origin)
+    for v in range((count + LANES - 1) // LANES):
+        own = first // LANES + v
+        total = two_sum(state[dense.origin + dense.x_width + own], state[dense.offsets + own])
+        for j in range(dense.features):
+            total = add(total, multiply((coef[j * WIDTH + v], coef_lows[j * WIDTH + v]), (splat(-origin[j]), zero)))
+        coef[v] = total[0] + total[1]
+    for k in range(count):
+        if doubles(state + dense.ranks)[first + k] >= 0:
+            doubles(dense.job.out_intercept)[problem * dense.targets + first + k] = doubles(coef)[k]
+
+
+@stage
 def solve_targets(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     """A step is a panel of targets: it updates their `coef`, judges it, and writes it out."""
     job, features, x_width, first = dense.job, dense.features, dense.x_width, step * PANEL
@@ -65,7 +114,6 @@ def solve_targets(dense: Dense, work: Vectors, state: Vectors, problem: int, ste
             z[j * WIDTH + v] -= total * means[j] + coef[j * WIDTH + v] * ridge
     solve_factored(dense, state, z, width)
     certify(dense, state, totals[0], verdict)
-
     for v in range(width):
         own = step * WIDTH + v
         moved, size, offset = state[dense.raw + x_width + own], splat(0.0), state[dense.drift + x_width + own]
@@ -74,20 +122,22 @@ def solve_targets(dense: Dense, work: Vectors, state: Vectors, problem: int, ste
             moved, offset = splat(0.0), state[dense.offsets + own] + mean
         for j in range(features):
             change = z[j * WIDTH + v]
-            coef[j * WIDTH + v] = slope = coef[j * WIDTH + v] + change
-            offset, moved, size = (
-                offset - change * drift[j],
-                moved + change * raw[j] * change,
-                size + slope * centred[j] * slope,
-            )
+            slope, z[j * WIDTH + v] = two_sum(coef[j * WIDTH + v], change)
+            coef[j * WIDTH + v], offset = slope, offset - change * drift[j]
+            moved, size = moved + change * raw[j] * change, size + slope * centred[j] * slope
         spread, usable = state[dense.centred + x_width + own], verdict[1] != 0.0
         state[dense.offsets + own], size = offset, where(size < spread, spread, size)
-        accuracy = job.accuracy if refinement else job.first_accuracy
+        accuracy = job.first_accuracy if refinement < MAX_REFINEMENTS else job.accuracy
         accepted = judge_step(verdict[0], moved, size, state[dense.stats + own] != 0.0, accuracy)
         verdict[2] = where(usable & accepted, 1.0, where(usable & (size < RANGE), 0.0, -1.0))
+        verdict[3 + v] = size
         rank_targets(dense, state, own, verdict + 2, float(features), refinement)
     for k in range(count if features % LANES else 0):
         lines[k * dense.coef_step + x_width - 1] = splat(0.0)
     transpose(doubles(coef), WIDTH, doubles(lines), dense.coef_step, count, features)
     origin = state + dense.origin
     write_fits(dense, state, problem, first, first + count, origin, doubles(origin + x_width), totals[1])
+    if job.compensated and not refinement:
+        choose_arithmetic(dense, state, first, count, verdict, doubles(verdict + 3))
+    elif integers(state)[COMPENSATING]:
+        write_intercepts(dense, state, problem, first, count, coef, z)

@@ -1,9 +1,9 @@
 """The kernel for many problems: one in each lane, from the rows to the results."""
 
-from ..simd.job import RANK, ROWS, Job
+from ..simd.job import COMPENSATING, RANK, ROWS, Job
 from ..simd.places import clear, locate
 from ..simd.stage import ask_at, call_at, stage
-from ..simd.vector import LANES, Vectors, splat
+from ..simd.vector import LANES, Vectors, any_lane, splat
 from .cholesky import factor, load_ridges, solve, store
 from .narrow import FIRST_PASS, REFINEMENT, SHIFTED
 from .products import add_gram
@@ -15,6 +15,9 @@ def sum_products(job: Job, work: Vectors, refinement: int) -> None:
     """One pass over the rows: all the products, or for a refinement those with the residuals."""
     at = job.at
     work[at.state + ROWS] = splat(0.0)
+    if refinement and job.compensated and any_lane(work[at.state + COMPENSATING] != 0.0):
+        call_at(job.compensated, (job, work))
+        return
     if job.narrow:
         mode = REFINEMENT if refinement else FIRST_PASS if job.intercept else SHIFTED
         call_at(job.narrow, (job, work, 0, job.rows, mode))

@@ -9,8 +9,8 @@ import math
 
 from ....problem import tolerances
 from ....problem.solution import UNSETTLED
-from ..simd.certificates import judge_design, judge_step
-from ..simd.job import CONTRACTION, INTEGER, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
+from ..simd.certificates import judge_design, judge_residual, judge_step
+from ..simd.job import COMPENSATING, CONTRACTION, INTEGER, RANK, RIDGE, ROWS, UNSETTLED_COUNT, USABLE, Job
 from ..simd.stage import ask_at, stage
 from ..simd.vector import BLOCK, LANES, Vectors, any_lane, doubles, fetch_add, integers, splat, sqrt, to_single, where
 from .output import write
@@ -146,7 +146,8 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
     at = job.at
     gram, step, terms, state = work + at.gram, at.gram_step, at.terms, work + at.state
     raw, centred, usable = work + at.raw, work + at.centred, state[USABLE] != 0.0
-    accuracy, hopeful = job.accuracy if refinement else job.first_accuracy, splat(0.0)
+    accuracy = job.first_accuracy if refinement < tolerances.MAX_REFINEMENTS else job.accuracy
+    hopeful, compensating = splat(0.0), state[COMPENSATING] if refinement else splat(0.0)
     for k in range(at.targets):
         line, coef = gram + (terms + k) * step, work + (at.coef + k * terms)
         if refinement:
@@ -156,6 +157,9 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
                 line[0] = splat(0.0)
             substitute(gram, step, line, 1, 0, terms)
         moved, size = splat(0.0) if refinement else raw[terms + k], splat(0.0)
+        residual = centred[terms + k]
+        for j in range(1, terms):
+            residual -= line[j] * line[j]
         back_substitute(gram, step, line, terms)
         for j in range(terms):
             coef[j] = coef[j] + line[j] if refinement else line[j]
@@ -168,7 +172,12 @@ def solve(job: Job, work: Vectors, refinement: int) -> bool:
         blank = (raw[terms + k] == 0.0) & (witness == 0.0)
         accepted = where(usable & judge_step(state[CONTRACTION], moved, size, blank, accuracy), 1.0, 0.0)
         work[at.accepted + k] = accepted
-        hopeful = where(usable & (accepted == 0.0) & (size < tolerances.RANGE), 1.0, hopeful)
+        pending = usable & (accepted == 0.0) & (size < tolerances.RANGE)
+        hopeful = where(pending, 1.0, hopeful)
+        if not refinement:
+            too_coarse = where(judge_residual(state[CONTRACTION], residual, size, accuracy), compensating, 1.0)
+            compensating = where(pending, too_coarse, compensating)
+    state[COMPENSATING] = compensating
     return refinement < tolerances.MAX_REFINEMENTS and any_lane(hopeful != 0.0)
 
 

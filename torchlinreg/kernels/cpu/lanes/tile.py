@@ -49,11 +49,11 @@ def gather_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop
 
 
 @stage
-def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: int) -> bool:
-    """Gather a tile, turn its weights into their roots, and count the usable rows.
+def load_rows(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: int) -> bool:
+    """Gather a tile, give its absent rows weight 0, and count the others.
 
     Lanes that would start at `stop` or later get weight 0. Returns whether any weight may differ
-    from 1. A weight that is negative or not finite gives a root that spoils its lane.
+    from 1.
     """
     at = job.at
     tile, step, state = work + at.tile, at.tile_step, work + at.state
@@ -74,11 +74,21 @@ def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: 
             for n in range(rows):
                 valid = (tile[n] > 0.0) & (tile[n] < math.inf)
                 tile[n] = where((column[n] != column[n]) & valid, 0.0, tile[n])
-    count, fractional = state[ROWS], splat(0.0)
+    count = state[ROWS]
     for n in range(rows):
         count += where(tile[n] != 0.0, 1.0, 0.0)
-        fractional = where((tile[n] != 0.0) & (tile[n] != 1.0), 1.0, fractional)
     state[ROWS] = count
+    return True
+
+
+@stage
+def load_tile(job: Job, work: Vectors, row: int, rows: int, spacing: int, stop: int) -> bool:
+    """`load_rows` with the roots of the weights. That of one that is negative or not finite spoils its lane."""
+    if not load_rows(job, work, row, rows, spacing, stop):
+        return False
+    tile, fractional = work + job.at.tile, splat(0.0)
+    for n in range(rows):
+        fractional = where((tile[n] != 0.0) & (tile[n] != 1.0), 1.0, fractional)
     if any_lane(fractional != 0.0):  # masks need no root
         for n in range(rows):
             tile[n] = sqrt(tile[n])

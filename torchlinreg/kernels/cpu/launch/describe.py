@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ....problem import Problem
 from ....problem.solution import Solution
-from ....problem.tolerances import ACCURACY
+from ....problem.tolerances import ACCURACY, LAST_DIGITS
 from ... import routing
 from ..lanes.narrow import Shape, narrow_for
 from ..simd.copying import copy_for
@@ -66,8 +66,8 @@ def direct_output(job: JobRecord, solution: Solution) -> None:
 
 
 def refine_if_free(job: JobRecord, cost: int) -> None:
-    if cost <= routing.FREE_REFINEMENT and not job.single:
-        job.first_accuracy = 0.0
+    if cost <= routing.FREE_REFINEMENT and job.compensated:
+        job.first_accuracy = LAST_DIGITS
 
 
 def specialise(job: JobRecord, problem: Problem, down_rows: bool) -> None:

@@ -10,7 +10,7 @@ from ..simd.job import LayoutRecord
 from ..simd.vector import LANES
 from .describe import describe, is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
-from .schedule import groups_launch
+from .schedule import address_of_stage, groups_launch
 from .sizes import fills_lanes, fit_cost, layout_for
 from .tall import prepare_tall
 from .wide import prepare_wide
@@ -38,6 +38,8 @@ def _prepare_cholesky(problem: Problem) -> Prepared:
         job.unrolled = unrolled_for(at.features, at.targets, problem.intercept, bool(job.single)).address
     if job.unrolled and at.targets == 1:
         job.unrolled_write = unrolled_write_for(at.features, bool(job.single)).address
+    if problem.compensated:
+        job.compensated = address_of_stage("lanes.compensated.sum_compensated")
     refine_if_free(job, cost * -(-job.count // LANES))
     return Prepared(problem, job, job, groups_launch("lanes.batch.fit_batch", job, cost, at.size))
 

@@ -29,11 +29,11 @@ class Prepared:
         self.job, job.kept_index = job, None  # it keeps the table of the batch's axes alive
 
     def run(self, problem: Problem, **outputs: Tensor) -> JobRecord:
-        """`outputs` are named as the fields of the job, which start with "out_", or of the record."""
+        """`outputs` are named as the fields of the job or of the record that take their addresses."""
         record, job = self.copy()
         point_at(job, problem)
         for name, tensor in outputs.items():
-            setattr(job if name.startswith("out_") else record, name, tensor.data_ptr())
+            setattr(job if hasattr(job, name) else record, name, tensor.data_ptr())
         self.start(record)
         return job
 
@@ -59,7 +59,7 @@ class Prepared:
 def form_of(problem: Problem, tensors: tuple[object, ...], *settings: object) -> tuple[object, ...]:
     """All that a launch depends on, if it is pointed at its tensors and told its ridge on each call."""
     form = [settings, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit]
-    form += problem.cutoff, problem.dtype, problem.penalty.has_ridge
+    form += problem.cutoff, problem.dtype, problem.compensated, problem.penalty.has_ridge
     for t in tensors:
         form += (t.dtype, t.shape, t.stride()) if isinstance(t, Tensor) else (None,)
     return tuple(form)

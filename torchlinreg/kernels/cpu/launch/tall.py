@@ -1,6 +1,5 @@
 """Prepare the dense kernels that sum a problem's rows: for its fit, its moments, or those of its residuals."""
 
-import torch
 from torch import Tensor
 
 from ....problem import Problem
@@ -15,7 +14,7 @@ from ..simd.vector import LANES
 from .dense import Dense, Phase
 from .describe import is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
-from .schedule import new_doubles
+from .schedule import address_of_stage, new_doubles
 from .sizes import dense_cost, layout_for, place
 
 # A step sums at most this many tiles one after another, where memory allows, to bound the rounding.
@@ -24,7 +23,7 @@ SEGMENT_TILES = 64
 SHORT_TILE, LONG_TILE, MANY_COLUMNS = 64, 128, 128
 
 
-def summing(problem: Problem, solving: bool) -> Dense:
+def summing(problem: Problem, solving: bool, compensated: bool = False) -> Dense:
     """The layout of the pass over the rows, and if `solving` of the solve."""
     rows, features, targets = problem.rows, problem.features, problem.targets
     # Compiling a stage for the shape takes longer the more columns it has.
@@ -42,6 +41,9 @@ def summing(problem: Problem, solving: bool) -> Dense:
     job.shift_rows = min(record.tile_rows, LANES if job.single else max(2 * LANES, 2 * features))
     lines = round_up(features, LANES) * record.gram_step
     parts = dict(x_totals=2 * x_width + 1, y_lines=targets * record.gram_step, y_totals=2 * y_width)
+    if compensated:
+        job.compensated = address_of_stage("dense.compensated.add_compensated")
+        parts["y_lows"] = targets * record.gram_step + y_width
     record.sums_size = place(record, lines, parts)
     tile = job.at.tile_rows * LANES if narrow else record.tile_rows
     dense.split(rows, SEGMENT_TILES * tile, max(2 * tile, 8 * features), record.sums_size * LANES)
@@ -53,7 +55,8 @@ def summing(problem: Problem, solving: bool) -> Dense:
     job.noise = summation_noise(record.segment_length / tile + record.segments.bit_length() + (chain / 64) ** 2)
     record.step, width = (x_width + max(1, record.run // LANES)) | 1, x_width + y_width
     work = dict(weights=record.tile_rows // LANES, roots=record.tile_rows // LANES, tile=record.tile_rows * record.step)
-    work |= dict(scratch=max(2 * features, DEPTH * (targets > 1)) * WIDTH + record.step + 3, other=2 * x_width + 1)
+    work |= dict(scratch=max(2 * features, DEPTH * (targets > 1)) * WIDTH + record.step + 3 + WIDTH)
+    work |= dict(other=2 * x_width + 1, residuals=3 * record.tile_rows // LANES * compensated)
     state = dict.fromkeys(("shift", "origin", "drift", "raw", "centred"), width) | dict(stats=y_width, right=x_width)
     dense.allot(work, state | (dense.factor_sizes() if solving else {}) | dict(sums=record.segments * record.sums_size))
     record.diagonal = record.centred
@@ -66,7 +69,7 @@ def one_pass(dense: Dense, refinement: int) -> list[Phase]:
 
 def factoring_tall(problem: Problem) -> tuple[Dense, list[Phase]]:
     """The layout of a tall problem's solve, and its phases up to the factor."""
-    dense = summing(problem, solving=True)
+    dense = summing(problem, solving=True, compensated=problem.compensated)
     phases = [("sums.find_shift", dense.record.bands, 0), *one_pass(dense, 0), ("tall.centre_sums", 1, 0)]
     return dense, phases + dense.factor_phases()
 
@@ -83,16 +86,17 @@ def moments(problem: Problem) -> Moments:
     columns = problem.features + problem.targets
     sizes = [(1 + columns) * (1 + problem.features), columns, 1, problem.targets]
     out = new_doubles(problem.count, sum(sizes))
-    noise = _prepare_moments(problem).run(problem, out_coef=out).noise if problem.count else 0.0
+    noise = _prepare_moments(problem).run(problem, out_moments=out).noise if problem.count else 0.0
     products, shift, rows, squares = out.split(sizes, 1)
     return Moments(products.unflatten(1, (1 + columns, -1)), squares, shift, rows[:, 0].long(), noise)
 
 
-def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
-    out = coef.clone(memory_format=torch.contiguous_format)
+def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
+    out = new_doubles(*coef.shape)
     if out.numel():
         shift = shift.double().expand(problem.count, -1).contiguous()
-        _prepare_residuals(problem).run(problem, out_coef=out, out_centre=shift)
+        prepared = _prepare_residuals(problem, compensated)
+        prepared.run(problem, in_shift=shift, in_fit=coef.contiguous(), out_products=out)
     return out
 
 
@@ -108,6 +112,6 @@ def _prepare_moments(problem: Problem) -> Prepared:
 
 
 @remembered
-def _prepare_residuals(problem: Problem) -> Prepared:
-    dense = summing(problem, solving=False)
+def _prepare_residuals(problem: Problem, compensated: bool) -> Prepared:
+    dense = summing(problem, solving=False, compensated=compensated)
     return dense.prepared([("moments.read_fit", 1, 0), *one_pass(dense, 1), ("moments.write_products", 1, 1)])

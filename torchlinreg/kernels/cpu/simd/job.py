@@ -36,7 +36,7 @@ class LayoutRecord(ctypes.Structure):
 
     _fields_ = integer_fields(
         "features targets terms columns tile_rows tile_step gram_rows gram_columns gram_step "
-        "gram shift raw centred inverse coef accepted state scratch bases tables tile size"
+        "gram shift raw centred inverse coef accepted state scratch bases tables tile compensated size"
     )
 
 
@@ -51,6 +51,7 @@ class JobRecord(ctypes.Structure):
         *integer_fields(
             "count start index axes axis_count rows intercept omit single shift_rows narrow unrolled unrolled_write"
         ),
+        *integer_fields("compensated"),  # the stage for a refinement in double-double arithmetic, if there is one
         *_float_fields("ridge cutoff noise first_accuracy accuracy"),
         *integer_fields("out_coef out_intercept out_centre out_level out_counts"),
         *integer_fields("segments segment_rows"),  # where several tasks share the rows of one problem
@@ -67,8 +68,9 @@ Job = Annotated[Any, record_type(JobRecord)]
 # The kinds of numbers in a result. `job.single` is one of the first two.
 DOUBLE, SINGLE, INTEGER = range(3)
 UNSETTLED_COUNT, PROGRESS = range(2)
-# The vectors at `state`. ROWS counts the usable rows; USABLE is 1 where the factor is certified.
-ROWS, RIDGE, CONTRACTION, USABLE, RANK, STATE_SIZE = range(6)
+# The vectors at `state`. ROWS counts the usable rows; USABLE is 1 where the factor is certified, and
+# COMPENSATING where float64 cannot refine the solution enough.
+ROWS, RIDGE, CONTRACTION, USABLE, RANK, COMPENSATING, STATE_SIZE = range(7)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -97,6 +99,7 @@ def layout(features: int, targets: int, tile_rows: int) -> LayoutRecord:
         4,  # bases: the address of each lane's problem in X, y, weights and ridges
         tile_rows * columns // LANES,  # tables: see `gather`
         gram_rows * tile_step,  # tile: column by column; column 0 holds sqrt(weight)
+        2 * tile_rows + targets * terms,  # compensated: see `lanes.compensated`
     ]
     starts = np.cumsum([0, *sizes]).tolist()
     shape = features, targets, terms, columns, tile_rows, tile_step

@@ -12,16 +12,17 @@ UNSETTLED = tl.constexpr(solution.UNSETTLED)
 SINGLE_ACCURACY, DOUBLE_ACCURACY = (tl.constexpr(tolerances.ACCURACY[t]) for t in (torch.float32, torch.float64))
 
 
-def _jit(function, **callees):
-    """A function of `tolerances` as device code, which may only see constexpr globals."""
-    scope = {name: tl.constexpr(value) for name, value in vars(tolerances).items() if isinstance(value, float)}
+def as_device_code(function, **callees):
+    """A plain Python function as device code, which may only see constexpr globals."""
+    scope = {name: tl.constexpr(value) for name, value in function.__globals__.items() if isinstance(value, float)}
     scope |= {"math": tl, "Any": tl.tensor, "__name__": function.__module__} | callees
     return triton.jit(types.FunctionType(function.__code__, scope))
 
 
-judge_design = _jit(tolerances.judge_design)
-judge_rows, judge_cancellation = _jit(tolerances.judge_rows), _jit(tolerances.judge_cancellation)
-judge_step = _jit(tolerances.judge_step, judge_error=_jit(tolerances.judge_error))
+judge_design = as_device_code(tolerances.judge_design)
+judge_rows, judge_cancellation = as_device_code(tolerances.judge_rows), as_device_code(tolerances.judge_cancellation)
+judge_residual = as_device_code(tolerances.judge_residual)
+judge_step = as_device_code(tolerances.judge_step, judge_error=as_device_code(tolerances.judge_error))
 
 
 @triton.jit
@@ -31,17 +32,20 @@ def reciprocal_of_pivot(pivot):
 
 
 @triton.jit
-def certify(out, design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff):
+def certify(out, design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff, residual=None):
     """Whether a result is accurate enough for the dtype of `out`; `portable.cholesky` has the same in torch.
 
     design: (inflation, fragility, magnitude), see `tolerances.judge_design`.
     explained: the squared coefficients, times the columns' centred squares.
     moved: the squared norm of the last step, see `tolerances.judge_error`.
+    residual: the squared norm of the residuals, if `tolerances.judge_residual` must hold too.
     """
     each = tl.zeros_like(moved)  # in a tile, one design serves a vector of targets
     inflation, fragility, magnitude = design[0] + each, design[1] + each, design[2] + each
     contraction, usable = judge_design(inflation, fragility, magnitude, features + each, noise, cutoff)
     size, blank = tl.maximum(explained, y_square - y_mean * y_sum), (y_square == 0) & (y_sum == 0)
+    if residual is not None:
+        usable &= judge_residual(contraction, residual, size, DOUBLE_ACCURACY)
     if out[0].dtype.element_ty == tl.float32:
         return usable & judge_step(contraction, moved, size, blank, SINGLE_ACCURACY)
     else:

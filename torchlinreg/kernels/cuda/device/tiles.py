@@ -64,11 +64,12 @@ def fit_tiles(
 @triton.jit(do_not_specialize=["features", "targets"])
 def solve_sums(
     totals, shift, ridges, products, out, features, targets, noise, cutoff,
-    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr,
+    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr, STRICT: tl.constexpr = False,
 ):  # fmt: skip
     """Solve one problem from the total of its partial sums.
 
     Given the `products` of `Backend.residual_products`, it refines the targets in `out` that are UNSETTLED instead.
+    If it is STRICT, those that need a compensated refinement stay so.
     """
     problem = tl.program_id(0).to(tl.int64)
     if products is not None:  # noqa: SIM102 (the compiler decides this test, and the program the next)
@@ -89,7 +90,9 @@ def solve_sums(
         sums += (tl.load(pointers[i], masks[i], 0.0),)
     x_place, y_place = _places_of_shifts(shift, problem, features, targets, P, Q)
     shifts = tl.load(x_place, masks[2], 0.0), tl.load(y_place, masks[3], 0.0)
-    _solve(out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff, P, Q, INTERCEPT, FINAL)
+    _solve(
+        out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff, P, Q, INTERCEPT, FINAL, STRICT
+    )
 
 
 @triton.jit
@@ -150,7 +153,7 @@ def solve_positive(gram, diagonal, right, size):
 @triton.jit
 def _solve(
     out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff,
-    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr,
+    P: tl.constexpr, Q: tl.constexpr, INTERCEPT: tl.constexpr, FINAL: tl.constexpr, STRICT: tl.constexpr = False,
 ):  # fmt: skip
     gram, right, x_sum, y_sum, y_square, weight, rows = sums
     c, k = tl.arange(0, P), tl.arange(0, Q)
@@ -169,6 +172,7 @@ def _solve(
     place = problem * targets + k
     chosen = k < targets if products is None else _unsettled(out, problem, targets, Q)
     slopes, inside = out[0] + place[:, None] * features + c[None, :], chosen[:, None] & (c < features)[None, :]
+    residual = y_square - y_mean * y_sum - tl.sum(right * tl.load(slopes, inside, 0.0), 1) if STRICT else None
     if products is not None:  # the right side of a step: the products with the centred columns, less the penalty's
         lines = products + place * (1 + features)
         residual_sum = tl.load(lines, chosen, 0.0)
@@ -190,7 +194,7 @@ def _solve(
             rise = residual_sum / weight
         tl.debug_barrier()  # all threads have read what is stored over below
     explained = tl.sum(right * right * centred[None, :], 1)
-    accepted = certify(out, design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff)
+    accepted = certify(out, design, explained, moved, y_sum, y_mean, y_square, features, noise, cutoff, residual)
 
     centre = origin.to(out[0].dtype.element_ty)
     at_centre = tl.sum(right * centre[None, :], 1)
