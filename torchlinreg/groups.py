@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from . import derivatives
+from .inputs import origins
 from .inputs.alignment import align
 from .inputs.arguments import to_problem
 from .inputs.axes import Axes, Axis
-from .inputs.containers import ArrayLike
+from .inputs.containers import ArrayLike, to_tensor
 from .inputs.labels import LabelTable, as_integers, dense_table, encode, look_up
 from .inputs.memory import check_model
 from .model import LinearModel
@@ -46,7 +47,7 @@ class GroupModel(LinearModel):
         if groups is None and not self.batch_shape:
             return super().predict(X)
         X, groups = self._aligned(X=X, groups=groups)
-        return self._by_group(self._design(X), None, None, groups)
+        return self._by_group(X, None, None, groups)
 
     def residuals(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike = None) -> Tensor:
         """`y - predict(X, groups)`, without the rounding of the prediction."""
@@ -108,9 +109,9 @@ class GroupModel(LinearModel):
 
     def _with_groups(
         self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, groups: ArrayLike
-    ) -> tuple[Tensor, Tensor, Tensor | None, ArrayLike]:
+    ) -> tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]:
         X, y, weights, groups = self._aligned(X=X, y=y, weights=weights, groups=groups)
-        return *self._converted(X, y, weights), groups
+        return X, to_tensor("y", y) if y is None else y, weights, groups
 
     def _flat_labels(self) -> np.ndarray:
         return self._table.values[to_numpy(self._label_positions.flatten())]
@@ -132,7 +133,7 @@ class GroupModel(LinearModel):
 
     @never_compiled
     def _by_group(
-        self, X: Tensor, y: Tensor | None, weights: Tensor | None, groups: ArrayLike,
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, groups: ArrayLike,
         score: str | None = None, nan_policy: str = "propagate",
     ) -> Tensor:  # fmt: skip
         """`_apply`, with the fit of each row's label."""
@@ -144,7 +145,7 @@ class GroupModel(LinearModel):
         labels = None if is_traced() else as_integers(groups)
         if labels is not None and labels.shape == (problem.rows,) and self._dense_table:
             with suppress(IndexError):  # `_look_up` names the unknown label
-                result = flat._apply(problem, score, nan_policy, Groups(labels.to(X.device), *self._dense_table))
+                result = flat._apply(problem, score, nan_policy, Groups(labels.to(problem.device), *self._dense_table))
         if result is None:
             result = flat._apply(problem, score, nan_policy, self._look_up(groups, problem))
         return result.reshape(self.intercept.shape) if score and flat is not self else result
@@ -208,10 +209,11 @@ def fit_groups(
         raise ValueError(f"ridge has {len(problem.penalty.ridge)} values, but groups has one label; pass a number")
     check_model(f"the model of {len(labels):,} groups", problem, len(labels))
 
+    problem, origin = origins.subtract(problem, partial(origins.first_rows_of_groups, codes=codes, groups=len(labels)))
     recorded = derivatives.is_recording(problem) or is_traced()
     solve = partial(derivatives.solve, solver="auto", nan_policy=nan_policy)
     solution = solve_groups(problem, codes, len(labels), nan_policy, recorded, solve)
-    return GroupModel(solution, many_targets, axes, labels)
+    return GroupModel(origin.restore(solution), many_targets, axes, labels)
 
 
 def _refuse_batch(problem: Problem) -> None:

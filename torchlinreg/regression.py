@@ -3,6 +3,7 @@
 import torch
 
 from . import derivatives
+from .inputs import origins
 from .inputs.alignment import align
 from .inputs.arguments import check_choice, to_problem, warn_if_feature_axis_is_missing
 from .inputs.axes import Axes
@@ -77,19 +78,22 @@ def fit(
     check_model("the model", problem, problem.count)
     if many_targets:
         warn_if_feature_axis_is_missing(problem, frames=1)
+    # An optimizer of the caller's works in the caller's own units.
+    is_textbook = isinstance(solver, GradientDescent) and solver.optimizer
+    problem, origin = (problem, origins.NO_ORIGIN) if is_textbook else origins.subtract(problem)
     if isinstance(solver, str) and solver != "gd":
-        return LinearModel(derivatives.solve(problem, solver, nan_policy), many_targets, axes)
+        return LinearModel(origin.restore(derivatives.solve(problem, solver, nan_policy)), many_targets, axes)
     derivatives.refuse(problem, "gradient descent")
     settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
-    return _fit_by_descent(problem, settings, nan_policy, many_targets, axes)
+    return _fit_by_descent(problem, origin, settings, nan_policy, many_targets, axes)
 
 
 @never_compiled
 def _fit_by_descent(
-    problem: Problem, settings: GradientDescent, nan_policy: str, many_targets: bool, axes: Axes
+    problem: Problem, origin: origins.Origin, settings: GradientDescent, nan_policy: str, many_targets: bool, axes: Axes
 ) -> DescentModel:
     solution, losses, converged = descent.solve(problem, settings, nan_policy)
-    model = DescentModel(solution, many_targets, axes, losses, converged)
+    model = DescentModel(origin.restore(solution), many_targets, axes, losses, converged)
     if settings.max_steps is None and not converged.all():
         missed = (~converged).flatten().nonzero()[:, 0]
         which = f" for {len(missed)} of {problem.count} problems, first {name_problem(missed[0], problem.batch)}"

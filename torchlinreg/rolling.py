@@ -18,7 +18,7 @@ from .model import LinearModel
 from .problem.membership import Windows
 from .problem.solution import Solution
 from .runtime.transforms import can_read, never_compiled, refuse_tracing
-from .solvers import windows
+from .solvers import window_origins
 
 _WHOLE_SERIES = "pass the whole series that was fitted, or predict new rows with the last fit, model[..., -1]"
 
@@ -45,19 +45,19 @@ class RollingModel(LinearModel):
 
     def residuals(self, X: ArrayLike, y: ArrayLike, lag: int = 0) -> Tensor:
         """`y - predict(X, lag)`, without the rounding of the prediction."""
-        return self._by_window(*self._tensors(X, y, None), lag)
+        return self._by_window(*self._data(X, y, None), lag)
 
     def mse(
         self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """Each series' weighted mean squared residual, (B,) or (B, K), over the rows whose entry had enough rows."""
-        return self._by_window(*self._tensors(X, y, weights), lag, "mse", nan_policy)
+        return self._by_window(*self._data(X, y, weights), lag, "mse", nan_policy)
 
     def r2(
         self, X: ArrayLike, y: ArrayLike, lag: int = 0, *, weights: ArrayLike = None, nan_policy: str = "raise"
     ) -> Tensor:
         """`1 - mse / (the weighted variance of y)` over the same rows."""
-        return self._by_window(*self._tensors(X, y, weights), lag, "r2", nan_policy)
+        return self._by_window(*self._data(X, y, weights), lag, "r2", nan_policy)
 
     def __getitem__(self, index: Any) -> Any:
         picked = super().__getitem__(index)
@@ -82,7 +82,7 @@ class RollingModel(LinearModel):
         return values
 
     def _by_window(
-        self, X: Tensor, y: Tensor | None, weights: Tensor | None, lag: int,
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, lag: int,
         score: str | None = None, nan_policy: str = "propagate",
     ) -> Tensor:  # fmt: skip
         """`_apply`, with entry t - `lag` for row t."""
@@ -91,8 +91,8 @@ class RollingModel(LinearModel):
             raise ValueError(
                 f"X has {series.rows} rows, but the model has an entry for each of {counts.shape[-3]}; {_WHOLE_SERIES}"
             )
-        if score and not can_read(X):  # where a score does not look for faults by itself
-            refuse_tracing("a score of a RollingModel", X)
+        if score and not can_read(series.X):  # where a score does not look for faults by itself
+            refuse_tracing("a score of a RollingModel", series.X)
             check_values(series, nan_policy)
         if series.batch and counts.ndim == 3:
             counts = counts[(None,) * len(series.batch)]
@@ -155,9 +155,8 @@ def fit_rolling(
     index = next(iter(indexes.values()), None)
     time = Axis(None, index if all(same_labels(index, other) for other in indexes.values()) else None)
     axes = Axes.of_roles(axes._replace(batch=(*axes.batch, time)).by_role())
-    return RollingModel(
-        windows.solve(problem, window or problem.rows, min_rows, nan_policy), many_targets, axes, min_rows
-    )
+    solution = window_origins.solve(problem, window or problem.rows, min_rows, nan_policy)
+    return RollingModel(solution, many_targets, axes, min_rows)
 
 
 def _to_count(name: str, value: Any, least: int) -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import derivatives
+from .inputs import origins
 from .inputs.alignment import align
 from .inputs.arguments import to_problem
 from .inputs.axes import Axes
@@ -94,8 +95,10 @@ def ridge_cv(
         raise ValueError(f"X has {problem.rows} rows, but cross-validation needs at least 2; pass more, or use fit")
     check_model("the model with its errors", problem, problem.count, 8 * (1 + len(candidates)), ridges=candidates)
     held_out = None if folds is None else _to_folds(folds, problem)
+    problem, origin = origins.subtract(problem)
     with _progress(progress, problem.count * problem.rows * problem.targets) as report:
         solution, chosen, errors = validation.solve(problem, candidates, held_out, per_target, nan_policy, report)
+    solution = origin.restore(solution)
     return RidgeCVModel(solution, many_targets, axes, chosen.to(problem.dtype).contiguous(), errors.to(problem.dtype))
 
 

@@ -6,11 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from . import derivatives
 from .inputs.alignment import align
-from .inputs.arguments import NAN_POLICIES, check_choice, to_problem, to_tensors
+from .inputs.arguments import NAN_POLICIES, check_choice, to_problem
 from .inputs.axes import NO_AXES
 from .inputs.containers import ArrayLike
 from .inputs.memory import check_room
@@ -61,7 +60,6 @@ class Accumulator:
         with self._lock:
             held = self._contents
             (X, y, weights), axes, _ = align(held.axes if held else NO_AXES, X=X, y=y, weights=weights)
-            X, y, weights = to_tensors(X, y, weights)
             piece, layout = self._checked(X, y, weights)
             if held:
                 self._contents = held.with_piece(piece, axes, self.nan_policy)
@@ -117,16 +115,23 @@ class Accumulator:
         if rows:
             X, y, weights = rows.X, rows.y, None if rows.weights is None else rows.weights[..., 0]
         else:
-            dtype, weights = torch.float64 if held.double else torch.float32, None
+            dtype, weights = torch.float64 if held.precision.double else torch.float32, None
             X, y = (
                 torch.empty(*batch, 0, n, dtype=dtype, device=held.device)
                 for n in (held.layout.features, 1 if targets is None else targets)
             )
         y = y.squeeze(-1) if targets is None else y
         policy = self.nan_policy if rows else "propagate"
-        problem, many_targets = to_problem(X, y, weights, ridge, self.intercept, policy, held.cutoff, axes=held.axes)
+        problem, many_targets = to_problem(
+            X, y, weights, ridge, self.intercept, policy, held.precision.cutoff, axes=held.axes
+        )
+        problem.coarse = held.precision.coarse
         derivatives.refuse(problem, "Accumulator.fit")
-        solution = ladder.solve(problem, "auto", policy) if rows else solve_stream(problem, held.stream, batch)
+        solution = (
+            ladder.solve(problem, "auto", policy)
+            if rows
+            else solve_stream(problem, held.stream, batch, held.precision.exact)
+        )
         return LinearModel(solution, many_targets, held.axes)
 
     @never_compiled
@@ -166,7 +171,7 @@ class Accumulator:
         settings = {"format_version": FORMAT_VERSION, "intercept": self.intercept, "nan_policy": self.nan_policy}
         return settings | (held.to_state() if held else {})
 
-    def _checked(self, X: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Problem, Layout]:
+    def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Problem, Layout]:
         problem, many_targets = to_problem(X, y, weights, 0.0, self.intercept, self.nan_policy)
         derivatives.refuse(problem, "Accumulator.update")
         held = self._contents

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..inputs import origins
 from ..inputs.alignment import align
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
@@ -60,12 +61,13 @@ def fit_logistic(
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     check_fit(problem, "fit_logistic")
+    problem, origin = origins.subtract(problem, targets=False)
     # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
     # The curvature is nowhere larger, so that step needs no safeguard.
     start = regress(problem, nan_policy, ridge_factor=4.0)
     first = start.predictor._replace(coef=2 * start.predictor.coef, level=2 * start.predictor.level)
     predictor, outcomes = reweighting.solve(start.problem, Logistic(), first, start.counts[:, 0])
-    solution, converged = start.solution(predictor, problem), outcomes == Outcome.CONVERGED
+    solution, converged = origin.restore(start.solution(predictor, problem)), outcomes == Outcome.CONVERGED
     model = LogisticModel(solution, many_targets, axes, problem.y.dtype, start.negative, converged)
     if not converged.all():
         failed = torch.nonzero(~converged)[:, 0]

@@ -23,6 +23,7 @@ class LinearClassifier(LinearModel):
     """
 
     _TENSORS = (*LinearModel._TENSORS, "classes", "converged")
+    _Y_IS_A_QUANTITY = False
 
     def __init__(
         self, solution: Solution, many_targets: bool, axes: Axes,
@@ -72,7 +73,7 @@ class LinearClassifier(LinearModel):
 
     @never_compiled
     def _mean(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike, nan_policy: str, entropy: bool) -> Tensor:
-        problem = self._problem(*self._tensors(X, y, weights), nan_policy)
+        problem = self._problem(*self._data(X, y, weights), nan_policy)
         return self._like_y(mean_loss(*self._line_up(problem), nan_policy, entropy))
 
 

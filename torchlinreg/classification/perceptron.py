@@ -2,6 +2,7 @@
 
 import numbers
 
+from ..inputs import origins
 from ..inputs.alignment import align
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
@@ -47,7 +48,8 @@ def fit_perceptron(
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
     check_fit(problem, "fit_perceptron")
+    problem, origin = origins.subtract(problem, targets=False)
     start = regress(problem, nan_policy)
     predictor, converged = perceptron.solve(start.problem, start.predictor, start.counts, max_steps)
-    solution = start.solution(predictor, problem)
+    solution = origin.restore(start.solution(predictor, problem))
     return LinearClassifier(solution, many_targets, axes, problem.y.dtype, start.negative, converged)

@@ -13,6 +13,7 @@ from ..problem.penalty import Penalty
 from ..problem.tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
 from ..runtime.devices import CPU, is_gpu
 from ..runtime.transforms import can_read, refuse_tracing
+from . import columns
 from .alignment import match_ridge
 from .axes import NO_AXES, Axes
 from .containers import HALF_OR_SINGLE, ArrayLike, to_tensor
@@ -31,15 +32,18 @@ def to_problem(
     device: torch.device | str | None = None,
     many_targets: bool | None = None,
     axes: Axes = NO_AXES,
+    home: torch.device | None = None,
 ) -> tuple[Problem, bool]:
     """The problem, and whether `y` has an axis of targets (a model knows that beforehand).
 
     Labelled data has been through `alignment.align`, which found the `axes` that a labelled ridge is matched with.
+    If X is no tensor, it goes to `home`, or without one joins the tensors among the others.
     """
     check_choice("nan_policy", nan_policy, NAN_POLICIES)
     if not isinstance(intercept, bool | np.bool_):
         raise TypeError(f"intercept must be True or False, got {intercept!r}")
-    X, y, weights = to_tensors(X, y, weights)
+    given = X, y
+    X, y, weights = to_tensors(X, y, weights, None if isinstance(X, Tensor) else home)
     home = _home(X, y, weights)
     X, y = to_design(X, home), to_tensor("y", y, home)
     x_shape, y_shape = X.shape, y.shape
@@ -75,7 +79,17 @@ def to_problem(
         bool(intercept), omit, cutoff, dtype, home if device is None else _to_device(device),
         dtype is torch.float64,
     )  # fmt: skip
+    if given[0] is not X or not isinstance(given[1], Tensor):
+        describe_columns(problem, *given, keeps_cutoff=rcond is not None)
     return problem, many_targets
+
+
+def describe_columns(problem: Problem, X: ArrayLike, y: ArrayLike, keeps_cutoff: bool) -> None:
+    """Tell `problem` what the dtypes of its frames say."""
+    coarse, in_x = columns.describe("X", X, problem.X)
+    problem.integers = in_x, columns.describe("y", y, problem.y)[1]
+    if coarse and not keeps_cutoff:
+        problem.coarse, problem.cutoff = coarse, SINGLE_CUTOFF
 
 
 def to_tensors(

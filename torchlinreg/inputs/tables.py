@@ -99,11 +99,14 @@ def take(name: str, value: Any, axis: int, positions: list[int]) -> Any:
 
 def numpy_block(value: Any) -> np.ndarray | None:
     """The array of a pandas object of one real NumPy dtype. narwhals takes ten times as long as a small fit for it."""
+    return value.to_numpy() if has_numpy_dtype(value) else None
+
+
+def has_numpy_dtype(value: Any) -> bool:
     if not is_pandas(value, "DataFrame", "Series"):
-        return None
+        return False
     dtypes = {value.dtype} if value.ndim == 1 else set(value.dtypes.tolist())
-    is_real = len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
-    return value.to_numpy() if is_real else None
+    return len(dtypes) == 1 and all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
 
 
 def numbers_at_once(frame: "nw.DataFrame[Any]") -> np.ndarray | None:

@@ -5,8 +5,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ..inputs import origins
 from ..inputs.alignment import align
-from ..inputs.arguments import to_design, to_problem, to_tensors
+from ..inputs.arguments import describe_columns, to_design, to_problem
 from ..inputs.axes import Axes
 from ..inputs.containers import ArrayLike, to_tensor
 from ..problem import Problem
@@ -23,6 +24,8 @@ class LinearModel(Coefficients):
     B stands for the batch dimensions. The axis K is there only if `y` had it. `coef` and `intercept` may be
     edited, assigned or made leaves of autograd, and every method then uses the new values.
     """
+
+    _Y_IS_A_QUANTITY = True
 
     @property
     def rank(self) -> Tensor | None:
@@ -43,15 +46,15 @@ class LinearModel(Coefficients):
 
     def residuals(self, X: ArrayLike, y: ArrayLike) -> Tensor:
         """`y - predict(X)`, without the rounding of the prediction."""
-        return self._apply(self._problem(*self._tensors(X, y, None)))
+        return self._apply(self._problem(*self._data(X, y, None)))
 
     def mse(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`sum(weights * residuals²) / sum(weights)`, shaped like `intercept`."""
-        return self._apply(self._problem(*self._tensors(X, y, weights), nan_policy), "mse", nan_policy)
+        return self._apply(self._problem(*self._data(X, y, weights), nan_policy), "mse", nan_policy)
 
     def r2(self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike = None, nan_policy: str = "raise") -> Tensor:
         """`1 - mse / (the weighted variance of y)`, shaped like `intercept`; NaN for constant y."""
-        return self._apply(self._problem(*self._tensors(X, y, weights), nan_policy), "r2", nan_policy)
+        return self._apply(self._problem(*self._data(X, y, weights), nan_policy), "r2", nan_policy)
 
     def to_module(self) -> torch.nn.Linear:
         """A `torch.nn.Linear` with a copy of these weights."""
@@ -97,16 +100,13 @@ class LinearModel(Coefficients):
     def _aligned(self, **data: ArrayLike) -> list[ArrayLike]:
         return align(self._axes, self._many_targets, **data).values
 
-    def _design(self, X: ArrayLike) -> Tensor:
-        return X if isinstance(X, Tensor) else to_tensor("X", self._aligned(X=X)[0], self.coef.device)
+    def _design(self, X: ArrayLike) -> ArrayLike:
+        return X if isinstance(X, Tensor) else self._aligned(X=X)[0]
 
-    def _tensors(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
-        if isinstance(X, Tensor) and isinstance(y, Tensor) and weights is None:
-            return X, y, None
-        return self._converted(*self._aligned(X=X, y=y, weights=weights))
-
-    def _converted(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Tensor, Tensor, Tensor | None]:
-        return to_tensors(X, y, weights, None if isinstance(X, Tensor) else self.coef.device)
+    def _data(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[ArrayLike, ArrayLike, ArrayLike]:
+        if not (isinstance(X, Tensor) and isinstance(y, Tensor) and weights is None):
+            X, y, weights = self._aligned(X=X, y=y, weights=weights)
+        return X, to_tensor("y", y) if y is None else y, weights
 
     def _apply(
         self, problem: Problem, score: str | None = None, nan_policy: str = "propagate",
@@ -119,12 +119,17 @@ class LinearModel(Coefficients):
         return self._like_y(prediction.evaluate(problem, predictor, intercept, members))
 
     def _problem(
-        self, X: Tensor, y: Tensor | None = None, weights: Tensor | None = None, nan_policy: str = "propagate"
+        self, X: ArrayLike, y: ArrayLike = None, weights: ArrayLike = None, nan_policy: str = "propagate"
     ) -> Problem:
         """Without `y` it has no targets."""
         if y is None:
-            return to_problem(X, to_design(X, X.device).detach()[..., :0])[0]
-        problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=self._many_targets)
+            design = to_design(X, self.coef.device)
+            problem, _ = to_problem(design, design.detach()[..., :0])
+            if design is not X:
+                describe_columns(problem, X, None, keeps_cutoff=True)
+            return problem
+        home, many_targets = self.coef.device, self._many_targets
+        problem, _ = to_problem(X, y, weights, nan_policy=nan_policy, many_targets=many_targets, home=home)
         if problem.targets != self._level.shape[-2]:
             raise ValueError(
                 f"y has {problem.targets} targets, but the model has {self._level.shape[-2]}; "
@@ -144,11 +149,13 @@ class LinearModel(Coefficients):
                 f'X is on {problem.device}, but the model on {self.coef.device}; use model.to("{problem.device}")'
             )
         tensors = self._coef, self._intercept, self._level
-        if not prediction.is_recorded(problem, tensors) and self._is_plain():
+        integers = origins.large_integers(problem, self._Y_IS_A_QUANTITY)
+        if not (any(integers) or prediction.is_recorded(problem, tensors)) and self._is_plain():
             return *prediction.line_up(problem, self._stored_predictor(), by_row), self._intercept.contiguous()
         if not (is_traced() or self._coef.is_meta):  # a kernel must not get a model of fake tensors
             refuse_tracing("a call outside FakeTensorMode", *tensors)
-        return *prediction.line_up(problem, self._predictor(), by_row), None
+        lined_up = prediction.line_up(problem, self._predictor(), by_row)
+        return *(origins.for_evaluation(*lined_up, integers) if any(integers) else lined_up), None
 
 
 class DescentModel(LinearModel):

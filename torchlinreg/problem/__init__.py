@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,13 @@ class Omit(enum.IntEnum):
     IN_X_OR_Y = 2  # target by target; a back end only ever sees this with one target
 
 
+class Integers(NamedTuple):
+    """The 64-bit integer columns of X or y, which float64 may be unable to hold."""
+
+    columns: tuple[bool, ...]
+    remainders: Tensor  # shaped like the data: each number less the nearest float64
+
+
 @dataclass(slots=True)
 class Problem:
     """Every tensor has all the batch dimensions, each of full size or of size 1."""
@@ -44,6 +52,10 @@ class Problem:
     dtype: torch.dtype  # of the results
     device: torch.device  # that computes; the data may be elsewhere
     compensated: bool = False  # whether float64 results are refined until they have all their digits
+    # In a frame of mixed dtypes, the features that `cutoff` is for. The others have that of float64.
+    coarse: tuple[bool, ...] | None = None
+    # Of X and y, where a frame had large ones. Only `inputs.origins` reads them, before any view is taken.
+    integers: tuple[Integers | None, Integers | None] = None, None
     index: range | Tensor | None = None  # the problems meant, as positions in the flattened batch
 
     @property

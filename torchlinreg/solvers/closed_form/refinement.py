@@ -31,7 +31,7 @@ def refine(problem: Problem, solution: Solution) -> Solution:
     numbers_each = 8 * (problem.features + 1) * (problem.features + problem.targets)
     for place, part in problem.select(full_rank).chunks(numbers_each):
         index = full_rank[place].to(flat.coef.device)
-        if refined := _refined(part, Solution(*(t[index].to(problem.device) for t in flat[:-1]), flat.counts)):
+        if refined := _refined(part, Solution(*(t[index].to(problem.device) for t in flat))):
             for whole, some in zip((flat.coef, flat.intercept, flat.level[..., 1]), refined, strict=True):
                 whole[index] = some.to(whole.device)
     return flat.reshaped(*problem.shape)

@@ -11,6 +11,7 @@ from ...inputs.axes import UNLABELLED, Axes, Axis, Role, batch_roles, match_labe
 from ...problem import Omit, Problem
 from ...problem.triangle import Triangle, reduced
 from .. import triangles
+from .precision import Precision
 from .stream import Stream
 
 # The fields of a `Triangle` that older stored states lack. They load as NaN, which stands for unknown.
@@ -35,25 +36,24 @@ class Contents(NamedTuple):
     layout: Layout
     axes: Axes
     device: torch.device
-    double: bool  # whether the results are float64
-    cutoff: float
+    precision: Precision
     has_rows: bool  # until it has a usable row, its precision says nothing
     stream: Stream
 
     @staticmethod
     def of_piece(piece: Problem, layout: Layout, axes: Axes, nan_policy: str) -> "Contents":
-        double, stream = piece.dtype is torch.float64, Stream(piece.features, piece.intercept, False)
-        empty = Contents(layout, axes, piece.device, double, piece.cutoff, _has_usable_row(piece), stream)
+        stream = Stream(piece.features, piece.intercept, False)
+        empty = Contents(layout, axes, piece.device, Precision.of_piece(piece), _has_usable_row(piece), stream)
         return empty._with_rows(piece, nan_policy)
 
     def with_piece(self, piece: Problem, axes: Axes, nan_policy: str) -> "Contents":
         """A piece without a usable row is checked, but its dtype does not count."""
         if not self.has_rows:
             return Contents.of_piece(piece, self.layout, axes, nan_policy)
-        double, cutoff = self.double or piece.dtype is torch.float64, max(self.cutoff, piece.cutoff)
-        counts = (double, cutoff) == (self.double, self.cutoff) or _has_usable_row(piece)
+        precision = self.precision.joined(Precision.of_piece(piece))
+        counts = precision == self.precision or _has_usable_row(piece)
         added = self._with_rows(piece, nan_policy)
-        return added._replace(axes=axes, double=double, cutoff=cutoff) if counts else self._replace(axes=axes)
+        return added._replace(axes=axes, precision=precision) if counts else self._replace(axes=axes)
 
     def merged(self, other: "Contents") -> "Contents":
         if self.layout != other.layout:
@@ -64,8 +64,7 @@ class Contents(NamedTuple):
         mine = self._holding(self._total(True), True) if other.stream.apart and not self.stream.apart else self
         return mine._replace(
             axes=other.axes,
-            double=mine.double or other.double,
-            cutoff=max(mine.cutoff, other.cutoff),
+            precision=mine.precision.joined(other.precision),
             stream=mine.stream.with_triangle(other._total(mine.stream.apart)),
         )
 
@@ -74,7 +73,7 @@ class Contents(NamedTuple):
 
     def to_state(self) -> dict[str, Any]:
         rows = triangles.each(lambda field: field.clone(memory_format=torch.contiguous_format), self.stream.total())
-        precision = dict(double=self.double, cutoff=self.cutoff, apart=self.stream.apart)
+        precision = self.precision._asdict() | dict(apart=self.stream.apart)
         return self.layout._asdict() | rows._asdict() | self.axes.to_state() | precision
 
     @staticmethod
@@ -100,7 +99,7 @@ class Contents(NamedTuple):
             for name, wanted in like._asdict().items()
         )
         stream = Stream(layout.features, bool(state["intercept"]), state["apart"]).with_triangle(rows)
-        precision = state["double"], state["cutoff"], bool(rows.rows.any())
+        precision = Precision.from_state(state), bool(rows.rows.any())
         return Contents(layout, Axes.from_state(state), rows.weight.device, *precision, stream)
 
     def _with_rows(self, piece: Problem, nan_policy: str) -> "Contents":
@@ -159,7 +158,8 @@ class Contents(NamedTuple):
         )
         if rows.factor.shape[1] == features:  # a shorter factor need not be triangular
             rows = reduced(rows, features, triangles.factorise)
-        return self._holding(rows, apart)._replace(axes=Axes.of_roles(known))
+        precision = self.precision.in_order(columns[:features].tolist())
+        return self._holding(rows, apart)._replace(axes=Axes.of_roles(known), precision=precision)
 
 
 def _matched(role: Role, own: Axis, wanted: Axis) -> tuple[Axis, list[int] | None]:

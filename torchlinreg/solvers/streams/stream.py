@@ -13,15 +13,18 @@ import torch
 from torch import Tensor
 
 from ... import kernels
+from ...inputs import origins
 from ...inputs.faults import raise_first_fault
 from ...inputs.screening import check_values
 from ...problem import Problem, work_space_of
+from ...problem.double_double import two_sum
 from ...problem.solution import Solution, solve_in_chunks
 from ...problem.triangle import Triangle
 from ...runtime.pages import on_huge_pages
 from .. import triangles
 from ..closed_form import orthogonal
 from . import gram
+from .precision import Columns
 
 # The moments of at most this many pieces are factored together.
 MAX_SUMMED = 64
@@ -48,6 +51,9 @@ class Stream(NamedTuple):
 
     def with_rows(self, piece: Problem, nan_policy: str) -> "Stream":
         """A small `piece` waits for more rows. It is then changed to hold copies of its tensors."""
+        piece, origin = origins.subtract(piece)
+        if origin is not origins.NO_ORIGIN:
+            return self._with_moved(piece, origin, nan_policy)
         if not _is_small(piece, piece.rows, 1):
             return self._with_reduced(piece, nan_policy)
         check_values(piece, nan_policy)
@@ -86,6 +92,19 @@ class Stream(NamedTuple):
             return self
         return self._replace(waiting=(), waiting_rows=0)._with_reduced(_joined(self.waiting), "propagate")
 
+    def _with_moved(self, piece: Problem, origin: origins.Origin, nan_policy: str) -> "Stream":
+        """With the triangle of a piece of large integers. Its origin and drift together hold their mean exactly."""
+        X, y = (
+            torch.zeros_like(data[..., :1, :]) if start is None else start
+            for data, start in zip((piece.X, piece.y), origin, strict=True)
+        )
+        problems = piece, replace(piece, X=X, y=y, weights=None, rows=1)
+        problem, start = (each.target_by_target() for each in problems) if self.apart else problems
+        rows = triangles.shortest(problem)
+        _check_finite(rows, piece, nan_policy)
+        mean, rest = two_sum(start.load()[0][:, 0], rows.origin)
+        return self.with_triangle(rows._replace(origin=mean, drift=rows.drift + rest))
+
     def _with_reduced(self, piece: Problem, nan_policy: str) -> "Stream":
         """With the moments of `piece` where they will do, and otherwise with its triangle."""
         problem = piece.target_by_target() if self.apart else piece
@@ -99,8 +118,11 @@ class Stream(NamedTuple):
         return self.with_triangle(rows)
 
 
-def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...]) -> Solution:
-    """Solve a stream's triangles. `problem` gives all but the data, and its ridge may widen their `batch`."""
+def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact: Columns) -> Solution:
+    """Solve a stream's triangles. `problem` gives all but the data, and its ridge may widen their `batch`.
+
+    The `exact` features are measured from their mean, as their distance from zero has cost them no digits.
+    """
     features, backend, rows = problem.features, kernels.backend_for(problem), stream.total()
     split = not stream.apart and problem.penalty.per_target
     if stream.apart or split:
@@ -108,12 +130,19 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...]) -> So
     # Which triangle each problem takes, once the ridge has broadcast the batch.
     own = torch.arange(math.prod(batch), device=problem.device).view(*batch, 1, 1)
 
+    def solution_of(some: Triangle, part: Problem) -> Solution:
+        if not exact:
+            return orthogonal.solution_of(some, part, backend)
+        start = some.origin * torch.tensor([*exact, *[False] * part.targets], device=part.device)
+        found = orthogonal.solution_of(some._replace(origin=some.origin - start), part, backend)
+        return origins.Origin(start[:, None, :features]).restore(found)
+
     def solve(part: Problem) -> Solution:
         if part.count == len(rows.weight) == own.numel() == problem.count:
-            return orthogonal.solution_of(rows, part, backend)
+            return solution_of(rows, part)
         positions = part.take(own).long().flatten().expand(part.count)
         some = triangles.target_by_target(rows, features, positions) if split else triangles.pick(rows, positions)
-        return orthogonal.solution_of(some, part, backend)
+        return solution_of(some, part)
 
     solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
     solution.counts.clamp_(min=0)  # UNSETTLED, for data that is not finite
