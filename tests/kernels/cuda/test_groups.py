@@ -11,7 +11,7 @@ from tests.other_shapes import assert_same_fit
 from tests.reference import F32, F64, INF, NAN, assert_promised, conditioned, randn
 from tests.test_groups import table
 from torchlinreg import kernels
-from torchlinreg.kernels.cuda import shapes
+from torchlinreg.kernels.cuda import guard, shapes
 from torchlinreg.solvers.closed_form import ladder
 
 
@@ -93,8 +93,6 @@ def test_groups_that_exceed_the_work_space(fit_groups, triton_launched, monkeypa
 
 
 def test_uneven_groups_cost_no_more_launches_or_waits(guarded_device, launches, monkeypatch):
-    from torchlinreg.kernels.cuda import guard
-
     monkeypatch.setattr(guard, "launch", lambda _, *arguments, **constants: launches.append("kernel"))
     monkeypatch.setattr(torch, "empty", torch.zeros)
     costs = []
@@ -121,8 +119,6 @@ def test_each_sum_is_compared(guarded_device, launches, monkeypatch, entry):
 
 
 def test_the_sums_of_the_residuals_are_compared(guarded_device, launches, monkeypatch):
-    from torchlinreg.kernels.cuda import guard
-
     launch = guard.launch_unchecked
 
     def spoilt(kernel, programs, device, *arguments, **constants):
