@@ -8,7 +8,8 @@ import torch
 import torchlinreg as tlr
 from torchlinreg import kernels
 from torchlinreg.kernels import fallback, routing
-from torchlinreg.runtime import devices, plans, threads
+from torchlinreg.kernels.cpu.launch import cache
+from torchlinreg.runtime import devices, threads
 
 # Triton reads this when it is imported. The tests that compile start a process without it.
 if not torch.cuda.is_available():
@@ -42,7 +43,7 @@ def seeded_and_poisoned(pytestconfig):
 def monkeypatch(monkeypatch):
     """The CPU's launches are cached as they are for users, but none outlives a change of a threshold or a route."""
     setattr = monkeypatch.setattr
-    monkeypatch.setattr = lambda *arguments, **options: plans._plans.clear() or setattr(*arguments, **options)
+    monkeypatch.setattr = lambda *arguments, **options: cache.launches.clear() or setattr(*arguments, **options)
     # Each launch gets a new work space, full of NaN. `test_launch_cache` undoes this.
     monkeypatch.setattr("torchlinreg.kernels.cpu.launch.schedule.KEPT_WORK", 0)
     return monkeypatch
@@ -64,8 +65,6 @@ def fit(request, monkeypatch):
         from torchlinreg.kernels.cpu.launch import normal_equations
 
         monkeypatch.setattr(normal_equations, "fills_lanes", lambda *_: request.param != "cpu")
-    if request.param in ("lanes", "generated"):
-        monkeypatch.setattr(kernels.load("cpu"), "fused_gradients", lambda *_: None, raising=False)
     if request.param == "generated":
         monkeypatch.setattr(routing, "NARROW_COST", 0)
     elif request.param == "portable":

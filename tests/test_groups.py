@@ -68,22 +68,6 @@ def test_small_groups_are_not_padded_to_the_largest(monkeypatch, launched):
         assert_same_fit(model[g], tlr.fit(X[groups == g], y[groups == g]))
 
 
-@pytest.mark.parametrize("dtype", [F32, torch.float16, torch.int16])
-@pytest.mark.parametrize("features", [2, 11])
-def test_the_kernel_and_torch_predict_and_score_alike(launched, dtype, features):
-    X, y, groups = table([3, 500, 30_000], features, (2,))
-    X, weights = (10 * X).to(dtype), torch.rand(len(X)) < 0.9
-    model = tlr.fit_groups(X, y + 1e9, 5 * groups - 7, weights=weights)[[2, 0, 1]]
-    assert_same_fit(model[2], tlr.fit(X[groups == 1], y[groups == 1] + 1e9, weights=weights[groups == 1]))
-    for name, rest in ("predict", ()), ("residuals", (y + 1e9,)), ("mse", (y + 1e9,)), ("r2", (y + 1e9,)):
-        call, options = getattr(model, name), dict(weights=weights) if name in ("mse", "r2") else {}
-        launched.clear()
-        want = call(X.double().requires_grad_(), *rest, 5 * groups - 7, **options)
-        assert "pair_rows" not in launched
-        assert_close(call(X, *rest, (5 * groups - 7).numpy().astype(np.int8), **options), want)
-        assert "pair_rows" in launched
-
-
 def test_in_small_pieces(small_work_space):
     X, y, groups = table([20] * 30 + [400])
     model = tlr.fit_groups(X, y, groups)

@@ -114,21 +114,6 @@ def test_a_tiny_column_is_not_taken_for_zeros(intercept):
     assert_promised(tlr.fit_rolling(X, y, 20, intercept=intercept)[59], X[40:], y[40:], intercept=intercept)
 
 
-@pytest.mark.parametrize("features, targets", [(2, ()), (11, (3,))])
-def test_the_kernel_and_torch_predict_and_score_alike(launched, features, targets):
-    X, y, weights = randn(2, 1, 9000, features) + 1e6, randn(2, 3, 9000, *targets) + 1e9, torch.rand(9000, dtype=F64)
-    weights[50], y[:, :, 50] = 1e-30, 1e15
-    model = tlr.fit_rolling(X, y, 40, weights=weights)[..., 5:]
-    X, y, weights = X[..., 5:, :], y[:, :, 5:], weights[5:]
-    for name, rest in ("predict", ()), ("residuals", (y,)), ("mse", (y,)), ("r2", (y,)):
-        call, options = getattr(model, name), dict(weights=weights) if name in ("mse", "r2") else {}
-        launched.clear()
-        want = call(X.clone().requires_grad_(), *rest, 3, **options)
-        assert "pair_rows" not in launched
-        assert_close(call(X, *rest, 3, **options), want)
-        assert "pair_rows" in launched
-
-
 @pytest.mark.parametrize("lag", [0, 1, 4, 99])
 def test_predictions_and_scores(lag):
     X, y, weights = randn(2, 30, 2) + 1e8, randn(2, 30), torch.rand(2, 30, dtype=F64)

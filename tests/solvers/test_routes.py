@@ -63,10 +63,12 @@ def test_only_what_cannot_be_certified_climbs(launched, monkeypatch):
     X, y = randn(50, 30, 4), randn(50, 30)
     X[7], y[7] = conditioned(30, 4, 1e9)
     X[20, :, 3] = 1
-    sizes, careful = [], kernels.load("cpu").fused_orthogonal
-    monkeypatch.setattr(kernels.load("cpu"), "fused_orthogonal", lambda some: sizes.append(some.count) or careful(some))
+    sizes, fused = [], kernels.load("cpu").fused_fit
+    monkeypatch.setattr(
+        kernels.load("cpu"), "fused_fit", lambda some, how: sizes.append(some.count) or fused(some, how)
+    )
     model = tlr.fit(X, y)
-    assert sizes == [2] and launched & KERNELS == {"fit_batch", "answer_triangle"}
+    assert sizes == [50, 2] and launched & KERNELS == {"fit_batch", "answer_triangle"}
     for i in 6, 7, 20:
         assert_promised(model[i], X[i], y[i])
 

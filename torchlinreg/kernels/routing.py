@@ -1,7 +1,5 @@
 """Every size at which one way of computing takes over from another. Measured with `make bench`."""
 
-from collections.abc import Sequence
-
 from ..problem import CHUNK, Omit, Problem
 
 # Up to this many features a wide problem is treated like any other: D² is small anyway.
@@ -28,15 +26,11 @@ MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
 # With more features it needs this many targets for each.
 PROJECTED_RATIO = 200
 
-# The lanes' kernel that maps rows to gradients is not blocked; past these, a matrix product is faster.
-MAX_ROW_TARGETS, MAX_ROW_FEATURES = 16, 256
 # More targets than this are predicted as a matrix product, and not one by one.
 MAX_DOT_TARGETS = 5
 # Rows this short would leave much of a vector idle. Enough of them are worth a stage for their length.
 MAX_PACKED_FEATURES, MIN_PACKED_ROWS = 7, 10_000
 
-# A stream of so many problems takes short chunks row by row. In float32 it has to beat the moments, and not QR.
-MIN_UPDATED_PROBLEMS, MAX_UPDATED_ROWS, MAX_UPDATED_NUMBERS = 32, 128, 720
 
 # In plain torch, QR takes longer problems in segments: its rounding must stay well below the rank rule's cut-off.
 SEGMENT_ROWS = 2048
@@ -64,14 +58,6 @@ def is_dual(problem: Problem) -> bool:
 def is_deflated(problem: Problem) -> bool:
     """Whether a wide problem is so large that elimination, which is not blocked, should be the last resort."""
     return is_wide(problem) and problem.rows**2 * problem.features > MIN_DEFLATED
-
-
-def is_updated(chunk: Problem) -> bool:
-    """Whether a stream adds a chunk row by row, with a problem in each lane."""
-    features, targets = chunk.features, chunk.targets
-    most = MAX_UPDATED_ROWS if chunk.dtype.itemsize == 8 else max(2 * features, MAX_UPDATED_NUMBERS // (features + 8))
-    small = 0 < features <= NARROW and 0 < targets <= MAX_LANE_TARGETS
-    return small and chunk.count >= MIN_UPDATED_PROBLEMS and 0 < chunk.rows <= most
 
 
 def targets_at_once(problem: Problem) -> int:
@@ -115,20 +101,8 @@ def route_of_ridges(problem: Problem, distinct: int, may_decompose: bool) -> str
     return min(costs, key=costs.__getitem__)
 
 
-def sums_targets_first(problem: Problem, needs: Sequence[bool]) -> bool:
-    """Whether to sum over the targets first for the gradient of X. Those of y and the weights cannot."""
-    many_targets = problem.targets > 2 * problem.features + MAX_ROW_TARGETS and problem.rows > 2 * problem.features
-    cost = problem.count * problem.rows * problem.targets * (problem.features + 16) // 2
-    return many_targets and cost > 10 * TORCH_COST and needs[0] and not (needs[1] or needs[2])
-
-
 def shares_design(problem: Problem) -> bool:
     """Whether neighbours in the batch have the same design, and enough rows that it pays to sum that only once."""
     axis, design = len(problem.batch) - 1, [t for t in (problem.X, problem.weights) if t is not None]
     shared = axis >= 0 and problem.batch[axis] > 1 and all(t.shape[axis] == 1 or not t.stride(axis) for t in design)
     return shared and problem.omit is not Omit.IN_X_OR_Y and problem.rows * problem.features > MIN_SHARED_NUMBERS
-
-
-def cache_factor(problem: Problem) -> int:
-    """By how much to shrink the work space of many torch calls in a row: a CPU wants it in its cache."""
-    return 2 if problem.device.type == "cpu" else 1

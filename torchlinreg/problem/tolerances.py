@@ -42,7 +42,7 @@ EXCHANGE_ABOVE = 2.0
 # Closer to 1 than this, a leverage is 1: the fit passes through the row, whatever its error.
 FULL_LEVERAGE = 1e-10
 
-# A sandwich's filling with a Cholesky pivot this far below its trace is singular, and gives no F statistic.
+# A sandwich's meat with a Cholesky pivot this far below its trace is singular, and gives no F statistic.
 SINGULAR = 1e-14
 
 

@@ -9,8 +9,7 @@ from tests.runtime.test_process import run_python
 GUARDED = """
     import ctypes, itertools, math, mmap
     from torchlinreg.kernels import routing
-    from torchlinreg.kernels.cpu.launch import schedule
-    from torchlinreg.runtime import plans
+    from torchlinreg.kernels.cpu.launch import cache, schedule
     schedule.KEPT_WORK = 0
     plain_empty, mprotect = torch.empty, ctypes.CDLL(None).mprotect
 
@@ -34,9 +33,8 @@ FITS = """
     shapes = [(1, 3, 1, 1), (9, 13, 3, 1), (9, 37, 5, 2), (17, 67, 14, 7), (1, 9001, 3, 1),
               (2, 1001, 33, 1), (9, 5, 35, 2), (1, 21, 2, 301), (1, 420, 165, 1), (2, 11, 301, 5), (1, 333, 131, 1)]
     dtypes = torch.float32, torch.float64
-    plans.MAX_PLANS, routing.MIN_PACKED_ROWS, routing.SHARING_COST = 0, 0, 10_000
+    cache.MAX_LAUNCHES, routing.MIN_PACKED_ROWS, routing.SHARING_COST = 0, 0, 10_000
     for at_end, routing.NARROW_COST, shape, dtype in itertools.product((0, 1), (0, 10**9), shapes, dtypes):
-        routing.TORCH_COST = 0 if routing.NARROW_COST == 0 else 10**9  # which picks the kernel for the gradients
         batch, rows, features, targets = shape
         X, y, weights = (empty(batch, rows, *n, dtype=dtype).uniform_() for n in ((features,), (targets,), ()))
         X[0, :, -1] = X[0, :, 0] if batch > 1 or rows == 333 else X[0, :, -1]
@@ -48,10 +46,8 @@ FITS = """
     print("done")
 """
 OTHER_SHAPES = """
-    from torchlinreg.solvers.cross_validation import validation
     from torchlinreg.solvers.streams import stream
-    from torchlinreg.kernels.cpu.launch import strips
-    stream.FEW_NUMBERS, strips.MIN_STRIP_COST, by_kernel = 0, 0, validation._by_kernel
+    stream.FEW_NUMBERS = 0
     shapes = [(1, 5, 1, 1), (3, 37, 3, 2), (9, 131, 10, 1), (1, 50_001, 2, 1),
               (1, 77, 19, 29), (2, 9, 12, 1), (1, 300, 1, 301), (37, 61, 3, 2)]
     for at_end, shape, dtype in itertools.product((0, 1), shapes, (torch.float32, torch.float64)):
@@ -67,8 +63,6 @@ OTHER_SHAPES = """
         model = tlr.fit_groups(*last, groups, weights=weights[-1])
         assert model.residuals(*last, groups).isfinite().all() and model.mse(*last, groups).isfinite().all()
         assert tlr.Accumulator().update(X, y, weights).update(X, y).update(X, y).fit(1.0).coef.isfinite().all()
-        for folds, validation._by_kernel in itertools.product((None, 2), (by_kernel, lambda *_: None)):
-            assert tlr.ridge_cv(X, y, range(1, 10), folds=folds, weights=weights).cv_mse.isfinite().all()
     print("done")
 """
 STATISTICS = """

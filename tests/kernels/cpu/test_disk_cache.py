@@ -87,17 +87,18 @@ def test_an_edit_of_anything_that_a_kernel_imports_is_noticed(tmp_path, monkeypa
     copy = shutil.copytree(PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(disk_cache, "_PACKAGE", copy)
     kernels = [path for path in (PACKAGE / "kernels/cpu").rglob("*.py") if path.parent.name != "launch"]
-    # These two only launch. The last parts of an imported name may be no module.
+    # The back end's `__init__` only launches. The last parts of an imported name may be no module.
     names = {
         tuple(name[1:end])
         for path in kernels
-        if path.stem not in ("__init__", "schedule")
+        if path.stem != "__init__"
         for name in imported(path)
         for end in (-1, None)
         if name[0] == "torchlinreg"
     }
-    modules = {path for name in names if (path := copy / f"{'/'.join(name)}.py").exists()}
-    assert {copy / "solution.py", copy / "kernels/cpu/dense/record.py"} <= modules
+    files = (copy / f"{'/'.join(name)}{end}.py" for name in names for end in ("", "/__init__"))
+    modules = {path for path in files if path.exists() and path.parent != copy}
+    assert {copy / "problem/solution.py", copy / "kernels/cpu/dense/record.py"} <= modules
     for path in modules | {copy / path.relative_to(PACKAGE) for path in kernels}:
         before = disk_cache._build_digest.__wrapped__()
         path.write_bytes(path.read_bytes() + b"\n")

@@ -11,8 +11,7 @@ import torch
 
 import torchlinreg as tlr
 from tests.reference import F32, NAN, assert_close, assert_promised, constructed, randn
-from torchlinreg.kernels.cpu.launch import schedule
-from torchlinreg.runtime import plans
+from torchlinreg.kernels.cpu.launch import cache, schedule
 
 
 @pytest.fixture(autouse=True)
@@ -28,10 +27,10 @@ def everything(X, y, weights=None, nan_policy="raise", **options):
 
 def test_a_second_call_prepares_no_launch_and_reads_its_own_data():
     everything(*constructed((), 30, 3)[:2])
-    prepared = dict(plans._plans)
+    prepared = dict(cache.launches)
     X, y, coef, intercept = constructed((), 30, 3)
     found = everything(X, y)
-    assert prepared and plans._plans == prepared
+    assert prepared and cache.launches == prepared
     assert_close(found[0], coef)
     assert_close(found[3], X @ coef.double() + intercept)
 
@@ -50,8 +49,8 @@ def test_calls_that_differ_in_one_respect(monkeypatch):
     ]  # fmt: skip
     for _ in range(2):
         remembered = [everything(*data, **options) for data, options in calls]
-    monkeypatch.setattr(plans, "MAX_PLANS", 0)
-    plans._plans.clear()
+    monkeypatch.setattr(cache, "MAX_LAUNCHES", 0)
+    cache.launches.clear()
     for found, (data, options) in zip(remembered, calls, strict=True):
         torch.testing.assert_close(found, everything(*data, **options), rtol=0, atol=0, equal_nan=True)
 
@@ -87,12 +86,12 @@ def test_gradients_names_and_warnings_are_not_lost():
 
 
 def test_a_plan_keeps_no_data_and_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 20)
+    monkeypatch.setattr(cache, "MAX_LAUNCHES", 20)
     for rows in range(10, 40):
         X = randn(5, rows, 2).numpy().copy()
         X[0, :, 1] = X[0, :, 0]
         everything(X, randn(5, rows))
-        assert len(plans._plans) <= 20
+        assert len(cache.launches) <= 20
     alive = weakref.ref(X)
     del X
     gc.collect()

@@ -12,12 +12,12 @@ from tests.test_examples import run_example
 from torchlinreg import kernels
 
 
-def predictor(model):
+def numbers(model):
     return model.coef, model.intercept
 
 
 def fitted(X, y, **options):
-    return predictor(tlr.fit(X, y, **options))
+    return numbers(tlr.fit(X, y, **options))
 
 
 def omitting(X, y):
@@ -33,11 +33,11 @@ def streamed(X, y):
     stream = tlr.Accumulator()
     for piece in zip(X, y, strict=True):
         stream.update(*piece)
-    return predictor(stream.fit())
+    return numbers(stream.fit())
 
 
 def grouped(X, y):
-    return predictor(tlr.fit_groups(X, y, torch.arange(len(X), device=X.device) % 7))
+    return numbers(tlr.fit_groups(X, y, torch.arange(len(X), device=X.device) % 7))
 
 
 # The shape and dtype of X, the call, and the Triton kernels that must serve it.
@@ -50,16 +50,21 @@ CALLS = {
     "float64": ((9, 60, 8), F64, fitted, {"fit_lanes", "sum_residuals", "solve_sums"}),
     "weights and gaps": ((9, 60, 5), F32, omitting, {"find_anchors", "fit_lanes"}),
     "low rank": ((9, 60, 3), F32, lambda X, y: fitted(X[..., [0, 1, 2, 0]], y), set()),
-    "wide": ((4, 16, 100), F32, lambda X, y: fitted(X, y, ridge=1.0), set()),
+    "wide": ((4, 16, 100), F32, lambda X, y: fitted(X, y, ridge=1.0), {"fit_wide"}),
     "backward": ((9, 60, 6), F32, backward, {"evaluate_rows", "fill_gradients"}),
-    "scores": ((9, 60, 6), F32, lambda X, y: ((m := tlr.fit(X, y)).mse(X, y), m.r2(X, y)), {"evaluate_rows"}),
+    "scores": (
+        (9, 60, 6),
+        F32,
+        lambda X, y: ((m := tlr.fit(X, y)).mse(X, y), m.r2(X, y)),
+        {"sum_errors", "finish_errors"},
+    ),
     "descent": ((4, 60, 3), F64, lambda X, y: fitted(X, y, solver=tlr.GradientDescent(tol=1e-12)), set()),
     "groups": ((500, 3), F32, grouped, set()),
-    "rolling": ((2, 100, 2), F32, lambda X, y: predictor(tlr.fit_rolling(X, y, 30)[:, 29:]), set()),
+    "rolling": ((2, 100, 2), F32, lambda X, y: numbers(tlr.fit_rolling(X, y, 30)[:, 29:]), set()),
     "stream": ((3, 4, 300, 3), F32, streamed, set()),
     "ridge_cv": ((4, 60, 6), F32, lambda X, y: [tlr.ridge_cv(X, y, [0.1, 10.0]).cv_mse], set()),
     "summarize": ((9, 60, 3), F32, lambda X, y: [tlr.summarize(X, y, cov="HC3").stderr], set()),
-    "logistic": ((4, 100, 3), F32, lambda X, y: predictor(tlr.fit_logistic(X, y > 4)), set()),
+    "logistic": ((4, 100, 3), F32, lambda X, y: numbers(tlr.fit_logistic(X, y > 4)), set()),
 }
 TOLERANCES = {F32: 1e-5, F64: 1e-10}
 

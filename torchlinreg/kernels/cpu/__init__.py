@@ -4,12 +4,24 @@ from numba import config
 
 from ...runtime.transforms import never_compiled
 
-__all__ = ["fused_fit", "moments", "residual_products"]
+__all__ = [
+    "evaluate", "fit_windows", "fused_fit", "gather", "held_out_errors", "least_norm", "matmul", "moments",
+    "pocket_steps", "project", "residual_products", "row_gradients", "solve_gram", "sum_scores", "triangle",
+]  # fmt: skip
 
 # With the compiler switched off it has none of these, so `kernels.load` gives it the portable ones.
-COMPILES = not config.DISABLE_JIT
-if COMPILES:
+if not config.DISABLE_JIT:
+    from .launch.classifiers import pocket_steps
+    from .launch.evaluation import evaluate
+    from .launch.groups import gather
+    from .launch.held_out import held_out_errors
+    from .launch.inverse import solve_gram
+    from .launch.matmul import matmul
     from .launch.normal_equations import fused_fit
+    from .launch.orthogonal import least_norm, triangle
+    from .launch.projection import project
+    from .launch.rows import row_gradients, sum_scores
     from .launch.tall import moments, residual_products
+    from .launch.windows import fit_windows
 
     globals().update({name: never_compiled(globals()[name]) for name in __all__})

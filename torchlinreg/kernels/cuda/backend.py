@@ -16,12 +16,15 @@ from ...problem.statistics import Moments
 from ...runtime import devices
 from .. import portable
 from . import shapes, wide
+from .elimination import solve_by_qr
 from .fitting import Sums, residual_sums
 from .guard import Unusable
-from .operands import Lines, as_moments
+from .operands import Fits, as_moments
 
 
 def fused_fit(problem: Problem, method: Method) -> tuple[Solution, bool] | None:
+    if method == "qr":
+        return solve_by_qr(problem)
     with suppress(Unusable):
         if method == "dual" and wide.has_kernel(problem):
             return wide.solve(problem), False
@@ -43,7 +46,7 @@ def moments(problem: Problem) -> Moments:
 def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
     if _has_fit_kernel(problem):
         with suppress(Unusable):
-            return residual_sums(problem, Lines.of_tables(shift, coef))
+            return residual_sums(problem, Fits.of_tables(shift, coef))
     return portable.residual_products(problem, shift, coef)
 
 

@@ -34,7 +34,7 @@ def least_norm(small: Elimination) -> tuple[Tensor, Tensor]:
     return portable.least_norm(small)
 
 
-def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
+def solve_by_qr(problem: Problem) -> tuple[Solution, bool] | None:
     """The two primitives, of which the second writes the solution. Nothing waits for the GPU."""
     if not (qr.has_kernel(problem) and 0 < problem.targets <= MAX_TARGETS):
         return None

@@ -11,7 +11,7 @@ from ...problem.solution import UNSETTLED, Solution
 from ...problem.tolerances import summation_noise
 from . import comparisons, guard, sampling, shapes
 from .device import lanes, passes, tiles
-from .operands import LOAD_BYTES, Lines, Operand, Totals, describe, describe_data, describe_each, describe_flat
+from .operands import LOAD_BYTES, Fits, Operand, Totals, describe, describe_data, describe_each, describe_flat
 
 Launch = Callable[..., None]
 
@@ -71,7 +71,7 @@ class Sums:
 
         compare = partial(comparisons.refinements, self.problem, solution, self.noise, totals, refine_some)
         products = residual_sums(
-            self.problem, Lines.of_predictor(solution.coef, solution.centre, solution.level), solution.counts
+            self.problem, Fits.of_predictor(solution.coef, solution.centre, solution.level), solution.counts
         )
         self._solve(partial(guard.launch, compare), totals, ridges, products, solution)
 
@@ -119,18 +119,18 @@ class Sums:
         return describe_each(anchors)
 
 
-def residual_sums(problem: Problem, lines: Lines, counts: Tensor | None = None) -> Tensor:
+def residual_sums(problem: Problem, fits: Fits, counts: Tensor | None = None) -> Tensor:
     """`Backend.residual_products`. With a solution's `counts`, it is undefined for the targets that are settled."""
     sizes = shapes.for_pass(problem.rows, problem.features)
     programs, step, terms = problem.count * problem.targets, sizes["T"], 1 + problem.features
     most = problem.work_space // (programs * terms)
     run, _ = shapes.split_rows(problem.rows, problem.features, programs * sizes["num_warps"], step, step, most)
 
-    def by_segment(launch: Launch, part: Problem, lines: Lines, counts: Tensor | None) -> Tensor:
+    def by_segment(launch: Launch, part: Problem, fits: Fits, counts: Tensor | None) -> Tensor:
         (data, width), segments = describe_data(part), -(-part.rows // run)
-        sums = lines.slopes.new_empty(problem.count, segments, problem.targets, terms)
+        sums = fits.slopes.new_empty(problem.count, segments, problem.targets, terms)
         launch(
-            passes.sum_residuals, programs * segments, problem.device, *data, *map(describe_flat, lines), counts, sums,
+            passes.sum_residuals, programs * segments, problem.device, *data, *map(describe_flat, fits), counts, sums,
             part.rows, run, segments, problem.features // width, problem.targets,
             V=width, OMIT=int(problem.omit), **sizes,
         )  # fmt: skip
@@ -138,14 +138,14 @@ def residual_sums(problem: Problem, lines: Lines, counts: Tensor | None = None) 
 
     def compare() -> guard.Comparisons:
         """At the solution the products are all but 0, which would show nothing. So try half the slopes."""
-        probe, length = lines._replace(slopes=_same_layout(lines.slopes).div_(2)), sampling.SAMPLES // 2 * run
+        probe, length = fits._replace(slopes=_same_layout(fits.slopes).div_(2)), sampling.SAMPLES // 2 * run
         unsettled = None if counts is None else torch.full_like(counts, UNSETTLED)
         for start in {0, max(0, problem.rows - length) // LOAD_BYTES * LOAD_BYTES}:  # the first rows and the last
             part = problem.row_range(slice(start, start + length))
             found = by_segment(guard.launch_unchecked, part, probe, unsettled)
             yield from comparisons.residual_sums(part, *probe.as_tables(), found, run)
 
-    return _added_up(by_segment(partial(guard.launch, compare), problem, lines, counts))
+    return _added_up(by_segment(partial(guard.launch, compare), problem, fits, counts))
 
 
 def _same_layout(tensor: Tensor) -> Tensor:

@@ -47,8 +47,8 @@ def describe(problem: Problem, tensor: Tensor) -> Operand:
     return tensor, step, row_step, column_step, index.contiguous()
 
 
-class Lines(NamedTuple):
-    """Fitted planes with their parts apart: a prediction is `base + (offset + (x - centre) @ slopes)`."""
+class Fits(NamedTuple):
+    """Fits with each part in a tensor of its own: a prediction is `base + (offset + (x - centre) @ slopes)`."""
 
     slopes: Tensor  # (b, K, D)
     centre: Tensor  # (b, 1 or K, D)
@@ -56,14 +56,14 @@ class Lines(NamedTuple):
     offset: Tensor  # (b, K, 1)
 
     @staticmethod
-    def of_predictor(coef: Tensor, centre: Tensor, level: Tensor) -> "Lines":
-        return Lines(coef, centre, level[..., :1], level[..., 1:])
+    def of_predictor(coef: Tensor, centre: Tensor, level: Tensor) -> "Fits":
+        return Fits(coef, centre, level[..., :1], level[..., 1:])
 
     @staticmethod
-    def of_tables(origin: Tensor, fit: Tensor) -> "Lines":
+    def of_tables(origin: Tensor, fit: Tensor) -> "Fits":
         """From the origin (b, D + K), and the offsets and slopes (b, K, 1 + D)."""
         centre, base = origin[:, None].tensor_split([fit.shape[2] - 1], 2)
-        return Lines(fit[..., 1:], centre, base.mT, fit[..., :1])
+        return Fits(fit[..., 1:], centre, base.mT, fit[..., :1])
 
     def as_tables(self) -> tuple[Tensor, Tensor]:
         return torch.cat([self.centre[:, 0], self.base[..., 0]], 1), torch.cat([self.offset, self.slopes], 2)

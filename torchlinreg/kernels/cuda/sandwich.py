@@ -15,7 +15,7 @@ from ..portable import sandwich as portable
 from . import guard, shapes
 from .device.sandwich import add_scores
 from .guard import Comparison, Comparisons, Unusable
-from .operands import Lines, describe_data, describe_flat
+from .operands import Fits, describe_data, describe_flat
 from .sampling import ROUNDING, is_informative, magnitudes, sampled_runs
 
 # A program holds three matrices of the terms. With more of those, they would not stay in its registers.
@@ -37,7 +37,7 @@ def _sum(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None) -> 
     programs, most = problem.count * problem.targets, problem.work_space // (problem.count * size)
     run, segments = shapes.split_rows(problem.rows, problem.features, programs * warps, step, 1, most)
     sums = fit.coef.new_empty(problem.count, segments, size)
-    tables = map(describe_flat, (*Lines.of_predictor(*fit[:3]), *fit[3:]))
+    tables = map(describe_flat, (*Fits.of_predictor(*fit[:3]), *fit[3:]))
     guard.launch(
         partial(_compare, problem, fit, power, out, sums, run),
         add_scores, programs * segments, problem.device, *data, *tables, out, sums,

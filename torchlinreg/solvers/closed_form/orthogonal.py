@@ -23,7 +23,7 @@ LeastNorm = Callable[[Elimination], tuple[Tensor, Tensor]]
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
     """The solution, UNSETTLED only where the data is not finite, and whether all of it is known to be settled."""
-    if solver == "auto" and (fused := backend.fused_orthogonal(problem)):
+    if solver == "auto" and (fused := backend.fused_fit(problem, "qr")):
         return fused
 
     def solve_chunk(part: Problem) -> Solution:

@@ -10,6 +10,6 @@ SAMPLED = SIZES[:5]
 
 def launch(problem):
     if problem.penalty.has_ridge or problem.weights is None:
-        elimination.fused_orthogonal(problem)
+        elimination.solve_by_qr(problem)
     else:
         elimination.least_norm(under_rank_rule(qr.triangle(problem), problem))

@@ -15,13 +15,6 @@ def launch(problem):
     if features >= shapes.max_features(devices.capability(problem.device)):
         return
     by_fit = [(targets, features), (1, features), (targets, 2), (targets, 1)]
-    sizes = [
-        *by_fit,
-        (1, features),
-        (1, features),
-        (1, 1),
-        (features, features),
-        (problem.rows, targets, 1 + features),
-    ]
+    sizes = [*by_fit, (1, features), (1, features), (1, 1), (features, features), (problem.rows, targets, 1 + features)]
     *fit, out = (problem.X.new_empty(count, *shape, dtype=torch.float64) for shape in sizes)
     sandwich.sum_scores(problem, WhitenedFit(*fit), *((0, out) if targets > 1 else (1 + features % 2, None)))

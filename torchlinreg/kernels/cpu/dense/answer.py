@@ -1,4 +1,4 @@
-"""The last step of `fused_orthogonal`: from a problem's triangle to its rank, coefficients and intercept."""
+"""The last step of `solve_by_qr`: from a problem's triangle to its rank, coefficients and intercept."""
 
 import math
 

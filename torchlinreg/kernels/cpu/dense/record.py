@@ -18,7 +18,7 @@ DEPTH = 128
 FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 10)
 NOTHING, DESIGN, EVERYTHING = range(3)
 # The numbers at `scalars`.
-WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, ANY_KNOWN, SCALARS = range(9)
+WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, SCALARS = range(8)
 
 
 class EliminationRecord(ctypes.Structure):
@@ -58,9 +58,7 @@ class DenseRecord(ctypes.Structure):
             "scalars shift origin drift raw centred diagonal reciprocals inverse left right "
             "offsets ranks coef factor roots y duals change stats "
             # `segments` of `sums_size` each: the Gram matrix's lines and X's totals, then the same for y.
-            "sums sums_size x_totals y_lines y_totals "
-            # For `gradients`: addresses of gradients, with 0 for one that is not wanted, and more of the state.
-            "d_coef d_intercept d_level dx dy dw dridge copy_in slopes levels known moved"
+            "sums sums_size x_totals y_lines y_totals"
         ),
         ("slack", ctypes.c_double),
     ]

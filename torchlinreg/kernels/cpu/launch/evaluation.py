@@ -8,16 +8,17 @@ from torch import Tensor
 from ....problem import Problem, edits
 from ....problem.membership import Groups, Membership, Windows
 from ....problem.solution import Predictor
-from ....runtime import plans, threads
+from ....runtime import threads
 from ....runtime.devices import CPU
 from ....runtime.pages import on_huge_pages
 from ... import routing
 from ...portable import evaluation as portable
-from ..evaluate.edits import edit_check_for
-from ..evaluate.record import FIT_OPERANDS, OPERANDS, SUMS, EvaluationRecord
+from ..evaluation.edits import edit_check_for
+from ..evaluation.record import FIT_OPERANDS, OPERANDS, SUMS, EvaluationRecord
 from ..simd.copying import copy_for
 from ..simd.job import round_up
 from ..simd.vector import LANES
+from . import cache
 from .describe import batch_steps, joined_axes
 from .schedule import Launch, address_of_stage, new_doubles, task_size
 from .sizes import place, vectors
@@ -46,7 +47,7 @@ def evaluate(
     form += problem.batch, problem.omit, problem.dtype
     for t in problem.X, problem.y, problem.weights if score else None, coef, centre, level, counts:
         form += (None,) if t is None else (t.dtype, t.shape, t.stride())
-    prepared = plans.remember(tuple(form), lambda: _prepare(problem, predictor, score, members, counts))
+    prepared = cache.remember(tuple(form), lambda: _prepare(problem, predictor, score, members, counts))
     if prepared is None:
         if _is_packed(predictor):
             return portable.evaluate(problem, predictor, score, intercept, members)
@@ -89,7 +90,7 @@ class Prepared:
         positions = self._describe(problem, predictor, counts)
         cost = self._choose_own_tiles(coef.dtype) if members else self._choose_tiles(problem.X.dtype, coef.dtype)
         use = "scores.score_groups" if self.groups else "scores.score_tile" if score else "evaluation.write_tile"
-        job.use_tile = address_of_stage(f"evaluate.{use}")
+        job.use_tile = address_of_stage(f"evaluation.{use}")
         job.partial_size = job.sums * vectors(job.tile_lines * (self.groups or 1))
         self._choose_edit_check(coef)
         self._schedule(positions, cost, self._allot())
@@ -165,7 +166,7 @@ class Prepared:
 
     def _choose_own_tiles(self, model: torch.dtype) -> int:
         """`_choose_tiles` where each row has its own fit."""
-        from ..evaluate.own_fits import MAX_SCALAR_FEATURES, own_rises_for
+        from ..evaluation.own_fits import MAX_SCALAR_FEATURES, own_rises_for
 
         job = self.job
         job.find_rise = own_rises_for(model, job.features * (job.features <= MAX_SCALAR_FEATURES)).address
@@ -184,9 +185,9 @@ class Prepared:
         if product or item not in (job.x_row, job.x_column):
             lines, rows, depth = PRODUCT_TILE
             lines, job.depth = lines if shared and not job.centre_line else 1, min(depth, job.features)
-            job.find_rise, cost = address_of_stage("evaluate.multiplied.multiply_tile"), 4 + job.features // LANES
+            job.find_rise, cost = address_of_stage("evaluation.multiplied.multiply_tile"), 4 + job.features // LANES
         else:
-            from ..evaluate.dots import dots_for
+            from ..evaluation.dots import dots_for
 
             rows = TILE_RESULTS
             if shared:
@@ -246,11 +247,11 @@ class Prepared:
         job.items, cost = blocks * job.segments, cost // job.segments + 500
         job.task_size = task_size(job.items, cost) if tasks > 1 else job.items
         tasks = -(-job.items // job.task_size)
-        self.launch = Launch("evaluate.evaluation.evaluate", tasks, cost * job.task_size, work_doubles)
+        self.launch = Launch("evaluation.tiles.evaluate", tasks, cost * job.task_size, work_doubles)
         self.partials = job.items * job.partial_size * LANES if job.segments > 1 or self.groups else 0
         if self.partials:
             cost, work_doubles = job.segments * job.tile_lines, vectors(len(OPERANDS)) * LANES
-            self.finish = Launch("evaluate.scores.finish_scores", blocks, cost, work_doubles)
+            self.finish = Launch("evaluation.scores.finish_scores", blocks, cost, work_doubles)
 
 
 def _step(tensor: Tensor | None, axis: int) -> int:

@@ -24,7 +24,7 @@ def held_out_errors(problem: Problem, path: RidgePath, one_out: LeaveOneOut | No
     if problem.is_weighted and problem.rows > 1 and problem.rows * problem.count > problem.work_space:
         halves = slice(problem.rows // 2), slice(problem.rows // 2, None)  # `fetch` copies the weights
         return torch.add(*(held_out_errors(problem.row_range(half), path, one_out) for half in halves))
-    from ..held_out import STEP, TARGETS, TILE, HeldOutRecord
+    from ..targets.held_out import STEP, TARGETS, TILE, HeldOutRecord
 
     (count, ridges, rank), rows, features, targets = path.filters.shape, problem.rows, problem.features, problem.targets
     arrays = path._asdict() | (one_out._asdict() if one_out else {}) | dict(ridge_filters=path.filters)
@@ -48,7 +48,7 @@ def held_out_errors(problem: Problem, path: RidgePath, one_out: LeaveOneOut | No
     sizes = {name: STEP * size for name, size in (lines | dict(at_fitted=TARGETS * filters)).items()}
     work = place(job, 2 * STEP, sizes | dict(at_coef=vectors(TARGETS * filters * rank)))
     cost = tile_cost * min(rows, run_rows) / (TILE * LANES)
-    run("held_out.sum_errors", job, count * runs * bands, cost, work * LANES)
+    run("targets.held_out.sum_errors", job, count * runs * bands, cost, work * LANES)
     return arrays["out"].sum(1) if runs > 1 else arrays["out"][:, 0]
 
 

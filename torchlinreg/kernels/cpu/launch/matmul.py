@@ -18,7 +18,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     (count, rows, inner), columns = left.shape, right.shape[2]
     if columns < MIN_COLUMNS or not rows or count * (rows + LANES) * inner * columns < MIN_PRODUCTS or not inner:
         return left @ right
-    from ..product import BLOCK_ROWS, BLOCK_VECTORS, DEPTH, STEP, ProductRecord
+    from ..targets.product import BLOCK_ROWS, BLOCK_VECTORS, DEPTH, STEP, ProductRecord
 
     row_blocks, column_blocks = -(-rows // BLOCK_ROWS), -(-vectors(columns) // BLOCK_VECTORS)
     job = ProductRecord(
@@ -28,7 +28,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     job.out = out.data_ptr()
     height = min(rows, BLOCK_ROWS)
     cost, work = (height + LANES) * inner * BLOCK_VECTORS, (DEPTH + height) * STEP
-    run("product.multiply_block", job, count * row_blocks * column_blocks, cost, work * LANES)
+    run("targets.product.multiply_block", job, count * row_blocks * column_blocks, cost, work * LANES)
     return out
 
 

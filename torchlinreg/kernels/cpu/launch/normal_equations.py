@@ -9,6 +9,7 @@ from ... import routing
 from ..simd.job import LayoutRecord
 from ..simd.vector import LANES
 from .describe import describe, is_narrow, refine_if_free, specialise
+from .orthogonal import solve_by_qr
 from .prepared import Prepared, remembered
 from .schedule import groups_launch
 from .sizes import fills_lanes, fit_cost, layout_for
@@ -17,6 +18,8 @@ from .wide import prepare_wide
 
 
 def fused_fit(problem: Problem, method: Method) -> tuple[Solution, bool] | None:
+    if method == "qr":
+        return solve_by_qr(problem)
     return (_prepare_dual if method == "dual" else _prepare_cholesky)(problem).solve(problem)
 
 

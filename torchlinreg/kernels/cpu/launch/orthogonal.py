@@ -29,7 +29,7 @@ FAN = 16
 MIN_PANELS_IN_TURN = 16
 
 
-def fused_orthogonal(problem: Problem) -> tuple[Solution, bool] | None:
+def solve_by_qr(problem: Problem) -> tuple[Solution, bool] | None:
     if not problem.features or (problem.is_wide and problem.penalty.has_ridge):
         return None
     return _prepare_answer(problem).solve(problem)

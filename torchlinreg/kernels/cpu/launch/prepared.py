@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ....problem import Problem
 from ....problem.solution import Solution
-from ....runtime import pages, plans, threads
+from ....runtime import pages, threads
 from ....runtime.devices import CPU
 from ..simd.job import JobRecord
+from . import cache
 from .describe import direct_output, point_at
 from .schedule import Launch
 
@@ -71,6 +72,6 @@ def remembered(prepare: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(prepare)
     def find(problem: Problem, *settings: object) -> Any:
         form = form_of(problem, (problem.X, problem.y, problem.weights, problem.penalty.ridge), prepare, *settings)
-        return plans.remember(form, lambda: prepare(problem, *settings))
+        return cache.remember(form, lambda: prepare(problem, *settings))
 
     return find

@@ -15,7 +15,7 @@ from .schedule import run
 
 
 def project(problem: Problem, projector: Projector) -> Solution:
-    from ..projection import MAX_HEIGHT, ProjectionRecord, multiply_for
+    from ..targets.projection import MAX_HEIGHT, ProjectionRecord, multiply_for
 
     lines, targets, in_place = problem.features + 1, problem.targets, problem.y.stride(-1) == 1
     passes = -(-lines // MAX_HEIGHT)
@@ -40,5 +40,5 @@ def project(problem: Problem, projector: Projector) -> Solution:
     for name, array in arrays.items():
         setattr(record, name, array.data_ptr())
     cost = width * (problem.rows + 8) * (lines + 8)
-    run("projection.project", record, job.count * record.blocks, cost, record.job.at.size * LANES)
+    run("targets.projection.project", record, job.count * record.blocks, cost, record.job.at.size * LANES)
     return solution

@@ -49,21 +49,18 @@ def dense_cost(problem: Problem, solving: bool = True, narrow: bool = False) -> 
     return 2500 + length * each + solving * solve
 
 
-def fills_lanes(problem: Problem, cost: int, overhead: int = 0) -> bool:
-    """Whether a problem in each lane, at `cost` for all lanes, beats one problem at a time.
-
-    `overhead` is what that other way costs before it reads a row.
-    """
+def fills_lanes(problem: Problem, cost: int) -> bool:
+    """Whether a problem in each lane, at `cost` for all lanes, beats one problem at a time."""
     if (
         routing.shares_design(problem)
         or problem.targets > routing.MAX_LANE_TARGETS
-        or (problem.count < routing.MIN_LANE_PROBLEMS and not overhead)
+        or problem.count < routing.MIN_LANE_PROBLEMS
     ):
         return False
     # Idle lanes and threads cost as much as busy ones, but lanes waste less than their cost says.
     team = max(1, min(threads.available(), problem.count * cost // (LANES * routing.THREAD_COST)))
     rounds = math.ceil(problem.count / LANES / team)
-    return bool(0.8 * rounds * cost <= problem.count * dense_cost(problem) / team + overhead)
+    return bool(0.8 * rounds * cost <= problem.count * dense_cost(problem) / team)
 
 
 def place(record: ctypes.Structure, start: int, sizes: dict[str, int]) -> int:

@@ -96,15 +96,11 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor) -> Tensor:
     return out
 
 
-def taking_moments(problem: Problem) -> tuple[Dense, list[Phase]]:
-    dense = summing(problem, solving=False)
-    return dense, [("sums.find_shift", dense.record.bands, 0), *one_pass(dense, 0), ("moments.write_moments", 1, 0)]
-
-
 @remembered
 def _prepare_moments(problem: Problem) -> Prepared:
-    dense, phases = taking_moments(problem)
-    return dense.prepared(phases)
+    dense = summing(problem, solving=False)
+    shifting = "sums.find_shift", dense.record.bands, 0
+    return dense.prepared([shifting, *one_pass(dense, 0), ("moments.write_moments", 1, 0)])
 
 
 @remembered

@@ -23,7 +23,7 @@ from numba.misc.appdirs import user_cache_dir
 
 _PACKAGE = Path(__file__).parents[3]
 # What the kernels import from outside their own folder. `tests/test_kernel_cache.py` checks that it is all.
-_OTHER_SOURCES = "problem/__init__.py", "problem/solution.py", "problem/tolerances.py"
+_OTHER_SOURCES = "problem/__init__.py", "problem/formulas.py", "problem/solution.py", "problem/tolerances.py"
 # The settings of Numba that change the code it makes.
 _SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "BOUNDSCHECK", "DEBUGINFO_DEFAULT"
 # Of a digest in hexadecimal, for a folder and for a file. Windows ends a whole path at 260 characters.

@@ -8,8 +8,8 @@ each cut, which continues the group that `owners` names, or is empty.
 import triton
 import triton.language as tl
 
-from .loads import load_tile, load_weights, locate, rows_before
-from .tiles import _places_of_shifts, _places_of_sums, _unsettled, _untraced
+from .loads import for_dot, load_tile, load_weights, locate, rows_before
+from .tiles import is_unsettled, places_of_shifts, places_of_sums
 
 
 @triton.jit(do_not_specialize=["groups", "run", "pieces", "targets"])
@@ -34,12 +34,12 @@ def sum_groups(
     if fit is None:
         anchor, shifted = tl.load(order + first, first < end, 0), tl.full((1,), INTERCEPT, tl.int1) & (first < end)
         x_shift, y_shift = load_tile(X, anchor, shifted, features, P), load_tile(Y, anchor, shifted, targets, Q)
-        x_place, y_place = _places_of_shifts(shifts, group, features, targets, P, Q)
+        x_place, y_place = places_of_shifts(shifts, group, features, targets, P, Q)
         if piece < groups:
             tl.store(x_place, tl.sum(x_shift, 0), c < features)
             tl.store(y_place, tl.sum(y_shift, 0), k < targets)
     else:
-        if tl.max(_unsettled(fit, group, targets, Q).to(tl.int32)) == 0:
+        if tl.max(is_unsettled(fit, group, targets, Q).to(tl.int32)) == 0:
             return
         place = group * targets + k
         slopes = tl.load(
@@ -58,7 +58,7 @@ def sum_groups(
         z = tl.where(inside[:, None], _gather_tile(X, rows, inside, features, P) - x_shift, 0.0)
         t, weight = _gather_tile(Y, rows, inside, targets, Q) - y_shift, load_weights(w, piece * 0, rows, inside)
         if SHORT:
-            z, t, weight = _untraced(z), _untraced(t), _untraced(weight)
+            z, t, weight = for_dot(z), for_dot(t), for_dot(weight)
         if fit is not None:
             t = (
                 t
@@ -78,7 +78,7 @@ def sum_groups(
 
     right, used = tl.sum(cross, 0)[None, :] if Q == 1 else cross, tl.maximum(stop - start, 0)
     sums = gram, right, tl.sum(x_sums, 0), tl.sum(y_sums, 0), tl.sum(y_squares, 0), tl.sum(weights), used
-    pointers, masks = _places_of_sums(blocks, piece, features, targets, P, Q)
+    pointers, masks = places_of_sums(blocks, piece, features, targets, P, Q)
     for i in tl.static_range(7):
         tl.store(pointers[i], sums[i], masks[i])
 

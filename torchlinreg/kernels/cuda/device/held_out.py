@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .loads import load_rows, load_tile, locate, rows_before
+from .loads import for_dot, load_rows, load_tile, locate, rows_before
 
 
 @triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets", "rank", "ridges"])
@@ -42,7 +42,7 @@ def sum_held_out_errors(
             X, Y, w, problem, start, rows_before(stop, start, T), features, own_targets, P, Q, OMIT
         )
         present = (weight != 0)[:, None]
-        z = _untraced(tl.where(present, z - x_shift[None, :] - x_drift[None, :], 0.0))
+        z = for_dot(tl.where(present, z - x_shift[None, :] - x_drift[None, :], 0.0))
         t = tl.where(present, t - y_shift[None, :] - y_drift[None, :], 0.0)
         scores = tl.dot(z, vectors, out_dtype=tl.float64)
         factors = tl.broadcast_to(weight[:, None], (T, R))
@@ -65,9 +65,3 @@ def sum_held_out_errors(
         totals = tl.sum(totals, 0)[None, :]
     places = out + (place * ridges + a[None, :]) * targets + k[:, None]
     tl.store(places, totals, (k < targets)[:, None] & (a < ridges)[None, :])
-
-
-@triton.jit
-def _untraced(values):
-    """Triton 3.6 cannot multiply float64 that it traces to a load below 32 bits. A sum of one term ends the trace."""
-    return tl.sum(tl.expand_dims(values, -1), -1)

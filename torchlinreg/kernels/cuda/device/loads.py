@@ -77,8 +77,8 @@ def anchor_row(anchors, problem):
 
 
 @triton.jit
-def load_plane(slopes, centre, base, offset, problem, target, features, P: tl.constexpr):
-    """One target's parts of an `operands.Lines`, in float64: two lines (1, P) and two numbers."""
+def load_fit(slopes, centre, base, offset, problem, target, features, P: tl.constexpr):
+    """One target's parts of an `operands.Fits`, in float64: two lines (1, P) and two numbers."""
     whole, bases, offsets = tl.full((1,), 1, tl.int1), locate(base, problem, 1), locate(offset, problem, 1)
     return (
         load_tile(locate(slopes, problem, 1), target, whole, features, P),
@@ -86,3 +86,9 @@ def load_plane(slopes, centre, base, offset, problem, target, features, P: tl.co
         widen(tl.load(bases[0] + target * bases[1])),
         widen(tl.load(offsets[0] + target * offsets[1])),
     )
+
+
+@triton.jit
+def for_dot(values):
+    """Triton 3.6 cannot multiply float64 that it traces to a load below 32 bits. A sum of one term ends the trace."""
+    return tl.sum(tl.expand_dims(values, -1), -1)

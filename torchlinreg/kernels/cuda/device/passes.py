@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .loads import load_plane, load_rows, locate, rows_before
+from .loads import load_fit, load_rows, locate, rows_before
 from .results import UNSETTLED
 
 
@@ -40,7 +40,7 @@ def sum_residuals(
             return
     X, Y = locate(x, problem, V), locate(y, problem, 1)
     Y = Y[0] + target * Y[2], Y[1], Y[2]
-    coef, x_centre, y_centre, above = load_plane(slopes, centre, base, offset, problem, target, features, P)
+    coef, x_centre, y_centre, above = load_fit(slopes, centre, base, offset, problem, target, features, P)
 
     sums, products = tl.zeros((T, 1), tl.float64), tl.zeros((T, P), tl.float64)
     stop = tl.minimum(segment * run + run, rows)

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from ....problem import tolerances
-from .loads import load_plane, load_rows, load_tile, locate, rows_before
-from .tiles import _untraced
+from .loads import for_dot, load_fit, load_rows, load_tile, locate, rows_before
 
 FULL_LEVERAGE = tl.constexpr(tolerances.FULL_LEVERAGE)
 
@@ -25,7 +24,7 @@ def add_scores(
     target, segment, problem = program % targets, program // targets % segments, program // targets // segments
     X, Y = locate(x, problem, V), locate(y, problem, 1)
     Y = Y[0] + target * Y[2], Y[1], Y[2]
-    coef, x_centre, y_centre, above = load_plane(slopes, centre, base, offset, problem, target, features, P)
+    coef, x_centre, y_centre, above = load_fit(slopes, centre, base, offset, problem, target, features, P)
     one_row, units = tl.full((1,), 1, tl.int1), locate(unit, problem, 1)
     x_origin = load_tile(locate(origin, problem, 1), 0, one_row, features, P)
     x_drift = load_tile(locate(drift, problem, 1), 0, one_row, features, P)
@@ -43,7 +42,7 @@ def add_scores(
         present, roots = weights[:, None] != 0, tl.sqrt(weights)[:, None]
         z = tl.where(present, z - x_origin - x_drift, 0.0)
         if SHORT:
-            z, t, roots = _untraced(z), _untraced(t), _untraced(roots)
+            z, t, roots = for_dot(z), for_dot(t), for_dot(roots)
         residual = tl.where(present, (t - y_centre - above - tl.sum(z * coef, 1)[:, None]) * roots * scale, 0.0)
         errors = tl.fma(residual, residual, errors)
         u = tl.where((c == features)[None, :], constant, tl.dot(z, root, out_dtype=tl.float64)) * roots

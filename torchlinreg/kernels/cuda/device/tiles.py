@@ -7,7 +7,7 @@ or 16 features would need a tile of 32 and four times the work.
 import triton
 import triton.language as tl
 
-from .loads import anchor_row, load_rows, load_tile, locate, rows_before
+from .loads import anchor_row, for_dot, load_rows, load_tile, locate, rows_before
 from .results import UNSETTLED, certify, reciprocal_of_pivot, store_target
 
 
@@ -34,7 +34,7 @@ def fit_tiles(
         present = weight != 0
         z, t = tl.where(present[:, None], z - x_shift, 0.0), tl.where(present[:, None], t - y_shift, 0.0)
         if SHORT:
-            z, t, weight = _untraced(z), _untraced(t), _untraced(weight)
+            z, t, weight = for_dot(z), for_dot(t), for_dot(weight)
         wz, wt = z, t
         if w is not None:
             wz, wt = z * weight[:, None], t * weight[:, None]
@@ -50,10 +50,10 @@ def fit_tiles(
     sums = gram, right, tl.sum(x_sums, 0), tl.sum(y_sums, 0), tl.sum(y_squares, 0), tl.sum(weights), tl.sum(used)
     shifts = tl.sum(x_shift, 0), tl.sum(y_shift, 0)
     if partial is not None:
-        pointers, masks = _places_of_sums(partial[0], program, features, targets, P, Q)
+        pointers, masks = places_of_sums(partial[0], program, features, targets, P, Q)
         for i in tl.static_range(7):
             tl.store(pointers[i], sums[i], masks[i])
-        x_place, y_place = _places_of_shifts(partial[1], problem, features, targets, P, Q)
+        x_place, y_place = places_of_shifts(partial[1], problem, features, targets, P, Q)
         if segment == 0:
             tl.store(x_place, shifts[0], masks[2])
             tl.store(y_place, shifts[1], masks[3])
@@ -72,9 +72,9 @@ def solve_sums(
     """
     problem = tl.program_id(0).to(tl.int64)
     if products is not None:  # noqa: SIM102 (the compiler decides this test, and the program the next)
-        if tl.max(_unsettled(out, problem, targets, Q).to(tl.int32)) == 0:
+        if tl.max(is_unsettled(out, problem, targets, Q).to(tl.int32)) == 0:
             return
-    pointers, masks = _places_of_sums(totals, problem, features, targets, P, Q)
+    pointers, masks = places_of_sums(totals, problem, features, targets, P, Q)
     # Multiplied by the identity, 16 rows at a time, the matrix arrives in the tensor cores' layout. In
     # that the solve needs fewest registers, and all of it at once would not fit into shared memory.
     gram, c, step = tl.zeros((P, P), tl.float64), tl.arange(0, P), features + 2
@@ -87,25 +87,19 @@ def solve_sums(
     sums = (gram,)
     for i in tl.static_range(1, 7):
         sums += (tl.load(pointers[i], masks[i], 0.0),)
-    x_place, y_place = _places_of_shifts(shift, problem, features, targets, P, Q)
+    x_place, y_place = places_of_shifts(shift, problem, features, targets, P, Q)
     shifts = tl.load(x_place, masks[2], 0.0), tl.load(y_place, masks[3], 0.0)
     _solve(out, problem, sums, shifts, ridges, products, features, targets, noise, cutoff, P, Q, INTERCEPT, FINAL)
 
 
 @triton.jit
-def _unsettled(out, problem, targets, Q: tl.constexpr):
+def is_unsettled(out, problem, targets, Q: tl.constexpr):
     k = tl.arange(0, Q)
     return tl.load(out[4] + 2 * (problem * targets + k), k < targets, 0) == UNSETTLED
 
 
 @triton.jit
-def _untraced(values):
-    """Triton 3.6 cannot multiply float64 that it traces to a load below 32 bits. A sum of one term ends the trace."""
-    return tl.sum(tl.expand_dims(values, -1), -1)
-
-
-@triton.jit
-def _places_of_sums(blocks, number, features, targets, P: tl.constexpr, Q: tl.constexpr):
+def places_of_sums(blocks, number, features, targets, P: tl.constexpr, Q: tl.constexpr):
     """Pointers and masks. A block is `Moments.products` with a last column for the squares and the rows."""
     c, k, step = tl.arange(0, P), tl.arange(0, Q), features + 2
     block = blocks + number * (1 + features + targets) * step
@@ -120,7 +114,7 @@ def _places_of_sums(blocks, number, features, targets, P: tl.constexpr, Q: tl.co
 
 
 @triton.jit
-def _places_of_shifts(shift, problem, features, targets, P: tl.constexpr, Q: tl.constexpr):
+def places_of_shifts(shift, problem, features, targets, P: tl.constexpr, Q: tl.constexpr):
     start = shift + problem * (features + targets)
     return start + tl.arange(0, P), start + features + tl.arange(0, Q)
 
@@ -167,7 +161,7 @@ def _solve(
     centred, origin = raw - x_mean * x_sum, shifts[0] + x_mean
 
     place = problem * targets + k
-    chosen = k < targets if products is None else _unsettled(out, problem, targets, Q)
+    chosen = k < targets if products is None else is_unsettled(out, problem, targets, Q)
     slopes, inside = out[0] + place[:, None] * features + c[None, :], chosen[:, None] & (c < features)[None, :]
     if products is not None:  # the right side of a step: the products with the centred columns, less the penalty's
         lines = products + place * (1 + features)

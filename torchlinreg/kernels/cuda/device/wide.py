@@ -7,9 +7,9 @@ The targets are padded to Q.
 import triton
 import triton.language as tl
 
-from .loads import has_nan, load_tile, load_weights, locate
+from .loads import for_dot, has_nan, load_tile, load_weights, locate
 from .results import DOUBLE_ACCURACY, SINGLE_ACCURACY, judge_cancellation, judge_rows, judge_step, store_target
-from .tiles import _untraced, solve_positive
+from .tiles import solve_positive
 
 
 @triton.jit(do_not_specialize=["rows", "pieces", "targets"])
@@ -108,4 +108,4 @@ def _centred(matrix, start, columns, by_row, T: tl.constexpr, INTERCEPT: tl.cons
     shift = load_tile(matrix, heaviest, tl.full((1,), INTERCEPT, tl.int1), columns - start, T)
     z = tl.where(present[:, None], load_tile(matrix, 0, present, columns - start, T) - shift, 0.0)
     mean = tl.sum(z * shares[:, None], 0) if INTERCEPT else tl.zeros((T,), tl.float64)
-    return _untraced((z - mean[None, :]) * roots[:, None]), tl.sum(shift, 0), mean
+    return for_dot((z - mean[None, :]) * roots[:, None]), tl.sum(shift, 0), mean

@@ -17,7 +17,7 @@ from ..portable import evaluation as portable
 from ..portable.groups import sort_rows
 from ..portable.scores import Slots, Sums, sums_of
 from . import guard, shapes
-from .device.evaluate import evaluate_rows, finish_errors, sum_errors
+from .device.evaluation import evaluate_rows, finish_errors, sum_errors
 from .guard import Comparison, Unusable
 from .operands import Operand, describe, describe_data
 from .sampling import ROUNDING, choose, is_informative, sampled_rows, to_rounding

@@ -16,8 +16,8 @@ from ..simd.job import VECTOR_BYTES
 from ..simd.places import clear
 from ..simd.stage import call_at, stage, variant_name
 from ..simd.vector import LANES, Vectors, address_of, any_lane, doubles, integers, lane_numbers, splat, vectors, where
-from .evaluation import locate
 from .record import N_ROWS, OUT, SUMS, Evaluation, X
+from .tiles import locate
 
 
 @register_jitable

@@ -15,13 +15,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...problem.solution import UNSETTLED
-from .lanes.output import write
-from .simd import loads
-from .simd.job import INTEGER, JobRecord, integer_fields, record_type
-from .simd.places import clear, locate
-from .simd.stage import call_at, stage
-from .simd.vector import (
+from ....problem.solution import UNSETTLED
+from ..lanes.output import write
+from ..simd import loads
+from ..simd.job import INTEGER, JobRecord, integer_fields, record_type
+from ..simd.places import clear, locate
+from ..simd.stage import call_at, stage
+from ..simd.vector import (
     BLOCK,
     I64,
     LANES,

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import torch
 
-from torchlinreg.kernels.cuda import evaluate
+from torchlinreg.kernels.cuda import evaluation
 from torchlinreg.problem.membership import Groups, Windows
 from torchlinreg.problem.solution import Predictor
 
@@ -34,5 +34,5 @@ def launch(problem):
     *predictor, intercept = (X.new_empty(*fits, *shape, dtype=problem.dtype) for shape in shapes)
     rest = intercept if turn % 4 else None, members
     values = problem.with_targets(problem.y[..., :0]) if problem.weights is None else problem
-    evaluate.evaluate(values, Predictor(*predictor), None, *rest)
-    evaluate.evaluate(problem, Predictor(*predictor), "r2" if turn % 2 else "mse", *rest)
+    evaluation.evaluate(values, Predictor(*predictor), None, *rest)
+    evaluation.evaluate(problem, Predictor(*predictor), "r2" if turn % 2 else "mse", *rest)

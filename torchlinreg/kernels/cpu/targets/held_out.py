@@ -8,11 +8,11 @@ import ctypes
 import math
 from typing import Annotated, Any
 
-from .simd.job import VECTOR_BYTES, Operand, OperandRecord, integer_fields, record_type
-from .simd.matmul import WIDTH, multiply
-from .simd.places import clear
-from .simd.stage import call_at, stage
-from .simd.vector import LANES, Doubles, Vectors, address_of, doubles, splat, sqrt, sum_lanes, where
+from ..simd.job import VECTOR_BYTES, Operand, OperandRecord, integer_fields, record_type
+from ..simd.matmul import WIDTH, multiply
+from ..simd.places import clear
+from ..simd.stage import call_at, stage
+from ..simd.vector import LANES, Doubles, Vectors, address_of, doubles, splat, sqrt, sum_lanes, where
 
 # The vectors of a tile's column, and their step. An odd one keeps the columns out of each other's cache sets.
 TILE = 4 * WIDTH

@@ -3,11 +3,11 @@
 import ctypes
 from typing import Annotated, Any
 
-from .simd.gather import prefetch
-from .simd.job import VECTOR_BYTES, OperandRecord, integer_fields, record_type
-from .simd.matmul import WIDTH, multiply
-from .simd.stage import call_at, stage
-from .simd.vector import LANES, Vectors, address_of, doubles, splat
+from ..simd.gather import prefetch
+from ..simd.job import VECTOR_BYTES, OperandRecord, integer_fields, record_type
+from ..simd.matmul import WIDTH, multiply
+from ..simd.stage import call_at, stage
+from ..simd.vector import LANES, Vectors, address_of, doubles, splat
 
 # A task is a block of the result, of so many rows and vectors. Its step is odd, to spread it over the cache.
 BLOCK_ROWS, BLOCK_VECTORS = 256, 2 * WIDTH
