@@ -17,12 +17,15 @@ from ...runtime import devices
 from .. import portable
 from . import shapes, wide
 from .compensated import compensated_sums
+from .elimination import solve_by_qr
 from .fitting import Sums, residual_sums
 from .guard import Unusable
-from .operands import Lines, as_moments
+from .operands import Fits, as_moments
 
 
 def fused_fit(problem: Problem, method: Method) -> tuple[Solution, bool] | None:
+    if method == "qr":
+        return solve_by_qr(problem)
     with suppress(Unusable):
         if method == "dual" and wide.has_kernel(problem):
             return wide.solve(problem), False
@@ -42,13 +45,12 @@ def moments(problem: Problem) -> Moments:
 
 
 def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
+    one_target = replace(problem, targets=min(problem.targets, 1))  # as much as a program takes
     with suppress(Unusable):
-        if compensated and shapes.has_kernel(
-            replace(problem, targets=min(problem.targets, 1)), shapes.MAX_PASS_FEATURES
-        ):
+        if compensated and shapes.has_kernel(one_target, shapes.MAX_PASS_FEATURES):
             return compensated_sums(problem, shift, coef)
         if not compensated and _has_fit_kernel(problem):
-            return residual_sums(problem, Lines.of_tables(shift, coef))
+            return residual_sums(problem, Fits.of_tables(shift, coef))
     return portable.residual_products(problem, shift, coef, compensated)
 
 

@@ -20,7 +20,7 @@ COMPENSATING = 0
 FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 10)
 NOTHING, DESIGN, EVERYTHING = range(3)
 # The numbers at `scalars`.
-WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, ANY_KNOWN, SCALARS = range(9)
+WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, SCALARS = range(8)
 
 
 class EliminationRecord(ctypes.Structure):
@@ -63,9 +63,7 @@ class DenseRecord(ctypes.Structure):
             # A compensated refinement keeps the low parts of y's from `y_lows` on.
             "sums sums_size x_totals y_lines y_totals y_lows "
             # The addresses of the arguments and results of `moments`.
-            "in_shift in_fit out_moments out_products "
-            # For `gradients`: addresses of gradients, with 0 for one that is not wanted, and more of the state.
-            "d_coef d_intercept d_level dx dy dw dridge copy_in slopes levels known moved"
+            "in_shift in_fit out_moments out_products"
         ),
         ("slack", ctypes.c_double),
     ]
