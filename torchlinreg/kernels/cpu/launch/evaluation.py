@@ -89,7 +89,7 @@ class Prepared:
         self.shape = (*problem.shape, *each, coef.shape[-2])
         positions = self._describe(problem, predictor, counts)
         cost = self._choose_own_tiles(coef.dtype) if members else self._choose_tiles(problem.X.dtype, coef.dtype)
-        use = "scores.score_groups" if self.groups else "scores.score_tile" if score else "evaluation.write_tile"
+        use = "scores.score_groups" if self.groups else "scores.score_tile" if score else "tiles.write_tile"
         job.use_tile = address_of_stage(f"evaluation.{use}")
         job.partial_size = job.sums * vectors(job.tile_lines * (self.groups or 1))
         self._choose_edit_check(coef)
