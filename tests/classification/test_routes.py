@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import torchlinreg as tlr
 from tests.classification.test_classifiers import assert_stationary, noisy, params, peer
 from tests.inference.test_routes import data
-from tests.kernels.cuda.test_waits import Watch
+from tests.kernels.cuda.watch import Watch
 from tests.reference import F32, F64, NAN, array, assert_close, randn
 from tests.runtime.test_process import linux_only, run_python
 from tests.solvers.test_properties import seeded

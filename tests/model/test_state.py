@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torchlinreg as tlr
-from tests.kernels.cuda.test_waits import Watch
+from tests.kernels.cuda.watch import Watch
 from tests.reference import F32, F64, INF, NAN, assert_close, randn
 from torchlinreg import kernels
 from torchlinreg.kernels import routing

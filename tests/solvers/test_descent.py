@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torchlinreg as tlr
-from tests.kernels.cuda.test_waits import Watch
+from tests.kernels.cuda.watch import Watch
 from tests.reference import F32, F64, NAN, assert_close, conditioned, exact, randn
 
 TOLERANCE = {F32: 1e-3, F64: 1e-6}

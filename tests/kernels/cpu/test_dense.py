@@ -76,7 +76,7 @@ def test_gradients_in_any_cut(finely_cut, launched, x, y, intercept):
 
     weights, (X, y, _, ridge) = torch.rand(x[-2], dtype=F64) * (torch.arange(x[-2]) != 2), leaves(x, y, (), ())
     assert_same_gradients(ours, by_hand, (X, y, ridge), 1e-9)
-    assert ("map_columns" if x[-2] < x[-1] else "solve_tall") in launched and "invert_batch" not in launched
+    assert "solve_panel" in launched and "invert_batch" not in launched
 
 
 def test_threads_share_a_lone_problem(monkeypatch):

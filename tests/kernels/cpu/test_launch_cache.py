@@ -85,7 +85,7 @@ def test_gradients_names_and_warnings_are_not_lost():
     assert len(caught) == 2
 
 
-def test_a_plan_keeps_no_data_and_plans_are_bounded(monkeypatch):
+def test_the_cache_keeps_no_data_and_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "MAX_LAUNCHES", 20)
     for rows in range(10, 40):
         X = randn(5, rows, 2).numpy().copy()
@@ -98,7 +98,7 @@ def test_a_plan_keeps_no_data_and_plans_are_bounded(monkeypatch):
     assert alive() is None
 
 
-def test_threads_share_plans_but_no_work_space():
+def test_threads_share_launches_but_no_work_space():
     problems = [constructed((), 200, 9, 1, F32) for _ in range(8)]
 
     def error(problem):

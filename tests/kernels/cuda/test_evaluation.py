@@ -5,7 +5,7 @@ import torch
 
 import torchlinreg as tlr
 from tests.kernels.cuda.test_guard import assert_falls_back, data, slightly, spoil
-from tests.kernels.cuda.test_waits import Watch
+from tests.kernels.cuda.watch import Watch
 from tests.reference import F32, F64, INF, NAN, assert_close, randn
 from torchlinreg import kernels
 

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 
 import torchlinreg as tlr
 from tests.kernels.cuda.test_guard import assert_falls_back, spoil
-from tests.kernels.cuda.test_waits import Watch
+from tests.kernels.cuda.watch import Watch
 from tests.other_shapes import assert_same_fit
 from tests.reference import F32, F64, INF, NAN, assert_promised, conditioned, randn
 from tests.test_groups import table

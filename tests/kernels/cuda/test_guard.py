@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torchlinreg as tlr
-from tests.kernels.cuda.test_waits import Watch
+from tests.kernels.cuda.watch import Watch
 from tests.reference import F32, F64, NAN, assert_close, constructed, randn
 from torchlinreg import kernels
 from torchlinreg.kernels import fallback
@@ -163,7 +163,7 @@ def test_a_variant_stays_unchecked_until_there_is_something_to_compare(guarded_d
     flawed = {"NaN": (X * NAN, y), "collinear": (X[..., [0, 0]].contiguous(), y), "constant y": (X, y * 0)}
     flawed = flawed.get(flaw, (X * 1e-30, y * 1e30))
     spoil(monkeypatch, "fit_lanes", -5, lambda coef: coef.mul_(2))
-    assert_right(lambda *given: [tlr.fit(*given, nan_policy="propagate").coef], *flawed)
+    assert_right(lambda *given: [tlr.fit(*given, solver="cholesky", nan_policy="propagate").coef], *flawed)
     assert launches == ["fit_lanes"] and not guard._verdicts
     assert_falls_back(launches, "fit_lanes", "coefficients", fitted, X, y)
 

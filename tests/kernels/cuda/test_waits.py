@@ -4,51 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import torchlinreg as tlr
+from tests.kernels.cuda.watch import WAITS, Watch
 from tests.reference import F32, F64, NAN, assert_close, assert_promised, conditioned, constructed, randn
 from tests.solvers import test_accuracy as accuracy
 from tests.solvers import test_rank as rank
 from torchlinreg import problem
 from torchlinreg.kernels.portable import cholesky
 from torchlinreg.solvers import eigen
-
-# They return a number to the host, or a size that depends on the data, or check their own result.
-WAITS = {
-    "_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "masked_select", "unique_dim", "_unique2",
-    "unique_consecutive", "_linalg_check_errors", "linalg_lstsq", "linalg_pinv", "_linalg_svd",
-    "_linalg_eigh",
-}  # fmt: skip
-
-
-class Watch(TorchDispatchMode):
-    """Records the operations that would make the host wait, those that would loop over a batch, and the launches.
-
-    `bytes` is what the launches read and write.
-    """
-
-    def __init__(self):
-        super().__init__()
-        self.waits, self.loops, self.launches, self.bytes = [], [], [], 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
-        by_mask = name.startswith("index") and isinstance(args[1], list | tuple)
-        if name in WAITS or (by_mask and any(t is not None and t.dtype is torch.bool for t in args[1])):
-            self.waits.append(name)
-        most_rows = dict(geqrf=256, linalg_lstsq=0, linalg_pinv=0, _linalg_svd=0, linalg_qr=0).get(name)
-        if most_rows is not None and args[0].shape[-2] > most_rows and args[0].shape[:-2].numel() >= 16:
-            self.loops.append(name)
-        result = operation(*args, **kwargs or {})
-        written = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.numel()]
-        if written and not (operation.is_view or "empty" in name or name == "_unsafe_view"):
-            read = [t for t in tree_leaves(args[name in ("copy_", "fill_", "new_full") :]) if torch.is_tensor(t)]
-            self.launches.append(name)
-            self.bytes += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in read + written)
-        return result
-
 
 # X, y and the options of healthy batches. A shape among the options stands for a tensor.
 HEALTHY = {

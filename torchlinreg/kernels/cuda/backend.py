@@ -15,6 +15,7 @@ from ...problem.solution import Method, Solution, solve_in_chunks
 from ...problem.statistics import Moments
 from ...runtime import devices
 from .. import portable
+from ..portable import cholesky, dual
 from . import shapes, wide
 from .compensated import compensated_sums
 from .elimination import solve_by_qr
@@ -26,14 +27,14 @@ from .operands import Fits, as_moments
 def fused_fit(problem: Problem, method: Method) -> tuple[Solution, bool] | None:
     if method == "qr":
         return solve_by_qr(problem)
-    with suppress(Unusable):
-        if method == "dual" and wide.has_kernel(problem):
-            return wide.solve(problem), False
-        if method == "cholesky" and _has_fit_kernel(problem):
+    try:
+        if method == "dual":
+            return (wide.solve(problem), False) if wide.has_kernel(problem) else None
+        if _has_fit_kernel(problem):
             return _solve(problem), False
-        if method == "cholesky" and _suits_runs_of_targets(problem):
-            return _solve_runs_of_targets(problem), False
-    return None
+        return (_solve_runs_of_targets(problem), False) if _suits_runs_of_targets(problem) else None
+    except Unusable:  # `moments` would launch the same kernels again
+        return (dual if method == "dual" else cholesky).solve(problem), False
 
 
 def moments(problem: Problem) -> Moments:
