@@ -10,10 +10,11 @@ from torch import Tensor
 from .. import kernels
 from ..inputs.faults import raise_first_fault
 from ..inputs.screening import check_values
-from ..kernels.portable.evaluation import evaluate_with
+from ..kernels.portable.evaluation import evaluate, evaluate_with
 from ..problem import Problem
 from ..problem.membership import Membership
 from ..problem.solution import Predictor
+from ..problem.weights import has_extremes
 from ..runtime.transforms import can_read, in_memory, needs_derivative
 from . import prediction
 
@@ -24,7 +25,8 @@ def score(
 ) -> Tensor:  # fmt: skip
     """(B, K), or (G, K) for groups. See `prediction.evaluate` for the last two arguments."""
     name = "r2" if r2 else "mse"
-    if intercept is not None or not prediction.is_recorded(problem, predictor):
+    direct = intercept is not None or not prediction.is_recorded(problem, predictor)
+    if direct:
         scores = kernels.backend_for(problem).evaluate(problem, predictor, name, intercept, members)
     elif (
         r2
@@ -37,21 +39,23 @@ def score(
     else:
         weights = None if problem.weights is None else prediction.saveable(problem.weights)[0]
         return _MeanSquare.apply(problem, nan_policy, weights, *prediction.saveable(problem.X, problem.y, *predictor))
-    if can_read(scores):
-        explain(problem, scores, nan_policy, by_problem=members is None)
+    doubtful = can_read(scores) and explain(problem, scores, nan_policy, by_problem=members is None)
+    if doubtful and direct and has_extremes(problem.weights):  # the kernels leave those to plain torch
+        return evaluate(problem, predictor, name, intercept, members)
     return scores
 
 
-def explain(problem: Problem, scores: Tensor, nan_policy: str, by_problem: bool = True) -> None:
-    """Raise if data that `nan_policy` forbids is behind a score that is not finite."""
+def explain(problem: Problem, scores: Tensor, nan_policy: str, by_problem: bool = True) -> bool:
+    """Raise if data that `nan_policy` forbids is behind a score that is not finite. Returns whether it has looked."""
     if nan_policy == "propagate" and problem.weights is None:
-        return
+        return False
     if math.isfinite((scores if scores.numel() == 1 else scores.sum()).item()):
-        return
+        return False
     if by_problem:
         raise_first_fault(problem, ~scores.isfinite(), nan_policy, certain=False)
     else:  # a group or series without rows is common, and this clears sound data sooner
         check_values(problem, nan_policy)
+    return True
 
 
 class _MeanSquare(torch.autograd.Function):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem, double_double
-from ...problem.tolerances import EPS64
+from ...problem.tolerances import EPS64, RANGE
 from ..portable.products import compensated_products, residual_products
 from . import guard, sampling, shapes
 from .device.compensated import sum_compensated
@@ -42,4 +42,5 @@ def _compare(
         gap = (highs[at, segment] - wanted) + (lows[at, segment] - wanted_low)
         # Near the solution the products are all but 0. What shows that the kernel works is how well they cancel.
         ulp = terms.abs() * EPS64
-        yield guard.Comparison("compensated products", ulp + gap, ulp, ROUNDING * terms.abs())
+        allowed = (ROUNDING * terms.abs() + 1 / RANGE).where(wanted.isfinite() & (terms.abs() < RANGE), torch.inf)
+        yield guard.Comparison("compensated products", ulp + gap, ulp, allowed)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...problem import Problem, edits, unravel
 from ...problem.membership import Groups, Membership, Windows
 from ...problem.solution import Predictor
+from ...problem.weights import is_in_range
 from ..portable import evaluation as portable
 from ..portable.groups import sort_rows
 from ..portable.scores import Slots, Sums, sums_of
@@ -94,7 +95,7 @@ def _sum(call: Call, r2: bool) -> Tensor:
     elif members:
         n_rows, lag, min_rows, strict = describe(problem, members.counts[..., 1]), *members[1:]
     (data, width), sizes = describe_data(problem), shapes.for_pass(each, problem.features)
-    tile, scores, count = sizes["T"], slots * problem.targets, len(Sums._fields) if r2 else 2
+    tile, scores, count = sizes["T"], slots * problem.targets, 5 if r2 else 2
     most = min(-(-each // tile), problem.work_space // (scores * count))
     segments = shapes.split_rows(problem.rows, 0, scores * sizes["num_warps"], tile, tile, most)[1]
     sums = torch.empty(slots, problem.targets, segments, count, dtype=torch.float64, device=problem.device)
@@ -173,11 +174,13 @@ def _compare_sums(
             continue
         part, values, terms, slots = _sample(call, slot, rows) if order is None else _sample(call, 0, order[rows])
         found, wanted = Sums(*sums[slot, :, segment].T), sums_of(part, values.square(), r2, True, slots)
+        if ((wanted.weight > 0) & (wanted.scale != 1)).any():  # the kernel's sums are out of range
+            continue
         at_most = sums_of(part, (values.abs() + ROUNDING * terms).square(), False, True, slots).errors
         yield Comparison("errors", found.errors, wanted.errors, (at_most - wanted.errors).abs() + ROUNDING * at_most)
         yield to_rounding("weights", found.weight, wanted.weight, wanted.weight)
         if r2:
-            anchor, mean, spread = map(torch.as_tensor, wanted[2:])
+            anchor, mean, spread = map(torch.as_tensor, wanted[2:5])
             size = anchor.abs() + mean.abs() + (spread / wanted.weight).sqrt()
             yield to_rounding("means", torch.as_tensor(found.anchor + found.mean), anchor + mean, size)
             yield to_rounding("spreads", torch.as_tensor(found.spread), spread, spread)
@@ -186,5 +189,6 @@ def _compare_sums(
 def _compare_scores(sums: Tensor, out: Tensor) -> Iterator[Comparison]:
     chosen = choose(is_informative(out))
     segments = sums.flatten(0, 1)[chosen].unbind(1)
-    wanted = reduce(Sums.joined, (Sums(*segment.T) for segment in segments)).score()
+    joined = reduce(Sums.joined, (Sums(*segment.T) for segment in segments))
+    wanted = joined.score().where(is_in_range(joined.weight), math.nan)
     yield to_rounding("scores", out.flatten()[chosen], wanted, wanted.abs() + (sums.shape[3] > 2))

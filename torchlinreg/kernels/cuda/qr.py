@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...problem import Problem
 from ...problem.statistics import column_norms
-from ...problem.tolerances import EPS64
+from ...problem.tolerances import EPS64, RANGE
 from ...problem.triangle import TOTALS, Triangle, merge, unpack
 from .. import portable
 from . import guard, shapes
@@ -144,6 +144,6 @@ def _compare(problem: Problem, found: Triangle, wanted: Triangle) -> Iterator[Co
     yield Comparison("means or weights", found.origin - wanted.origin + found.drift, wanted.drift, allowed)
     yield Comparison("means or weights", found.origin, wanted.origin, allowed + 4 * EPS64 * wanted.origin.abs())
     for ours, theirs in (found.weight, wanted.weight), (found.pair_weight, wanted.pair_weight):
-        yield Comparison("means or weights", ours, theirs, ROUNDING * theirs.abs())
+        yield Comparison("means or weights", ours, theirs, ROUNDING * theirs.abs() + 1 / RANGE)
     yield Comparison("means or weights", found.rows, wanted.rows, 0.0)
     yield Comparison("means or weights", found.log_weight, wanted.log_weight, MAX_LOGARITHM * ROUNDING * wanted.rows)

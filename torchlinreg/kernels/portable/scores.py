@@ -12,24 +12,37 @@ from ...problem import Problem, spans
 from ...problem.formulas import error_ratio, join_spreads
 from ...problem.membership import Groups, Membership, Windows
 from ...problem.solution import Predictor
+from ...problem.weights import is_in_range, may_be_extreme, scale_for
 
 # A run of rows holds about this many float64 numbers for each of its losses.
 NUMBERS_A_LOSS = 4
 
 
 class Sums(NamedTuple):
-    """What a score needs of some rows, each (B, 1, K), or (G, K) for groups. See `join_spreads` for the last three."""
+    """What a score needs of some rows, each (B, 1, K), or (G, K) for groups. `join_spreads` explains those of y."""
 
     errors: Tensor  # the weighted losses
     weight: Tensor
     anchor: Tensor | float = 0.0
     mean: Tensor | float = 0.0
     spread: Tensor | float = 0.0
+    scale: Tensor | float = 1.0  # by which the weights have been multiplied
 
     def joined(self, other: "Sums") -> "Sums":
-        if isinstance(self.spread, Tensor):
-            return Sums(self.errors + other.errors, *join_spreads(self[1:], other[1:]))
-        return Sums(self.errors + other.errors, self.weight + other.weight)
+        a, b = self._scaled_like(other), other._scaled_like(self)
+        if isinstance(a.spread, Tensor):
+            return Sums._make((a.errors + b.errors, *join_spreads(a[1:5], b[1:5]), a.scale))
+        return Sums(a.errors + b.errors, a.weight + b.weight, scale=a.scale)
+
+    def _scaled_like(self, other: "Sums") -> "Sums":
+        """With the scale of the heavier of the two."""
+        if not (isinstance(self.scale, Tensor) or isinstance(other.scale, Tensor)):
+            return self
+        scale = (self.scale * torch.ones_like(self.weight)).minimum(other.scale * torch.ones_like(self.weight))
+        ratio = scale / self.scale
+        errors = (self.errors * ratio).where(self.errors.isfinite(), self.errors)
+        spread = self.spread * ratio if isinstance(self.spread, Tensor) else self.spread
+        return Sums(errors, self.weight * ratio, self.anchor, self.mean, spread, scale)
 
     def score(self) -> Tensor:
         if isinstance(self.spread, Tensor):
@@ -112,10 +125,9 @@ def sums_of(problem: Problem, losses: Tensor, r2: bool, masked: bool, slots: Slo
     weights, r2 = losses.new_ones(()) if given is None else given, r2 and problem.rows > 0
     # On the CPU it costs nothing to wait and see whether anything has to be masked.
     if not (masked or problem.omit or slots.windows) and (given is None or (given.is_cpu and given.numel())):
-        errors = slots.total(losses if given is None else losses * given)
-        if given is None or (math.isfinite(errors.sum()) and given.amin() >= 0):
-            weights = weights.expand_as(losses)
-            total = slots.total(weights)
+        weights = weights.expand_as(losses)
+        errors, total = slots.total(losses if given is None else losses * given), slots.total(weights)
+        if given is None or (math.isfinite(errors.sum()) and given.amin() >= 0 and is_in_range(total).all()):
             return Sums(errors, total, *(_spread(take(problem.y), weights, total, slots) if r2 else ()))
 
     valid = (weights >= 0) & (weights < math.inf)
@@ -131,8 +143,13 @@ def sums_of(problem: Problem, losses: Tensor, r2: bool, masked: bool, slots: Slo
     finite = losses < math.inf
     spoilt = slots.total(losses.detach().where(~finite & (weights != 0), 0.0).where(valid, math.nan))
     weights = weights.where(finite, weights.detach()) if masked else weights
+    scale: Tensor | float = 1.0
+    if may_be_extreme(problem.weights):
+        scale = scale_for(slots.total(weights))
+        weights = weights * slots.by_row(scale)
     errors, total = slots.total(losses.where(finite, 0.0) * weights).where(spoilt == 0, spoilt), slots.total(weights)
-    return Sums(errors, total, *(_spread(take(problem.y).where(finite, 0.0), weights, total, slots) if r2 else ()))
+    spread = _spread(take(problem.y).where(finite, 0.0), weights, total, slots) if r2 else ()
+    return Sums(errors, total, *spread)._replace(scale=scale)
 
 
 def _spread(y: Tensor, weights: Tensor, total: Tensor, slots: Slots) -> tuple[Tensor, Tensor, Tensor]:

@@ -172,13 +172,14 @@ def join_means(dense: Dense, triangle: Vectors, origin: Vectors, drift: Vectors,
     weight, swap = own[WEIGHT] + totals[WEIGHT], totals[WEIGHT] > own[WEIGHT]
     heavy, light = (totals, own) if swap else (own, totals)
     share = light[WEIGHT] / weight if weight else 0.0
-    between = share * heavy[WEIGHT]
+    kept = 1 - share
+    root = math.sqrt(light[WEIGHT]) * math.sqrt(kept)  # the share, or a product with a weight, may be subnormal
     for v in range((dense.features + dense.targets + LANES - 1) // LANES):
         gap = (origin[v] - triangle[v]) + (drift[v] - own_drift[v])
         base, rest = (origin[v], drift[v] - gap * share) if swap else (triangle[v], own_drift[v] + gap * share)
         triangle[v] = base + rest
-        own_drift[v], origin[v] = (base - triangle[v]) + rest, gap * math.sqrt(between)
-    own[PAIR_WEIGHT] = heavy[PAIR_WEIGHT] * (1 - share) + light[PAIR_WEIGHT] * share + 2 * between
+        own_drift[v], origin[v] = (base - triangle[v]) + rest, gap * root
+    own[PAIR_WEIGHT] = heavy[PAIR_WEIGHT] * kept + light[PAIR_WEIGHT] * share + 2 * light[WEIGHT] * kept
     own[WEIGHT], own[ROWS], own[LOG_WEIGHT] = weight, own[ROWS] + totals[ROWS], own[LOG_WEIGHT] + totals[LOG_WEIGHT]
 
 

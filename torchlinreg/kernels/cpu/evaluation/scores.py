@@ -11,6 +11,7 @@ import torch
 from numba.extending import register_jitable
 
 from ....problem import formulas
+from ....problem.tolerances import RANGE
 from ..simd.copying import copy_for
 from ..simd.job import VECTOR_BYTES
 from ..simd.places import clear
@@ -25,6 +26,7 @@ def _scalar_where(condition: Any, yes: Any, no: Any) -> Any:
     return yes if condition else no
 
 
+MAX_TOTAL = RANGE**0.25  # as in `problem.weights`
 copy_doubles = copy_for(torch.float64)
 error_ratio = register_jitable(formulas.rebound(formulas.error_ratio, where=where))
 join_lanes = register_jitable(formulas.rebound(formulas.join_spreads, where=where))
@@ -122,9 +124,11 @@ def join_parts(job: Evaluation, sums: Vectors, parts: int, part_step: int, step:
 
 @stage
 def write_scores(job: Evaluation, work: Vectors, sums: Vectors, scores: int) -> None:
+    """A score whose total weight is out of range is NaN."""
     step = (scores + LANES - 1) // LANES
     for v in range(step):
-        ratio = error_ratio(sums[v], sums[v + step * (job.sums - 1)])
+        weight, ratio = sums[v + step], error_ratio(sums[v], sums[v + step * (job.sums - 1)])
+        ratio = where((weight < 1 / MAX_TOTAL) | (weight > MAX_TOTAL), math.nan, ratio)
         sums[v] = 1.0 - ratio if job.sums == SUMS else ratio
     call_at(job.copy_out, (address_of(sums), 0, 8, integers(work)[OUT], 0, 1, scores))
 

@@ -79,8 +79,9 @@ def join_means(a: Vectors, b: Vectors, out: Vectors, between: Vectors, width: in
     """
     of_a, of_b, totals = a + 2 * width, b + 2 * width, out + 2 * width
     total, swap = of_a[WEIGHT] + of_b[WEIGHT], of_b[WEIGHT] > of_a[WEIGHT]
-    share = where(total == 0.0, 0.0, where(swap, of_a[WEIGHT], of_b[WEIGHT]) / total)
-    spread, move = where(swap, of_b[WEIGHT], of_a[WEIGHT]) * share, where(swap, 0.0 - share, share)
+    light = where(swap, of_a[WEIGHT], of_b[WEIGHT])
+    share = where(total == 0.0, 0.0, light / total)
+    spread, move = light - light * share, where(swap, 0.0 - share, share)  # the share may have underflowed
     root = sqrt(spread)
     for c in range(width):
         gap = (b[c] - a[c]) + (b[width + c] - a[width + c])

@@ -7,8 +7,10 @@ one fit to the next in each of the four. The intercept is None if there is nothi
 import triton
 import triton.language as tl
 
-from ....problem import formulas
+from ....problem import formulas, weights
 from .loads import INF, has_nan, load_weights, locate, rows_before, widen
+
+MAX_TOTAL = tl.constexpr(weights.MAX_TOTAL)
 
 
 @triton.jit
@@ -180,7 +182,10 @@ def sum_errors(
 
 @triton.jit(do_not_specialize=["scores", "segments"])
 def finish_errors(sums, out, scores, segments, M: tl.constexpr, N: tl.constexpr, R2: tl.constexpr):
-    """The scores from the results of `sum_errors`. A program takes M of them, and N segments at a time."""
+    """The scores from the results of `sum_errors`. A program takes M of them, and N segments at a time.
+
+    A score whose total weight is out of range is NaN.
+    """
     score = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)
     zero = tl.zeros((M, N), tl.float64)
     errors, total, anchor, mean, spread = zero, zero, zero, zero, zero
@@ -195,8 +200,10 @@ def finish_errors(sums, out, scores, segments, M: tl.constexpr, N: tl.constexpr,
             total, anchor, mean, spread = join_spreads((total, anchor, mean, spread), more)
         else:
             total += weight
+    whole = tl.sum(total, 1)
     if R2:
         value = 1 - error_ratio(tl.sum(errors, 1), pool_spreads(total, anchor, mean, spread)[3])
     else:
-        value = error_ratio(tl.sum(errors, 1), tl.sum(total, 1))
+        value = error_ratio(tl.sum(errors, 1), whole)
+    value = tl.where((whole < 1 / MAX_TOTAL) | (whole > MAX_TOTAL), float("nan"), value)
     tl.store(out + score, value, score < scores)

@@ -94,14 +94,16 @@ def _centre(mean, values, drifts, weight, pairs, INTERCEPT: tl.constexpr):
     old_share, new_share = tl.where(total != 0, old_weight / total, 0.0), tl.where(total != 0, new_weight / total, 0.0)
     # W - sum(w²) / W, from terms that do not cancel.
     new_pairs = tl.sum(tl.where(is_heaviest, 0.0, weight * (1 - share + tl.max(share))) + pairs * share)
-    all_pairs = old_pairs * old_share + new_pairs * new_share + 2 * old_weight * new_share
+    all_pairs = old_pairs * old_share + new_pairs * new_share
+    all_pairs += 2 * tl.minimum(old_weight, new_weight) * tl.maximum(old_share, new_share)
     if INTERCEPT:
         about = tl.sum(tl.where(is_heaviest[:, None], values, 0.0), 0)  # so that a constant column becomes exactly 0
         about += tl.sum((values - about[None, :] + drifts) * share[:, None], 0)
         values = values - about[None, :] + drifts
         rest = tl.sum(values * share[:, None], 0)
         gap = (about - origin) + (rest - drift)
-        values += (tl.sqrt(old_share) * gap - rest)[None, :]
+        root = tl.where(total != 0, tl.sqrt(old_weight) / tl.sqrt(total), 0.0)  # the share may have underflowed
+        values += (root * gap - rest)[None, :]
         base = tl.where(new_weight > old_weight, about, origin)
         rest = tl.where(new_weight > old_weight, rest - gap * old_share, drift + gap * new_share)
         origin = base + rest

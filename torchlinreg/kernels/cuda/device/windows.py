@@ -146,8 +146,9 @@ def _join_means(a, b, C: tl.constexpr):
     The new mean starts from the heavier one, so that a light outlier costs it no digits.
     """
     weight, swap = a[2] + b[2], b[2] > a[2]
-    share = tl.where(weight == 0, 0.0, tl.where(swap, a[2], b[2]) / weight)
-    root, move = tl.sqrt(tl.where(swap, b[2], a[2]) * share), tl.where(swap, -share, share)
+    light = tl.where(swap, a[2], b[2])
+    share = tl.where(weight == 0, 0.0, light / weight)  # it may underflow
+    root, move = tl.sqrt(tl.fma(-light, share, light)), tl.where(swap, -share, share)
     origin, drift, between = (), (), ()
     for c in tl.static_range(C):
         gap = (b[0][c] - a[0][c]) + (b[1][c] - a[1][c])
