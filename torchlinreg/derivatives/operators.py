@@ -20,7 +20,7 @@ from ..solvers.closed_form import ladder, orthogonal
 from . import batches, inverse
 
 _DATA = "Tensor X, Tensor y, Tensor? weights, Tensor? ridges"
-_SETTINGS = "float ridge, bool intercept, float cutoff, bool single, str solver, str nan_policy, str device"
+_SETTINGS = "float ridge, bool intercept, float cutoff, bool single, str solver, str nan_policy, str device, str coarse"
 
 
 class Settings(NamedTuple):
@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     solver: str
     nan_policy: str
     device: str  # that computes, or "" for the data's own
+    coarse: str = ""  # `Problem.coarse` in the digits 0 and 1; `vmap` would take a sequence apart
 
 
 def take_apart(problem: Problem, solver: str, nan_policy: str) -> tuple[tuple[Any, ...], Settings]:
@@ -41,7 +42,8 @@ def take_apart(problem: Problem, solver: str, nan_policy: str) -> tuple[tuple[An
         ridges, ridge = problem.X.new_ones([1] * problem.X.ndim, dtype=torch.float64) * ridge, 0.0
     device = "" if problem.device == problem.X.device else str(problem.device)
     single = problem.dtype is torch.float32
-    settings = Settings(ridge, problem.intercept, problem.cutoff, single, solver, nan_policy, device)
+    coarse = "".join(["1" if each else "0" for each in problem.coarse]) if problem.coarse else ""
+    settings = Settings(ridge, problem.intercept, problem.cutoff, single, solver, nan_policy, device, coarse)
     return (problem.X, problem.y, problem.weights, ridges), settings
 
 
@@ -55,7 +57,7 @@ def put_together(data: Any, settings: Settings, *others: Tensor) -> Problem:
         X.shape[-2], X.shape[-1], y.shape[-1], settings.intercept,
         Omit.IN_X_OR_Y if settings.nan_policy == "omit" else Omit.NOWHERE, settings.cutoff,
         torch.float32 if settings.single else torch.float64, torch.device(settings.device or X.device),
-        compensated=not settings.single,
+        compensated=not settings.single, coarse=tuple([digit == "1" for digit in settings.coarse]) or None,
     )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
-"""The formulas of a model's evaluation that torch, Numba and Triton all run from this source.
+"""The formulas that torch, Numba and Triton all run from this source.
 
-They use only arithmetic, comparisons, `abs` and `where`, so they work on tensors, SIMD lanes and scalars alike.
+They use only arithmetic, comparisons, `abs`, `where` and `power_of_two`, so they work on tensors and SIMD lanes alike.
 """
 
 import math
@@ -8,9 +8,27 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import where
 
 INF = math.inf
+
+
+def power_of_two(value: torch.Tensor) -> torch.Tensor:
+    """The largest that is at most the size of a float64 `value`; 0 for a subnormal, and infinity for NaN."""
+    return (value.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
+
+
+def rounding_size(mean: Any, deviation: Any) -> Any:
+    """The size against which a nearly constant column was rounded, given its standard deviation.
+
+    Rounding goes in steps, which are equal from one power of two to the next, at the column's largest value. In
+    float32 the cut-off times this size is at most 2.5 steps. Ten consecutive numbers deviate by 2.9 steps, and a
+    constant with two steps of rounding by at most 2.
+    """
+    size = abs(mean)
+    most = power_of_two(size + deviation * 1.5) * 1.25
+    return where(most < size, most, size)
 
 
 def judge_level(intercept: Any, base: Any, offset: Any, at_centre: Any, magnitude: Any, tolerance: Any) -> Any:

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from .. import kernels
 from ..problem import Problem
+from ..problem.formulas import power_of_two
 from ..problem.statistics import GramFactor, column_norms
 from . import triangles
 from .closed_form import orthogonal
@@ -63,7 +64,9 @@ def _by_qr(problem: Problem) -> Whitening:
     if not features:
         return Whitening(origin, drift, rows.weight[:, None, None], origin, R, R, R)
     # In these units the inverse of least norm is as accurate for one column as for another.
+    # Powers of two keep the steps in which the columns were rounded.
     scales = column_norms(R)[:, None].hypot(origin * rows.pair_weight.sqrt()[:, None, None])
+    scales = power_of_two(scales)
     scales = scales.where(scales > 0, 1.0)
     scaled = rows._replace(factor=R / scales, origin=(origin / scales)[:, 0])
     inverse, rank = orthogonal.pseudo_inverse(scaled, problem, "auto", backend)

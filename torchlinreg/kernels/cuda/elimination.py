@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
+from ...problem.rank_rule import under_rank_rule
 from ...problem.solution import Solution, solve_in_chunks
 from ...problem.statistics import Elimination, column_norms
 from ...problem.tolerances import EPS64
-from ...problem.triangle import Triangle, through_mean, under_rank_rule
+from ...problem.triangle import Triangle, through_mean
 from .. import portable
 from . import guard, qr, shapes
 from .device.elimination import solve_factor

@@ -13,6 +13,7 @@ from ...kernels import Backend, portable
 from ...kernels.portable import dual
 from ...problem import Omit, Problem
 from ...problem.penalty import Penalty
+from ...problem.rank_rule import column_cutoffs, floors_of
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF
@@ -34,12 +35,12 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
     scaled = rows.factor[..., :features].nan_to_num_(0.0, 0.0, 0.0)
     norms = column_norms(scaled)
     # With a ridge no column is cut, so only what is zero in float64 may be left out.
-    floors = (rows.origin[:, :features] * rows.pair_weight.sqrt()[:, None]).masked_fill(ridges[:, None] > 0, 0.0)
+    floors = floors_of(rows, norms).masked_fill(ridges[:, None] > 0, 0.0)
     scales = norms.hypot(floors).nan_to_num(0.0, 0.0, 0.0)
     scaled /= scales.where(scales > 0, 1.0)[:, None]
     null, rank = _null_space(problem, scaled, backend)
     # A column's coefficients on a basis add up to at least its own norm.
-    allowed = torch.full_like(ridges, problem.cutoff).masked_fill(ridges > 0, DOUBLE_CUTOFF)[:, None]
+    allowed = (torch.ones_like(norms) * column_cutoffs(problem)).masked_fill(ridges[:, None] > 0, DOUBLE_CUTOFF)
     zero = ((null.mT @ scaled).norm(dim=1) * scales <= allowed * (scales + norms)).all(1)
     del scaled, rows
 
@@ -51,7 +52,7 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
     filled = replace(
         problem, X=X, y=problem.take(problem.y), weights=weights[..., None],
         penalty=Penalty(ridges[:, None, None].contiguous()), batch=(problem.count,), features=X.shape[2],
-        omit=Omit.NOWHERE, index=None,
+        omit=Omit.NOWHERE, coarse=None, index=None,
     )  # fmt: skip
     solution, _ = backend.fused_fit(filled, "dual") or (dual.solve(filled, backend.moments), False)
     coef, intercept, centre, level, counts = (part.to(problem.device) for part in solution)

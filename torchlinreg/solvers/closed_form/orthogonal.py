@@ -11,10 +11,11 @@ from torch import Tensor
 from ...kernels import Backend, portable, routing
 from ...problem import Problem
 from ...problem.penalty import NO_PENALTY
+from ...problem.rank_rule import is_mixed, under_rank_rule
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import Elimination, column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, judge_rows, summation_noise
-from ...problem.triangle import Triangle, through_mean, under_rank_rule
+from ...problem.triangle import Triangle, through_mean
 from .. import triangles
 from ..eigen import eigvalsh
 
@@ -23,7 +24,7 @@ LeastNorm = Callable[[Elimination], tuple[Tensor, Tensor]]
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
     """The solution, UNSETTLED only where the data is not finite, and whether all of it is known to be settled."""
-    if solver == "auto" and (fused := backend.fused_fit(problem, "qr")):
+    if solver == "auto" and not is_mixed(problem) and (fused := backend.fused_fit(problem, "qr")):
         return fused
 
     def solve_chunk(part: Problem) -> Solution:

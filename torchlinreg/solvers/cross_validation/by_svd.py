@@ -89,7 +89,7 @@ def _paths(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> It
         for a, ridge in enumerate(ridges):
             yield slice(a, a + 1), RidgePath(rows.origin, drift, *_inverse_factor(rows, problem, ridge))
         return
-    svd = spectrum.of_factor(rows, problem.features, ridges, problem.cutoff, noise)
+    svd = spectrum.of_factor(rows, problem, ridges, noise)
     cross = (targets.mT @ svd.left.mT).mul_(svd.values)
     yield slice(None), RidgePath(rows.origin, drift, svd.right, svd.filters, cross)
 

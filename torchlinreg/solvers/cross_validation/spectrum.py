@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
+from ...problem.rank_rule import column_cutoffs, floors_of
 from ...problem.statistics import column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
 from ...problem.triangle import Triangle
@@ -57,12 +58,12 @@ def of_gram(
     return Eigen(vectors.mT[:, skipped:], ridged.reciprocal().where(certified[..., None], torch.nan), error)
 
 
-def of_factor(rows: Triangle, features: int, ridges: Tensor, cutoff: float, noise: float) -> Singular:
-    """From the first `features` columns of the factor. Singular values up to `noise` count as 0."""
-    design = rows.factor[..., :features]
+def of_factor(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> Singular:
+    """From the factor's columns for the features. Singular values up to `noise` count as 0."""
+    design = rows.factor[..., : problem.features]
     nan_if_spoilt = (design.sum((1, 2)) * 0 + rows.weight * 0)[:, None, None]
-    design, origin = design.nan_to_num(0.0, 0.0, 0.0), rows.origin[:, :features]
-    norms = column_norms(design) if design.numel() else torch.zeros_like(origin)
+    design = design.nan_to_num(0.0, 0.0, 0.0)
+    norms = column_norms(design) if design.numel() else design.sum(1)
     # With the largest columns first, the small singular values of a graded matrix keep their digits.
     order = norms.argsort(dim=1, descending=True, stable=True)
     graded = design.take_along_dim(order[:, None], 2)
@@ -75,8 +76,8 @@ def of_factor(rows: Triangle, features: int, ridges: Tensor, cutoff: float, nois
         left, right = left @ Q.mT, V.mT
     right, values = right.take_along_dim(order.argsort(1)[:, None], 2), values[:, None]
 
-    scales = norms.hypot(origin * rows.pair_weight.sqrt()[:, None])
-    rounding, size = (torch.stack([scales * cutoff, norms], 1) @ right.abs().mT).tensor_split(2, 1)
+    scales = norms.hypot(floors_of(rows, norms))
+    rounding, size = (torch.stack([scales * column_cutoffs(problem), norms], 1) @ right.abs().mT).tensor_split(2, 1)
     values = values.minimum(size)  # LAPACK may return its own rounding for a column of zeros
     cut = (values.hypot(ridges.sqrt()[:, None]) <= rounding) | (values <= DOUBLE_CUTOFF * size + noise)
     squares = values.square().masked_fill(cut, 0.0) + nan_if_spoilt

@@ -65,7 +65,7 @@ def by_svd(problem: Problem, ridges: Tensor, noise: float) -> Tensor:
         mirror = root / centred.weight.sqrt()[:, None, None] + complement[:, :, :1]
         complement = (complement - mirror * (mirror / mirror[:, :1]).mT)[:, :, 1:]
     rows = centred._replace(factor=complement.mT @ centred.factor)
-    svd = spectrum.of_factor(rows, problem.features, ridges, problem.cutoff, noise)
+    svd = spectrum.of_factor(rows, problem, ridges, noise)
     U, squares = complement @ svd.left.mT, svd.squares
     # Repeated rows span directions that no ridge shrinks. The other rows' rounding in those must not count.
     cut = (squares == 0).any(1, keepdim=True)

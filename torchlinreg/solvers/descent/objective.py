@@ -9,6 +9,7 @@ from torch.nn.functional import mse_loss
 
 from ...kernels import portable
 from ...problem import Problem
+from ...problem.rank_rule import column_cutoffs, floors_of
 from ...problem.solution import UNSETTLED, Solution
 from ...problem.statistics import column_norms
 from ...problem.tolerances import RANGE
@@ -42,9 +43,10 @@ class Objective:
             norms = column_norms(data.nan_to_num_(0.0, 0.0, 0.0).mT)
         x_norms, y_norms = norms.tensor_split([features], 1)
         x_norms = x_norms.hypot(root)
-        # A column that varies only by rounding is constant, and gets no slope.
-        floors = self.mean[:, :features] * self.rows.pair_weight.sqrt()[:, None]
-        live = x_norms > problem.cutoff * x_norms.hypot(floors)
+        live = x_norms > 0
+        if not all_unique:  # a column that varies only by rounding is constant, and gets no slope
+            rounding = column_cutoffs(problem) * x_norms.hypot(floors_of(self.rows, x_norms))
+            live &= (x_norms > rounding) | self.unique.any(1, keepdim=True)
         self.x_scale, self.y_scale = x_norms.where(live, 1.0), y_norms.where(y_norms > 0, 1.0)
         divisors = torch.cat([x_norms.where(live, torch.inf), self.y_scale.masked_fill(self.absent, torch.inf)], 1)
         self.X, self.y = data.div_(divisors[..., None]).tensor_split([features], 1)

@@ -1,5 +1,5 @@
 from torchlinreg.kernels.cuda import elimination, qr
-from torchlinreg.problem.triangle import under_rank_rule
+from torchlinreg.problem.rank_rule import under_rank_rule
 
 KERNELS = {"factor_rows", "merge_factors", "solve_factor"}
 SIZES = [(3, 9000, features, targets) for features, targets in [

@@ -2,14 +2,33 @@
 
 import math
 
+from numba.extending import register_jitable
+
+from ....problem import formulas
 from ....problem.solution import UNSETTLED
 from ..simd.places import ridge_of
 from ..simd.stage import stage
-from ..simd.vector import LANES, Doubles, Vectors, any_lane, doubles, lane_numbers, magnitude, splat, where
+from ..simd.vector import (
+    LANES,
+    Doubles,
+    Vectors,
+    any_lane,
+    doubles,
+    lane_numbers,
+    magnitude,
+    power_of_two,
+    splat,
+    sqrt,
+    where,
+)
 from .elimination import solve_small
 from .householder import PAIR_WEIGHT, ROWS, WEIGHT, load_centred, totals_of
 from .record import Dense
 from .results import write_fits
+
+rounding_size = register_jitable(
+    formulas.rebound(formulas.rounding_size, abs=magnitude, where=where, power_of_two=power_of_two)
+)
 
 
 @stage
@@ -21,10 +40,12 @@ def answer(
     job, small, features, step = dense.job, dense.small, dense.features, dense.step
     floors, poison, finite = state + dense.left, state + dense.right, math.isfinite(totals[WEIGHT])
     for v in range(small.width):
-        total = splat(0.0)
+        total, squares = splat(0.0), splat(0.0)
         for i in range(small.rows):
             total += factor[i * step + v] * 0.0
-        poison[v], floors[v] = total, magnitude(origin[v]) * math.sqrt(totals[PAIR_WEIGHT])
+            squares += factor[i * step + v] * factor[i * step + v]
+        size = rounding_size(origin[v], sqrt(squares / totals[WEIGHT]))
+        poison[v], floors[v] = total, size * math.sqrt(totals[PAIR_WEIGHT])
         finite &= not any_lane(where(lane_numbers() < float(features - v * LANES), total, 0.0) != 0.0)
     rank, coef, line = UNSETTLED, doubles(state + dense.coef), dense.coef_step * LANES
     if finite:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ....problem import Problem, spans
+from ....problem.rank_rule import is_mixed
 from ....problem.solution import Solution
 from ....problem.tolerances import fit_slack
 from ....problem.windows import NOT_FINITE, WindowRule
@@ -107,6 +108,8 @@ def _fit(series: Problem, windows: WindowRule, out: Solution, all_targets: int) 
     any_pending, any_spoilt = flags.any(1).tolist()
     if not any_pending:
         return not any_spoilt
+    if is_mixed(series):  # the kernel knows one cut-off
+        return False
     solver.small, low_rank_cost = small_layout(features, features, targets, triangular=True)
     solver.low_rank, solver.slack = address_of_stage("windows.low_rank.solve_deficient"), fit_slack(series.cutoff)
     vectors = solver.scratch + solver.small.size + 2 + features * (1 + width + targets) // LANES

@@ -6,10 +6,11 @@ From `scratch` on, the work space holds that of the elimination, then one lane's
 import math
 
 from ....problem.tolerances import RANGE
+from ..dense.answer import rounding_size
 from ..dense.elimination import solve_small
 from ..simd.job import RANK, RIDGE
 from ..simd.stage import stage
-from ..simd.vector import LANES, Doubles, Vectors, doubles
+from ..simd.vector import LANES, Doubles, Vectors, doubles, largest_lane, splat
 from .factors import COUNT, PAIRS, WEIGHT
 from .solve import Solver
 
@@ -21,12 +22,13 @@ def unpack(solver: Solver, factor: Doubles, R: Doubles, floors: Doubles) -> bool
     origin, totals = factor + (features + 1) * width * LANES, factor + (features + 3) * width * LANES
     in_range, root = 1 / RANGE < totals[WEIGHT * LANES] < RANGE, math.sqrt(totals[PAIRS * LANES])
     for c in range(width):
-        size = 0.0
+        size, squares = 0.0, 0.0
         for i in range(features):
             R[i * width + c] = factor[((i + 1) * width + c) * LANES] if i <= c else 0.0
-            size += abs(R[i * width + c])
+            size, squares = size + abs(R[i * width + c]), squares + R[i * width + c] ** 2
         if c < features:
-            floors[c] = abs(origin[c * LANES]) * root
+            deviation = math.sqrt(squares / totals[WEIGHT * LANES]) if in_range else 0.0
+            floors[c] = largest_lane(rounding_size(splat(origin[c * LANES]), splat(deviation))) * root
             in_range &= size == 0.0 or 1 / RANGE < size * size < RANGE
     return in_range
 
