@@ -6,21 +6,28 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
+from .. import kernels
 from ..derivatives import refuse
+from ..inputs import origins
 from ..inputs.alignment import align, check_time_order
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
 from ..inputs.memory import check_room
 from ..model import LinearModel
-from ..problem import Omit, Problem, edits
-from ..problem.solution import Predictor, Solution
+from ..problem import Omit, Problem
+from ..problem.solution import Solution
+from ..problem.statistics import GramFactor
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
-from ..solvers.whitening import whiten
-from .options import to_covariance
-from .sandwich import sum_residuals
-from .statistics import Goodness, from_factor
+from ..solvers.whitening import Whitening, whiten
+from . import leverage
+from .constant import find_constant
+from .options import Covariance, to_covariance
+from .rounding import Rounding, bounded, measured
+from .sandwich import LEVERAGE_POWERS, sum_residuals
+from .statistics import Estimates, Goodness, from_factor
 from .summary import Summary
 
 
@@ -66,20 +73,67 @@ def summarize(
     refuse(problem, "summarize")
     _check_room(problem, robust=cov != "classical")
 
+    rounding = Rounding.of(problem, y)
+    problem, origin = origins.subtract(problem)
+    # The statistics need the fit in float64, as its residuals may be as small as the rounding of float32.
     solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
-    model = LinearModel(_rounded(solution, problem.dtype), many_targets, axes)
+    model = LinearModel(origin.restore(solution), many_targets, axes)
     has_gaps = bool(problem.omit and problem.y.numel() and problem.y.amax().isnan())
     if has_gaps:  # each target has its own rows
         problem, covariance = problem.target_by_target(), covariance.target_by_target()
-        solution = solution.targets_apart()
+        solution, rounding = solution.targets_apart(), rounding.target_by_target()
     elif problem.omit:
         problem = replace(problem, omit=Omit.IN_X)
-    design = whiten(_distinct_designs(problem), full_rank=not problem.is_wide)
-    residual_norm, sandwich = sum_residuals(problem, solution, design, covariance)
-    estimates, goodness = from_factor(problem, solution, design, residual_norm, sandwich)
+    estimates, goodness = _analyse(problem, solution, covariance, rounding, on_trust=problem.on_gpu)
     if has_gaps:
         estimates, goodness = estimates.targets_rejoined(), partial(_rejoined, goodness)
-    return Summary(model, estimates, goodness, cov, problem.intercept)
+    return Summary(model, problem.dtype, _with_origin(estimates, origin), goodness, cov, problem.intercept)
+
+
+def _analyse(
+    problem: Problem, solution: Solution, covariance: Covariance, rounding: Rounding, on_trust: bool
+) -> tuple[Estimates, Callable[[], Goodness]]:
+    """Only fits that may be exact or have a leverage near 1 are read again.
+
+    `on_trust`, the Cholesky factor is used before its certificate is read, so that one wait for the GPU answers all three.
+    """
+    designs, power = _distinct_designs(problem), LEVERAGE_POWERS.get(covariance.name, 0)
+    on_trust = on_trust and bool(problem.features and problem.count) and not problem.is_wide
+    design, certified = _by_cholesky(designs) if on_trust else (whiten(designs, full_rank=not problem.is_wide), None)
+    norm, sandwich = sum_residuals(problem, solution, design, covariance)
+    residuals = bounded(problem, solution, design, norm, rounding)
+    doubtful = residuals.are_doubtful
+    if sandwich and power:
+        doubtful |= (has_high_rows := sandwich.blind.flatten(-2).any(-1))
+    if sandwich:
+        sandwich = sandwich._replace(blind=sandwich.blind[..., :0, :0])
+    clear = not doubtful.any() if certified is None else bool((certified > doubtful).all())
+    if not clear:
+        if certified is not None and not (certified | residuals.std.isnan()).all():
+            return _analyse(problem, solution, covariance, rounding, on_trust=False)
+        residuals = measured(problem, solution, design, residuals, rounding)
+        if sandwich and power and (which := (has_high_rows & (residuals.std > residuals.noise)).any(-1)).any():
+            blind, influence = leverage.refit(problem, solution, design, which, power)
+            sandwich = sandwich._replace(blind=blind, influence=influence / sandwich.unit[..., None, None])
+    constant = find_constant(designs, design, rounding)
+    return from_factor(problem, solution, design, residuals, sandwich, constant, has_exact_fits=not clear)
+
+
+def _by_cholesky(designs: Problem) -> tuple[Whitening, Tensor]:
+    """With the certificates (B, 1), which it does not wait for."""
+    found, backend = GramFactor.empty(designs.count, designs.features, designs.device), kernels.backend_for(designs)
+    pieces = designs.chunks(4 * (designs.features + 2) ** 2)
+    verdicts = [backend.solve_gram(part, None, GramFactor(*(t[place] for t in found)))[1] for place, part in pieces]
+    design = Whitening(*(t.reshape(*designs.batch, *t.shape[1:]) for t in (*found, found.factor[..., :0])))
+    return design, (verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)).view(*designs.batch, 1)
+
+
+def _with_origin(estimates: Estimates, origin: origins.Origin) -> Estimates:
+    if origin.x is None and origin.y is None:
+        return estimates
+    both = torch.zeros_like(estimates.params)
+    both[..., :1], both[..., 1:] = 0.0 if origin.y is None else origin.y.mT, 0.0 if origin.x is None else origin.x
+    return estimates._replace(origin=both)
 
 
 def _check_room(problem: Problem, robust: bool) -> None:
@@ -88,16 +142,6 @@ def _check_room(problem: Problem, robust: bool) -> None:
     matrices = 2 * problem.count + fits if robust else 2 * problem.count // sharing
     size = 8 * (matrices * terms**2 + fits * (3 * terms + 12))
     check_room("the summary", size, problem.device, X=problem.X, y=problem.y)
-
-
-def _rounded(solution: Solution, dtype: torch.dtype) -> Solution:
-    """The statistics need the fit in float64, as its residuals may be as small as the rounding of float32."""
-    if dtype is torch.float64:
-        return solution
-    (coef, centre, level), intercept = edits.in_dtype(
-        Predictor(solution.coef, solution.centre, solution.level), solution.intercept, dtype
-    )
-    return Solution(coef.to(dtype), intercept.to(dtype), centre.to(dtype), level.to(dtype), solution.counts)
 
 
 def _distinct_designs(problem: Problem) -> Problem:

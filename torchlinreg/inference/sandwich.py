@@ -42,14 +42,15 @@ def sum_residuals(
     sums, clusters = _sums(problem, fit, covariance)
     errors, meat, blind = (t.reshape(*problem.batch, *t.shape[1:]) for t in sums)
     clusters = None if clusters is None else clusters.reshape(*problem.batch, 1)
+    norm = errors.sqrt() * unit
     if not robust:
-        return errors.sqrt() * unit, None
+        return norm, None
     meat, blind = (t if problem.intercept else t[..., 1:, 1:] for t in (meat, blind))
     if covariance.name in ("HC1", "cluster"):
         rank, rows = solution.counts.double().unbind(-1)
         factor = rows if clusters is None else (rows - 1) * clusters / (clusters - 1)
         meat *= (factor / (rows - rank - int(problem.intercept)))[..., None, None]
-    return errors.sqrt() * unit, Sandwich(meat, blind, unit, clusters)
+    return norm, Sandwich(meat, blind, meat[..., :0], unit, clusters)
 
 
 def _may_leave_range(problem: Problem) -> bool:
@@ -61,7 +62,9 @@ def _unit(problem: Problem, solution: Solution, design: Whitening) -> Tensor:
     """(B, K): about the norm of the fitted values, or 1 where that is 0 or cannot matter."""
     if not _may_leave_range(problem):
         return torch.ones_like(solution.intercept)
-    sizes = torch.cat([solution.level[..., :1] * design.weight.sqrt(), whitened_slopes(solution, design)], -1)
+    sizes = torch.cat(
+        [solution.level[..., :1] * design.weight.sqrt(), whitened_slopes(solution.coef, design.factor)], -1
+    )
     unit = sizes.abs_().amax(-1)
     return unit.where(unit > 0, 1.0)
 

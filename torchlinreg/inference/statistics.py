@@ -7,32 +7,39 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
-from torch.nn.functional import pad
+from torch.linalg import vecdot, vector_norm
+from torch.nn.functional import normalize, pad
 
 from ..problem import Problem
 from ..problem.solution import Solution
-from ..problem.tolerances import SINGULAR
+from ..problem.tolerances import EPS64, GRADIENT_ACCURACY, summation_noise
+from ..solvers import eigen
 from ..solvers.whitening import Whitening
+from .rounding import Residuals
+
+# A robust variance must exceed the rounding of the meat's sums by this factor.
+MEAT_MARGIN = 8
 
 
 class Sandwich(NamedTuple):
     """What robust errors add. In whitened coordinates the bread of the sandwich is the identity."""
 
     meat: Tensor  # (B, K, P, P), the covariance of the sum of the rows' scores, over unit²
-    blind: Tensor  # (B, 1, P, P), see `ScoreSums`
+    blind: Tensor  # (B, 1, P, P), like the next as in `Estimates`
+    influence: Tensor  # (B, K, P, m)
     unit: Tensor  # (B, K)
     clusters: Tensor | None  # (B, 1), how many have a usable row
 
 
 class Estimates(NamedTuple):
-    """All in float64. With a = c @ root, a contrast c has the variance scale² a^T meat a.
+    """All in float64. With a = c @ root, a contrast c has the variance scale² (a^T meat a + |c @ influence|²).
 
     Variances are never stored in the caller's coordinates, where a contrast's would cancel. The rounding of X explains
-    c's part in the null space if |c @ null| <= |a|. The last four have size 1 for K where the targets share their rows.
+    c's part in the null space if |c @ null| <= |a|. The fields from `root` to `blind` have size 1 for K where the
+    targets share their rows.
     """
 
-    params: Tensor  # (B, K, P)
+    params: Tensor  # (B, K, P), for the data less its `origin`
     scale: Tensor  # (B, K), like the next two
     df_resid: Tensor
     df_tests: Tensor
@@ -40,7 +47,10 @@ class Estimates(NamedTuple):
     root: Tensor  # (B, K, P, P)
     null: Tensor  # (B, K, P, D), or (B, K, P, 0) if there is no null space
     reach: Tensor  # (B, K, P, 1), the size of each parameter in the units of `null`
-    blind: Tensor  # like `meat`; see `ScoreSums`
+    blind: Tensor  # (B, K, P, P): u u^T over the rows of leverage 1, or (B, K, 0, 0) if there are none
+    influence: Tensor  # (B, K, P, m), of the rows of a leverage just below 1, which would swamp the meat
+    floor: Tensor  # (B, K): a robust variance below floor * scale² |a|² is rounding
+    origin: Tensor  # (B, K, P), of large integers in y and then in X; (B, K, 0) if there are none
 
     def targets_rejoined(self) -> "Estimates":
         """From those of `Problem.target_by_target`."""
@@ -54,37 +64,53 @@ class Goodness(NamedTuple):
     r2: Tensor
     adj_r2: Tensor
     fvalue: Tensor
+    df_model: Tensor  # the rank, less one if it holds the constant
 
 
 def from_factor(
-    problem: Problem, solution: Solution, design: Whitening, residual_norm: Tensor, sandwich: Sandwich | None = None
-) -> tuple[Estimates, Callable[[], Goodness]]:
-    """`problem` gives all but the data. The weighted `residual_norm` (B, K) is float64, like the `solution`.
+    problem: Problem, solution: Solution, design: Whitening, residuals: Residuals, sandwich: Sandwich | None,
+    constant: Tensor | None, has_exact_fits: bool,
+) -> tuple[Estimates, Callable[[], Goodness]]:  # fmt: skip
+    """`problem` gives all but the data, and the `solution` is float64. See `find_constant` for the `constant`.
 
     The goodness of fit comes as a function: a robust F test costs more than all the rest, and is often not read.
     """
-    rank, rows = solution.counts.double().unbind(-1)
-    df_resid = df_tests = (rows - rank).sub_(int(problem.intercept)).clamp_(min=0)
-    if sandwich is None:
-        scale, nothing = residual_norm / df_resid.sqrt(), df_resid.new_empty(*df_resid.shape, 0, 0)
-        meat, blind = nothing, nothing.new_empty(*problem.batch, 1, 0, 0)
-    else:
-        meat, blind, scale, clusters = sandwich
-        if clusters is not None:
-            df_tests = (clusters - 1).clamp(min=0).expand_as(df_resid)
-            scale = scale.masked_fill(df_tests == 0, math.nan)
-    scale = scale * (df_resid / df_resid)  # NaN without a degree of freedom
     params = torch.cat([solution.intercept[..., None]] * problem.intercept + [solution.coef], -1)
+    df_tests, nothing = residuals.df, params.new_empty(*params.shape[:-1], 0, 0)
+    if sandwich is None:
+        meat, blind, influence = nothing, nothing, params.new_empty(*params.shape, 0)
+        scale, floor = residuals.std, params.new_zeros(()).expand_as(df_tests)
+    else:
+        meat, blind, influence, scale, clusters = sandwich
+        floor = _floor(problem, design, residuals, sandwich)
+        if clusters is not None:
+            df_tests = (clusters - 1).clamp(min=0).expand_as(df_tests)
+            scale = scale.masked_fill(df_tests == 0, math.nan)
+    if has_exact_fits:
+        scale = scale.masked_fill(residuals.are_noise, math.nan)
     by_design = (part.unsqueeze(-3).expand(*problem.batch, -1, -1, -1) for part in _by_parameter(problem, design))
-    estimates = Estimates._make((params, scale, df_resid, df_tests, meat, *by_design, blind))
+    origin = params.new_empty(*df_tests.shape, 0)
+    estimates = Estimates._make(
+        (params, scale, residuals.df, df_tests, meat, *by_design, blind, influence, floor, origin)
+    )
     unused = _unused_directions(design) if sandwich and design.null.shape[-1] else None
-    effects = whitened_slopes(solution, design)
-    return estimates, partial(_goodness, estimates, effects, residual_norm, rank, unused, sandwich)
+    return estimates, partial(_goodness, estimates, residuals, solution.rank, design.factor, unused, constant)
 
 
-def whitened_slopes(solution: Solution, design: Whitening) -> Tensor:
+def _floor(problem: Problem, design: Whitening, residuals: Residuals, sandwich: Sandwich) -> Tensor:
+    """The noise of the residuals, and a share of the variances for the rounding of the meat and of the whitening."""
+    share = MEAT_MARGIN * summation_noise(problem.rows / 64) + (GRADIENT_ACCURACY[problem.dtype] / MEAT_MARGIN) ** 2
+    noise = residuals.noise.add(residuals.std, alpha=math.sqrt(share))
+    if design.null.shape[-1]:  # QR whitens to eps times the condition number
+        kappa = (design.factor.abs().amax(-2)[..., None] * design.inverse).square().sum((-2, -1)).sqrt()
+        noise.addcmul_(residuals.std, kappa[..., None], value=EPS64)
+    trace = sandwich.meat.diagonal(0, -2, -1).sum(-1)
+    return noise.div_(sandwich.unit).square_().add_(trace, alpha=share)
+
+
+def whitened_slopes(coef: Tensor, factor: Tensor) -> Tensor:
     """(B, K, D). Their squares add up to the explained sum of squares."""
-    return torch.einsum("...kj,...ij->...ki", solution.coef, design.factor)  # matmul would copy a shared factor
+    return torch.einsum("...kj,...ij->...ki", coef, factor)  # matmul would copy a shared factor
 
 
 def _by_parameter(problem: Problem, design: Whitening) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,32 +135,58 @@ def _unused_directions(design: Whitening) -> Tensor:
 
 
 def _goodness(
-    estimates: Estimates, effects: Tensor, residual_norm: Tensor, rank: Tensor, unused: Tensor | None,
-    sandwich: Sandwich | None,
+    estimates: Estimates, residuals: Residuals, rank: Tensor, factor: Tensor, unused: Tensor | None,
+    constant: Tensor | None,
 ) -> Goodness:  # fmt: skip
-    df_resid = estimates.df_resid.where(estimates.df_resid > 0, math.nan)
-    parts = torch.cat([residual_norm[..., None], effects], -1)
-    parts /= parts.abs().amax(-1, keepdim=True)  # so that their squares stay in range
+    first, df_model = estimates.params.shape[-1] - factor.shape[-1], rank.double()
+    coef, level = estimates.params[..., first:], None
+    if constant is not None:  # take the mean out of the fit, and then what the factor's rounding has left of it
+        ones = whitened_slopes(constant, factor)
+        size = ones.abs().amax(-1, keepdim=True).where(constant.any(-1, keepdim=True), 1.0)
+        level, df_model = normalize(ones / size, dim=-1), df_model - constant.any(-1).double()
+        mean = vecdot(whitened_slopes(coef, factor), level) / (size[..., 0] * vector_norm(ones / size, dim=-1))
+        coef = coef - mean.nan_to_num_(0.0)[..., None] * constant
+    effects = whitened_slopes(coef, factor)
+    if level is not None:
+        effects = effects - vecdot(effects, level)[..., None] * level
+
+    df_resid = residuals.df.where(residuals.df > 0, math.nan)
+    parts = torch.cat([residuals.norm[..., None], effects], -1)
+    largest = parts.abs().amax(-1)
+    parts /= largest[..., None]  # so that their squares stay in range
     errors, explained = parts[..., 0].square(), parts[..., 1:].square().sum(-1)
-    if sandwich is None:
-        wald = explained / errors * df_resid
-    else:
-        needed = 1 if sandwich.clusters is None else rank  # G clusters span G - 1 directions
-        testable = (estimates.df_tests >= needed) & (df_resid > 0) & ~sandwich.blind.flatten(-2).any(-1)
-        wald = _wald(effects / sandwich.unit[..., None], sandwich.meat, unused).where(testable, math.nan)
     total = explained + errors
-    adj_r2 = 1 - errors / total * (df_resid + rank) / df_resid
-    return Goodness(residual_norm / df_resid.sqrt(), explained / total, adj_r2, (wald / rank).where(rank > 0, math.nan))
+    total.masked_fill_(total <= (residuals.noise / largest).square() * (df_resid + df_model), math.nan)  # y is constant
+    if estimates.meat.shape[-1]:
+        # G clusters span G - 1 directions.
+        testable = (estimates.df_tests >= df_model) | (estimates.df_tests == residuals.df)
+        wald = _wald(estimates, effects, factor, unused, level).where(testable, math.nan)
+    else:
+        wald = explained / errors * df_resid
+    fvalue = (wald / df_model).where((df_model > 0) & ~estimates.scale.isnan(), math.nan)
+    adj_r2 = 1 - errors / total * (df_resid + df_model) / df_resid
+    return Goodness(residuals.std, explained / total, adj_r2, fvalue, df_model)
 
 
-def _wald(effects: Tensor, meat: Tensor, unused: Tensor | None) -> Tensor:
-    """(B, K): the statistic of the test that all slopes are zero."""
-    first = meat.shape[-1] - effects.shape[-1]
-    meat = meat[..., first:, first:]
-    trace = meat.diagonal(0, -2, -1).sum(-1, keepdim=True)
-    if unused is not None:  # any variance will do for them
-        meat = meat + unused * trace[..., None]
-    lower, failed = torch.linalg.cholesky_ex(meat)
-    regular = (failed == 0) & (lower.diagonal(0, -2, -1).square() > SINGULAR * trace).all(-1)
-    half = torch.linalg.solve_triangular(lower, effects[..., None], upper=False)[..., 0]
+def _wald(of: Estimates, effects: Tensor, factor: Tensor, unused: Tensor | None, level: Tensor | None) -> Tensor:
+    """(B, K): the statistic of the robust test that the `effects` are zero, but for the direction of the `level`."""
+    first = of.meat.shape[-1] - effects.shape[-1]
+    meat, influence = of.meat[..., first:, first:], factor.unsqueeze(-3) @ of.influence[..., first:, :]
+    identity = torch.eye(effects.shape[-1], dtype=torch.float64, device=effects.device)
+    if level is not None:
+        along = level[..., None] * level[..., None, :]
+        meat, influence = (identity - along) @ meat @ (identity - along), (identity - along) @ influence
+        unused = along if unused is None else unused + along
+    if unused is not None:  # any variance far above the floor will do for them
+        meat = meat + unused * (meat.diagonal(0, -2, -1).sum(-1) + of.floor / EPS64**0.5)[..., None, None]
+    if influence.shape[-1]:  # squaring it would lose the meat
+        values, vectors = eigen.eigh(meat.nan_to_num(0.0, 0.0, 0.0).flatten(0, -3))
+        roots = torch.cat([influence, (vectors * values.clamp(min=0).sqrt()[:, None]).view_as(meat)], -1)
+        lower, regular = torch.linalg.qr(roots.mT, mode="r").R.mT, meat.isfinite().flatten(-2).all(-1)
+    else:
+        lower, failed = torch.linalg.cholesky_ex(meat)
+        regular = failed == 0
+    inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    regular &= (inverse.square().sum((-2, -1)) * of.floor < 1) & ~of.blind.flatten(-2).any(-1)
+    half = (inverse @ (effects / of.scale[..., None])[..., None])[..., 0]
     return vecdot(half, half).where(regular, math.nan)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# Above this, a leverage leaves too few digits of 1 - leverage. It is no simple fraction, so that no row lies right on it.
+HIGH_LEVERAGE = 1 - math.exp(-7)
+
 
 class Moments(NamedTuple):
     """Weighted products of the columns [1, X - shift, y - shift], in float64."""
@@ -99,7 +102,7 @@ class ScoreSums(NamedTuple):
 
     errors: Tensor  # (b, K), of w (residual / unit)²
     meat: Tensor  # (b, K, P, P), of each score times its transpose: the middle of a sandwich estimator
-    blind: Tensor  # (b, 1, P, P), of u u^T over the rows that were left out for their leverage of 1
+    blind: Tensor  # (b, 1, P, P), of u u^T over the rows that were left out for their `HIGH_LEVERAGE`
 
     @staticmethod
     def size(features: int, targets: int) -> int:

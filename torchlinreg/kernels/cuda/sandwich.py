@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ...problem import Problem
-from ...problem.statistics import ScoreSums, WhitenedFit
-from ...problem.tolerances import FULL_LEVERAGE, RANGE
+from ...problem.statistics import HIGH_LEVERAGE, ScoreSums, WhitenedFit
+from ...problem.tolerances import RANGE
 from ...runtime import devices
 from ..portable import sandwich as portable
 from . import guard, shapes
@@ -61,7 +61,7 @@ def _compare(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None,
 
         allowed = vecdot(residuals.abs() + ROUNDING * residual_terms, ROUNDING * residual_terms, dim=1)
         yield Comparison("squared errors", found.errors, wanted.errors, allowed + 1 / RANGE)
-        borderline = (slack - FULL_LEVERAGE).abs() <= slack_error
+        borderline = (slack - (1 - HIGH_LEVERAGE)).abs() <= slack_error
         yield Comparison(
             "scores", found.blind[:, 0], wanted.blind[:, 0], (u_terms * (ROUNDING + borderline)).mT @ u_terms
         )

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ...problem import Problem, spans
-from ...problem.statistics import ScoreSums, WhitenedFit
-from ...problem.tolerances import FULL_LEVERAGE
+from ...problem.statistics import HIGH_LEVERAGE, ScoreSums, WhitenedFit
 
 
 def sum_scores(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None = None) -> ScoreSums:
@@ -18,7 +17,7 @@ def sum_scores(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | Non
         sums.errors.add_(residuals.square().sum(1))
         if power:
             slack = 1 - vecdot(u, u)[..., None]
-            unseen = slack < FULL_LEVERAGE
+            unseen = slack < 1 - HIGH_LEVERAGE
             if problem.on_gpu or unseen.any():  # on the CPU it costs nothing to look
                 sums.blind[:, 0] += (u * unseen).mT @ u
             residuals /= slack.masked_fill_(unseen, torch.inf).pow_(power / 2)

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Annotated, Any
 
-from ....problem.tolerances import FULL_LEVERAGE
+from ....problem.statistics import HIGH_LEVERAGE
 from ..simd.job import DOUBLE, JobRecord, integer_fields, record_type
 from ..simd.places import clear, locate
 from ..simd.stage import stage
@@ -88,7 +88,7 @@ def whiten_tile(record: Scores, work: Vectors, rows: int, triangular: bool) -> N
 
 @stage
 def weigh_leverages(record: Scores, work: Vectors, rows: int) -> bool:
-    """Find what each residual is multiplied by, and after those a 1 for each row of leverage 1. Returns if any is."""
+    """Find what each residual is multiplied by, and after those a 1 for each row left out. Returns if any is."""
     at = record.job.at
     factors, unseen, found = work + record.at_factors, work + (record.at_factors + at.tile_step), splat(0.0)
     for n in range(rows):
@@ -96,8 +96,8 @@ def weigh_leverages(record: Scores, work: Vectors, rows: int) -> bool:
         for j in range(at.terms):
             u = work[record.at_whitened + j * at.tile_step + n]
             slack -= u * u
-        unseen[n] = where(slack < FULL_LEVERAGE, 1.0, 0.0)
-        factors[n] = where(slack < FULL_LEVERAGE, 0.0, 1.0 / (sqrt(slack) if record.power == 1 else slack))
+        unseen[n] = where(slack < 1 - HIGH_LEVERAGE, 1.0, 0.0)
+        factors[n] = where(slack < 1 - HIGH_LEVERAGE, 0.0, 1.0 / (sqrt(slack) if record.power == 1 else slack))
         found += unseen[n]
     return bool(any_lane(found != 0.0))
 

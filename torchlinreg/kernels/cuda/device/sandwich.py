@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from ....problem import tolerances
+from ....problem.statistics import HIGH_LEVERAGE
 from .loads import for_dot, load_fit, load_rows, load_tile, locate, rows_before
 
-FULL_LEVERAGE = tl.constexpr(tolerances.FULL_LEVERAGE)
+MIN_SLACK = tl.constexpr(1 - HIGH_LEVERAGE)
 
 
 @triton.jit(do_not_specialize=["rows", "run", "segments", "pieces", "targets"])
@@ -48,7 +48,7 @@ def add_scores(
         u = tl.where((c == features)[None, :], constant, tl.dot(z, root, out_dtype=tl.float64)) * roots
         if POWER > 0:
             slack = 1 - tl.sum(u * u, 1)[:, None]
-            unseen = slack < FULL_LEVERAGE
+            unseen = slack < MIN_SLACK
             residual = tl.where(unseen, 0.0, residual / (tl.sqrt(slack) if POWER == 1 else slack))
             blind = tl.dot(tl.trans(tl.where(unseen, u, 0.0)), u, blind, out_dtype=tl.float64)
         score = u * residual
