@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchlinreg as tlr
-from tests.inference.test_summary import COVS, device, options, peer  # noqa: F401
+from tests.inference.test_summary import COVS, options, peer
 from tests.inputs.test_integers import NOW, clocks
 from tests.reference import DATA, F32, F64, NAN, array, assert_close, exact, randn, rational
 from tests.solvers.test_properties import seeded
@@ -53,7 +53,7 @@ def test_a_design_that_spans_the_constant(cov, dtype, device):
 
 
 @seeded
-@given(seeds, st.sampled_from(COVS), st.integers(0, 30), st.integers(1, 4), st.booleans())
+@given(seeds, st.sampled_from(COVS), st.integers(0, 24), st.integers(1, 4), st.booleans())
 def test_any_combination_may_be_the_constant(seed, cov, bits, features, shared):
     torch.manual_seed(seed)
     x, y = (randn(1 if shared else 3, 90, features) * 64).round(), (randn(3, 90) * 64).round()

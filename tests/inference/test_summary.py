@@ -14,7 +14,6 @@ import torch
 
 import torchlinreg as tlr
 from tests.reference import DATA, F32, NAN, array, assert_close, conditioned, exact, randn
-from torchlinreg import kernels
 from torchlinreg.inference import sandwich
 
 COVS = ["classical", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
@@ -22,15 +21,6 @@ FIELDS = dict(
     params="params", stderr="bse", tvalues="tvalues", pvalues="pvalues", r2="rsquared", adj_r2="rsquared_adj",
     df_resid="df_resid", fvalue="fvalue", f_pvalue="f_pvalue",
 )  # fmt: skip
-
-
-@pytest.fixture(params=["cpu", "portable", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    if request.param == "portable":
-        monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
-    return "cuda" if request.param == "cuda" else "cpu"
 
 
 def options(cov, rows):

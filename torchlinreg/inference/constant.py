@@ -14,7 +14,7 @@ from ..solvers.whitening import Whitening
 from .rounding import Rounding, bounded, measured
 
 # A tall design is tried on so many rows for each term first, which clears most without another pass.
-HEAD_ROWS = 8
+HEAD_ROWS = 4
 # Rounding leaves no such mean square of the ones, not even that of bfloat16.
 MAX_MSE = 1e-4
 

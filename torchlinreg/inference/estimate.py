@@ -95,7 +95,7 @@ def _analyse(
 ) -> tuple[Estimates, Callable[[], Goodness]]:
     """Only fits that may be exact or have a leverage near 1 are read again.
 
-    `on_trust`, the Cholesky factor is used before its certificate is read, so that one wait for the GPU answers all three.
+    `on_trust`, the Cholesky factor is used before its certificate is read, so one wait for the GPU serves both.
     """
     designs, power = _distinct_designs(problem), LEVERAGE_POWERS.get(covariance.name, 0)
     on_trust = on_trust and bool(problem.features and problem.count) and not problem.is_wide

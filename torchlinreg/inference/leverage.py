@@ -33,7 +33,7 @@ def _whitened(part: Problem, design: Whitening, X: Tensor, weights: Tensor) -> T
 
 
 def refit(problem: Problem, solution: Solution, design: Whitening, which: Tensor, power: int) -> tuple[Tensor, Tensor]:
-    """`blind` and `influence` of `Estimates`, the latter not yet over the scale. `which` (B) problems have such rows."""
+    """`blind` and `influence` of `Estimates`, before the division by the scale. `which` (B) have such rows."""
     problems, rows, u, is_blind = _high_rows(problem, design, which.flatten().nonzero()[:, 0])
     slots = torch.arange(len(problems), device=u.device) - torch.searchsorted(problems, problems)
     size, terms = int(slots.max()) + 1 if len(slots) else 0, u.shape[1]

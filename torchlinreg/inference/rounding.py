@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
 from torch.nn.functional import threshold
 
 from ..inputs import columns
@@ -21,7 +20,7 @@ from ..problem.tolerances import EPS32, EPS64
 from ..solvers.whitening import Whitening
 from .leverage import whitened_runs
 
-# A target may be off by this many eps. That covers a constant with two steps of rounding, but not ten consecutive numbers.
+# A target may be off by this many eps. That covers a constant with two steps of rounding, but not ten steps.
 TARGET_EPS = 1.4
 # The solver's own error in each slope's term, as a share of that term's norm over all the rows.
 SOLVER_ERROR = 8 * EPS64
@@ -75,7 +74,7 @@ def bounded(problem: Problem, solution: Solution, design: Whitening, norm: Tenso
     rank, rows = solution.counts.unbind(-1)
     df = torch.sub(rows, rank, out=torch.empty_like(norm)).sub_(int(problem.intercept)).clamp_(min=0)
     per_df = threshold(df, 0.0, math.nan).rsqrt_()
-    size = vector_norm(solution.coef * design.scales, 1, -1)
+    size = torch.einsum("...kj,...j->...k", solution.coef.abs(), design.scales[..., 0, :])
     if problem.intercept:
         size.addcmul_(solution.level[..., 0].abs(), design.weight[..., 0].sqrt())
     share = sum(max(each.flatten().tolist(), default=0.0) for each in rounding)
@@ -92,7 +91,7 @@ def measured(
     numbers_each = (problem.features + problem.targets + 1) * (problem.features + 1 + 4 * problem.rows)
     for place, part in problem.select(doubtful).chunks(numbers_each):
         coef, df, std = (part.take(t) for t in (solution.coef, residuals.df[..., None], residuals.std[..., None]))
-        found = SOLVER_ERROR * vector_norm(coef * _norms(part.take(design.factor))[:, None], 1, -1)
+        found = SOLVER_ERROR * (coef.abs() * _norms(part.take(design.factor))[:, None]).sum(-1)
         if (is_open := std[..., 0] > found).any():
             x, y = _sizes(part, design)[:, None].tensor_split([problem.features], 2)
             terms = torch.cat([coef * x * part.take(rounding.x), (y * part.take(rounding.y)).mT], -1)

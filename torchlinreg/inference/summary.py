@@ -229,7 +229,8 @@ class Summary:
         of = self._estimates
         if of.origin.shape[-1]:
             return self._contrasts(torch.eye(of.params.shape[-1], dtype=torch.float64, device=of.params.device))[2]
-        return self._stderr_of(*self._designs(), of.influence)
+        root, null, reach = self._designs()
+        return self._stderr_of(root, null, reach, of.influence)
 
     def _contrasts(self, given: Tensor) -> tuple[Tensor | float, Tensor, Tensor]:
         """For contrasts (M, P): their values (B, K, M) as the part from y's origin and the rest, and their errors."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Above this, a leverage leaves too few digits of 1 - leverage. It is no simple fraction, so that no row lies right on it.
+# Above this, a leverage leaves too few digits of 1 - leverage. It is no simple fraction, so no row lies right on it.
 HIGH_LEVERAGE = 1 - math.exp(-7)
 
 
