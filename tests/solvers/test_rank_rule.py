@@ -1,4 +1,4 @@
-"""The rank rule in every call: each column's own dtype, and steps of rounding."""
+"""The rank rule in every call: each column's own dtype, steps of rounding, and heavy rows."""
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchlinreg as tlr
-from tests.reference import F32, assert_close, exact, randn
+from tests.reference import F32, F64, assert_close, exact, randn
 from tests.solvers.test_properties import seeded
 
 
@@ -88,3 +88,110 @@ def test_ten_steps_are_a_column_and_two_steps_of_rounding_are_not(call, exponent
     assert rank == 1
     assert_close(coef.detach() / torch.tensor(exact(X, y).coef), [1.0], 1e-6)
     assert call(column(torch.tensor([-2, 2, 1, -2, 2] * 2)), y)[1] == 0
+
+
+def constrained(seed, rows, heavy, ratio, unit=1.0, collinear=False):
+    """Four float32 columns, of which the last may be a third of the first. Some rows outweigh the others."""
+    torch.manual_seed(seed)
+    X, y, weights = 3 + randn(rows, 4, dtype=F32), randn(rows, dtype=F32), 1 + torch.rand(rows)
+    weights[torch.randperm(rows)[:heavy]] *= ratio
+    if collinear:
+        X[:, 3] = X[:, 0] / 3
+    return X, y, weights * unit
+
+
+def shared_with_a_third(coef):
+    return [0.9 * coef[0], *coef[1:], 0.3 * coef[0]]
+
+
+@every_call
+@settings(seeded, max_examples=10)
+@given(
+    seed=st.integers(0, 2**16), rows=st.sampled_from([12, 400]), heavy=st.integers(1, 3),
+    ratio=st.sampled_from([1e14, 1e13, 1e11, 1e6]), unit=st.sampled_from([1.0, 1e-14]), collinear=st.booleans(),
+)  # fmt: skip
+def test_heavy_rows_take_no_rank_and_give_none(call, seed, rows, heavy, ratio, unit, collinear):
+    X, y, weights = constrained(seed, rows, heavy, ratio, unit, collinear)
+    (coef, rank), wanted = call(X, y, weights=weights), exact(X[:, : 4 - collinear], y, weights).coef
+    assert rank == 4 - collinear
+    assert_close(coef.detach(), shared_with_a_third(wanted) if collinear else wanted, 1e-5)
+
+
+@every_call
+def test_the_rounding_of_heavy_rows_may_exceed_all_that_the_light_ones_hold(call):
+    X, y, weights = constrained(0, 40, 0, 1.0)
+    X[:6, 1:3], weights[:6], y[:6] = 3.0, 1e14, 1.0
+    X[:, 0] += 1000
+    X[:, 1] = 3 + (X[:, 1] - 3) / 100
+    X[:, 3] = X[:, 0] / 3
+    coef, rank = call(X, y, weights=weights)
+    assert rank == 3
+    assert_close(coef.detach(), shared_with_a_third(exact(X[:, :3], y, weights).coef), 1e-4)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 0.5])
+@pytest.mark.parametrize("rows, features", [(40, 4), (8, 20), (8, 300)])
+def test_heavy_rows_with_a_ridge_or_many_features(fit, solver, ridge, rows, features):
+    X, y, weights = 3 + randn(3, rows, features, dtype=F32), randn(3, rows, dtype=F32), torch.ones(3, rows)
+    weights[1:, :3], X[2, 5] = 1e14, X[2, 6]
+    model, wanted = (fit(X.to(dtype), y, weights=weights, ridge=ridge, solver=solver) for dtype in (F32, F64))
+    assert model.rank.equal(wanted.rank)
+    assert_close(model.coef, wanted.coef, 1e-5)
+
+
+def test_heavy_rows_in_every_window():
+    X, y, weights = constrained(1, 60, 0, 1.0, collinear=True)
+    weights[::9] = 1e14
+    model = tlr.fit_rolling(X, y, 20, weights=weights)
+    assert (model.rank[19:] == 3).all()
+    for t in (19, 36, 59):
+        wanted = exact(*(part[t - 19 : t + 1] for part in (X[:, :3], y, weights))).coef
+        assert_close(model.coef[t], shared_with_a_third(wanted), 1e-5)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (1, 2, 0)])
+@pytest.mark.parametrize("merges", [False, True])
+def test_heavy_rows_in_a_piece_of_their_own(order, merges):
+    X, y, weights = constrained(2, 6003, 0, 1.0, collinear=True)
+    weights[:3], weights[3:3003] = 1e14, 1.0
+    pieces = (X[:3], y[:3], weights[:3]), (X[3:3003], y[3:3003]), (X[3003:], y[3003:], weights[3003:])
+    total = tlr.Accumulator()
+    for i in order:
+        total.merge(tlr.Accumulator().update(*pieces[i])) if merges else total.update(*pieces[i])
+    model, wanted = total.fit(), tlr.fit(X[:, :3].double(), y, weights=weights).coef.tolist()
+    assert model.rank == 3
+    assert_close(model.coef, shared_with_a_third(wanted), 1e-5)
+
+
+def test_ordinary_weights_cost_a_stream_no_second_statistic():
+    X, y = randn(3000, 4, dtype=F32), randn(3000, dtype=F32)
+    assert "even_factor" not in tlr.Accumulator().update(X, y).update(X, y, torch.rand(3000)).state_dict()
+
+
+@pytest.mark.parametrize("collinear", [False, True])
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda X, y, w: tlr.ridge_cv(X, y, [0.0, 1.0], weights=w).cv_mse,
+        lambda X, y, w: tlr.ridge_cv(X, y, [0.0, 1.0], weights=w, folds=4).cv_mse,
+        lambda X, y, w: tlr.summarize(X, y, weights=w).stderr[2],
+        lambda X, y, w: tlr.fit_perceptron(X, y > 0, weights=w).rank.clamp(max=3),
+        lambda X, y, w: torch.autograd.grad(tlr.fit(X, y.requires_grad_(), weights=w).coef[1], y)[0][w < 3],
+    ],
+    ids=["leave-one-out", "folds", "summary", "perceptron", "gradient"],
+)
+def test_heavy_rows_in_the_other_results(results, collinear):
+    X, y, weights = constrained(3, 40, 3, 1e14, collinear=collinear)
+    real = X[:, : 4 - collinear].double()
+    real[:, 0] *= (10 / 9) ** (collinear / 2)  # which a ridge cannot tell from the column and its third
+    assert_close(results(X, y, weights), results(real, y.double(), weights), 1e-4)
+
+
+@pytest.mark.parametrize("collinear", [False, True])
+def test_heavy_rows_in_a_logistic_fit(collinear):
+    """Each heavy row comes with both labels, which holds its score at 0."""
+    X, y, weights = constrained(4, 80, 0, 1.0, collinear=collinear)
+    X[2:4], y[:2], y[2:4], weights[:4] = X[:2].clone(), 1.0, -1.0, 1e14
+    model, wanted = (tlr.fit_logistic(part, y > 0, weights=weights) for part in (X, X[:, : 4 - collinear].double()))
+    assert model.rank == 4 - collinear
+    assert_close(model.coef[1:3], wanted.coef[1:3], 1e-4)

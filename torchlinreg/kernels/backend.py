@@ -108,7 +108,7 @@ class Backend(Protocol):
         """Fill the contiguous `out` (B, N) with the fit of each window, by QR. The series have rows and targets.
 
         A window's rank is UNSETTLED unless the back end can certify it, and NOT_FINITE if it holds a bad value, even
-        if its rows are too few for a fit. The flag promises that neither occurs.
+        if its rows are too few for a fit. The flag promises that neither occurs, and no low rank under real weights.
         """
 
     def gather(

@@ -1,4 +1,4 @@
-"""A batch of least-squares problems, and views of its parts. Only `take`, `fetch`, `load` and `uploaded` copy."""
+"""A batch of least-squares problems, and views of it. Only `take`, `fetch`, `load`, `uploaded` and `evened` copy."""
 
 import enum
 import math
@@ -170,6 +170,13 @@ class Problem:
         moved = iter(devices.upload([self._gather(t) for t in given], self.device))
         X, y, weights = next(moved), next(moved), None if self.weights is None else next(moved)
         penalty = self.penalty.map(lambda _: next(moved))
+        return replace(self, X=X, y=y, weights=weights, penalty=penalty, batch=(self.count,), index=None)
+
+    def evened(self) -> "Problem":
+        """The problems meant as a flat batch, with the weight 1 for each row that has any. Several may be copied."""
+        own = self.only if self.count == 1 else self._gather
+        weights = None if self.weights is None else own(self.weights) != 0
+        X, y, penalty = own(self.X), own(self.y), self.penalty.map(own)
         return replace(self, X=X, y=y, weights=weights, penalty=penalty, batch=(self.count,), index=None)
 
     def _gather(self, tensor: Tensor) -> Tensor:

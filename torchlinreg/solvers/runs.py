@@ -17,7 +17,7 @@ from ..kernels.portable import cholesky
 from ..problem import Omit, Problem, spans
 from ..problem.solution import Predictor, Solution
 from ..problem.statistics import Moments
-from ..problem.triangle import merge
+from ..problem.triangle import Triangle, merge
 from .closed_form import ladder, orthogonal
 
 # A run has at most one row for so many numbers of the work space. Where a CPU needs several runs, it takes shorter
@@ -102,8 +102,12 @@ def fit(problem: Problem, runs: Callable[[], Iterable[Problem]], solver: str) ->
             lambda _: reduce(_add_moments, map(backend.moments, runs())),
             lambda _, *fitted: reduce(torch.add, (backend.residual_products(run, *fitted) for run in runs())),
         )
-    rows = reduce(lambda *both: merge(both, problem.count, problem.features), map(backend.triangle, runs()))
-    return orthogonal.solution_of(rows, problem, backend)
+
+    def triangle(some: Iterable[Problem]) -> Triangle:
+        return reduce(lambda *both: merge(both, problem.count, problem.features), map(backend.triangle, some))
+
+    evened = orthogonal.evened_rows(problem, lambda: triangle(map(Problem.evened, runs())))
+    return orthogonal.solution_of(triangle(runs()), problem, backend, evened=evened)
 
 
 def _add_moments(total: Moments, more: Moments) -> Moments:

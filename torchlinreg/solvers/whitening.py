@@ -10,6 +10,7 @@ from .. import kernels
 from ..problem import Problem
 from ..problem.formulas import power_of_two
 from ..problem.statistics import GramFactor, column_norms
+from ..problem.triangle import Triangle
 from . import triangles
 from .closed_form import orthogonal
 
@@ -68,12 +69,21 @@ def _by_qr(problem: Problem) -> Whitening:
     scales = column_norms(R)[:, None].hypot(origin * rows.pair_weight.sqrt()[:, None, None])
     scales = power_of_two(scales)
     scales = scales.where(scales > 0, 1.0)
-    scaled = rows._replace(factor=R / scales, origin=(origin / scales)[:, 0])
-    inverse, rank = orthogonal.pseudo_inverse(scaled, problem, "auto", backend)
+
+    def in_units(some: Triangle) -> Triangle:
+        return some._replace(
+            factor=some.factor[..., :features] / scales, origin=some.origin[:, :features] / scales[:, 0]
+        )
+
+    scaled, evened = (
+        in_units(rows),
+        orthogonal.evened_rows(problem, lambda: in_units(triangles.shortest(problem.evened()))),
+    )
+    inverse, rank = orthogonal.pseudo_inverse(scaled, problem, "auto", backend, evened)
     low, null = (rank < features).any(1)[:, None, None], R.new_zeros(())
     if low.any():  # solving for R's own columns is accurate where the product G R would not be
         twice = scaled._replace(factor=scaled.factor.repeat(1, 1, 2))
-        kept = orthogonal.solve_triangle(twice, problem, "auto", backend)[0].mT
+        kept = orthogonal.solve_triangle(twice, problem, "auto", backend, evened)[0].mT
         null = (torch.eye(features, dtype=R.dtype, device=R.device) - kept).where(low, 0.0)
     R, inverse = (pad(matrix, (0, 0, 0, features - R.shape[1])) for matrix in (R, inverse / scales))
     return Whitening(origin, drift, rows.weight[:, None, None], scales, R, inverse.mT, null)

@@ -5,7 +5,9 @@ rung of the ladder. Short windows with too many features for a kernel are ordina
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -15,8 +17,10 @@ from .. import kernels
 from ..inputs.arguments import check_ridge
 from ..inputs.screening import check_values
 from ..kernels.portable.windows import WindowTriangles
-from ..problem import Omit, Problem, spans
+from ..problem import Omit, Problem, rank_rule, spans
 from ..problem.solution import UNSETTLED, Solution
+from ..problem.tolerances import DOUBLE_CUTOFF
+from ..problem.triangle import Triangle
 from ..problem.windows import NOT_FINITE, WindowRule
 from .closed_form import ladder, orthogonal, regrouping
 
@@ -24,6 +28,8 @@ from .closed_form import ladder, orthogonal, regrouping
 MAX_CPU_FEATURES, MAX_GPU_FEATURES = 255, 8
 # Past those, a window of up to this many rows for each feature is summed afresh sooner than merged.
 SHORT_WINDOW_PER_FEATURE = 8
+# From this ratio of weights on, a window's answer of least norm needs the evened rows even where its rank does not.
+BLURRING_RATIO = 2.0**26
 
 
 def solve(problem: Problem, window: int, min_rows: int, nan_policy: str) -> Solution:
@@ -55,6 +61,8 @@ def _solve(series: Problem, windows: WindowRule, given: Problem, nan_policy: str
         for place, part in series.chunks(series.rows * _numbers_per_row(series)):
             _solve_afresh(part, windows, Solution(*(t[place] for t in solution.reshaped(series.count, series.rows))))
     elif not kernels.backend_for(series).fit_windows(series, windows, solution):
+        if rank_rule.has_real_weights(series) and not series.on_gpu:  # a GPU settles no low rank
+            _doubt_low_ranks(series, windows, solution.reshaped(series.count, series.rows))
         lowest = int(solution.rank.amin())
         if lowest == NOT_FINITE:
             _check(given, nan_policy)
@@ -70,19 +78,44 @@ def _check(given: Problem, nan_policy: str) -> None:
         check_ridge(given.penalty.ridge)
 
 
+def _doubt_low_ranks(series: Problem, windows: WindowRule, solution: Solution) -> None:
+    """Make the windows UNSETTLED whose rank or answer may change with the weights evened out."""
+    for place, part in series.chunks(series.rows * _numbers_per_row(series)):
+        rank, rows = solution.counts[place].unbind(-1)
+        low = rank_rule.is_low(rank, rows, series) & (rows >= windows.min_rows)
+        if low.any() and (low := low & rank_rule.uneven(part)[:, None, None]).any():
+            evened = part.evened().some_targets(slice(1))
+            other = Solution.empty(replace(evened, batch=(part.count, part.rows)))
+            kernels.backend_for(evened).fit_windows(evened, windows, other)
+            blurred = rank_rule.uneven(part, BLURRING_RATIO)[:, None, None] & (series.cutoff > DOUBLE_CUTOFF)
+            rank.masked_fill_(low & (blurred | (other.rank > rank) | (other.rank < 0)), UNSETTLED)
+
+
 def _solve_unsettled(series: Problem, windows: WindowRule, solution: Solution) -> None:
     """Solve the windows that are UNSETTLED, whatever their rank. Only the series and times that have any are read."""
     backend, pending = kernels.backend_for(series), (solution.rank == UNSETTLED).any(2)
     owners, (first, last) = pending.any(1).nonzero()[:, 0], torch.stack(pending.any(0).nonzero().aminmax()).tolist()
     rows = slice(max(0, first + 1 - windows.length), last + 1)
-    series, pending = series.row_range(rows), pending[:, rows]
+    uneven, series, pending = rank_rule.uneven(series), series.row_range(rows), pending[:, rows]
     for run in spans(len(owners), WindowTriangles.numbers_kept(series), series.work_space):
-        merged = WindowTriangles(series.select(owners[run]), windows, backend.triangle)
+        some = series.select(owners[run])
+        merged, evened = WindowTriangles(some, windows, backend.triangle), _evened(some, windows, uneven[owners[run]])
         for entries, factors, settings in merged.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
-            found = orthogonal.solution_of(factors, settings, backend)
+            found = orthogonal.solution_of(factors, settings, backend, evened=evened and partial(evened, entries))
             found.rank.clamp_(min=0)
             places = owners[run][entries // series.rows] * solution.rank.shape[1] + rows.start + entries % series.rows
             solution.flat().put(places, found)
+
+
+def _evened(series: Problem, windows: WindowRule, uneven: Tensor) -> Callable[[Tensor], Triangle] | None:
+    """From a run of entries to their `orthogonal.Evened` triangles. `uneven` says which series need them."""
+    merged = cache(lambda: WindowTriangles(series.evened(), windows, kernels.backend_for(series).triangle))
+
+    def of_entries(entries: Tensor) -> Triangle:
+        ((_, rows, _),) = merged().in_runs(entries)
+        return rows._replace(rows=rows.rows * uneven[entries // series.rows])
+
+    return of_entries if rank_rule.has_real_weights(series) and uneven.any() else None
 
 
 def _is_summed_afresh(series: Problem, windows: WindowRule) -> bool:

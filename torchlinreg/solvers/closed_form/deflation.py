@@ -13,7 +13,7 @@ from ...kernels import Backend, portable
 from ...kernels.portable import dual
 from ...problem import Omit, Problem
 from ...problem.penalty import Penalty
-from ...problem.rank_rule import column_cutoffs, floors_of
+from ...problem.rank_rule import column_cutoffs, floors_of, uneven
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF
@@ -34,13 +34,14 @@ def _solve(problem: Problem, backend: Backend) -> Solution:
     rows, weights = portable.centred_rows(problem)
     scaled = rows.factor[..., :features].nan_to_num_(0.0, 0.0, 0.0)
     norms = column_norms(scaled)
-    # With a ridge no column is cut, so only what is zero in float64 may be left out.
-    floors = floors_of(rows, norms).masked_fill(ridges[:, None] > 0, 0.0)
+    # With a ridge no column is cut, and light rows can look like rounding. Then only what is zero in float64 may go.
+    strict = ((ridges > 0) | uneven(problem))[:, None]
+    floors = floors_of(rows, norms).masked_fill(strict, 0.0)
     scales = norms.hypot(floors).nan_to_num(0.0, 0.0, 0.0)
     scaled /= scales.where(scales > 0, 1.0)[:, None]
     null, rank = _null_space(problem, scaled, backend)
     # A column's coefficients on a basis add up to at least its own norm.
-    allowed = (torch.ones_like(norms) * column_cutoffs(problem)).masked_fill(ridges[:, None] > 0, DOUBLE_CUTOFF)
+    allowed = (torch.ones_like(norms) * column_cutoffs(problem)).masked_fill(strict, DOUBLE_CUTOFF)
     zero = ((null.mT @ scaled).norm(dim=1) * scales <= allowed * (scales + norms)).all(1)
     del scaled, rows
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from ...kernels import Backend, portable, routing
-from ...problem import Problem
+from ...problem import Problem, rank_rule
 from ...problem.penalty import NO_PENALTY
-from ...problem.rank_rule import is_mixed, under_rank_rule
+from ...problem.rank_rule import RowSpace, under_rank_rule
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import Elimination, column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, judge_rows, summation_noise
@@ -20,25 +20,62 @@ from .. import triangles
 from ..eigen import eigvalsh
 
 LeastNorm = Callable[[Elimination], tuple[Tensor, Tensor]]
+# Gives the triangles of the same rows with their weights evened out to a mask, and is only asked where a rank is low.
+# A problem that needs no such second opinion has no rows there, and if none does there are no triangles.
+Evened = Callable[[], Triangle | None]
 
 
 def solve(problem: Problem, solver: str, backend: Backend) -> tuple[Solution, bool]:
     """The solution, UNSETTLED only where the data is not finite, and whether all of it is known to be settled."""
-    if solver == "auto" and not is_mixed(problem) and (fused := backend.fused_fit(problem, "qr")):
-        return fused
 
     def solve_chunk(part: Problem) -> Solution:
         rows = portable.centred_rows(part)[0] if routing.is_wide(part) else backend.triangle(part)
-        return solution_of(rows, part, backend, solver)
+        return solution_of(rows, part, backend, solver, evened_rows(part))
 
     side = min(problem.features, problem.rows) if routing.is_wide(problem) else problem.features
     numbers_each = (problem.features + problem.targets) * max(problem.rows, 8 * side + 8)
-    return solve_in_chunks(problem, numbers_each, solve_chunk), False
+    if solver != "auto" or rank_rule.is_mixed(problem) or not (fused := backend.fused_fit(problem, "qr")):
+        return solve_in_chunks(problem, numbers_each, solve_chunk), False
+    if not rank_rule.has_real_weights(problem):
+        return fused
+    flat = fused[0].flat()
+    low = rank_rule.is_low(flat.rank, flat.counts[..., 1], problem).any(1).nonzero()[:, 0].to(problem.device)
+    if len(low):
+        doubtful = low[rank_rule.uneven(problem.select(low))]
+        for place, part in problem.select(doubtful).chunks(numbers_each):
+            flat.put(doubtful[place].to(flat.coef.device), solve_in_chunks(part, numbers_each, solve_chunk))
+    return flat.reshaped(*problem.shape), fused[1]
 
 
-def solution_of(rows: Triangle, problem: Problem, backend: Backend, solver: str = "auto") -> Solution:
+def evened_rows(problem: Problem, find: Callable[[], Triangle] | None = None) -> Evened | None:
+    """For the problems whose weights are uneven. `find` makes the triangles, if they are not of all the rows."""
+
+    @cache
+    def evened() -> Triangle | None:
+        if not (uneven := rank_rule.uneven(problem)).any():
+            return None
+        rows = find() if find else triangles.shortest(problem.evened())
+        return rows._replace(rows=rows.rows * uneven)
+
+    return evened if rank_rule.has_real_weights(problem) else None
+
+
+def second_opinion(
+    rank: Tensor, rows: Triangle, problem: Problem, backend: Backend, evened: Evened | None
+) -> RowSpace | None:
+    """What the evened rows determine, if any `rank` (b,) is low. Its own rank is -1 for a problem to leave as it is."""
+    if not (evened and (low := rank_rule.is_low(rank, rows.rows, problem)).any() and (even := evened())):
+        return None
+    even = even._replace(factor=even.factor[..., : problem.features].nan_to_num(0.0, 0.0, 0.0))
+    inverse, ranks = pseudo_inverse(even, replace(problem, penalty=NO_PENALTY), "auto", backend)
+    return RowSpace(even.factor, inverse, ranks.amax(1).where(low & (even.rows > 0), -1))
+
+
+def solution_of(
+    rows: Triangle, problem: Problem, backend: Backend, solver: str = "auto", evened: Evened | None = None
+) -> Solution:
     """The solution from the problems' triangles. `problem` gives the settings, and its data is not read."""
-    return through_mean(rows, problem, *solve_triangle(rows, problem, solver, backend))
+    return through_mean(rows, problem, *solve_triangle(rows, problem, solver, backend, evened))
 
 
 def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, Tensor]:
@@ -48,23 +85,35 @@ def inverse_root(problem: Problem, backend: Backend) -> tuple[Triangle, Tensor, 
     """
     features = problem.features
     rows = portable.centred_rows(problem)[0] if problem.is_wide else backend.triangle(problem)
-    rows = counted = rows._replace(factor=rows.factor[..., :features])
-    if problem.penalty.has_ridge and not problem.is_wide:
-        ridges = problem.ridges()
-        rows = rows._replace(factor=_with_penalty(rows.factor, ridges, features))
-        counted = rows._replace(rows=rows.rows + features * (ridges > 0))
-    root, rank = pseudo_inverse(counted, replace(problem, penalty=NO_PENALTY), "auto", backend)
-    return rows, root, rank.amax(1) if rank.shape[1] else torch.zeros_like(rows.rows)
+
+    def design(rows: Triangle) -> Triangle:
+        rows = rows._replace(factor=rows.factor[..., :features])
+        return (
+            penalised(rows, problem.ridges(), features) if problem.penalty.has_ridge and not problem.is_wide else rows
+        )
+
+    counted, evened = design(rows), evened_rows(problem, lambda: design(triangles.shortest(problem.evened())))
+    root, rank = pseudo_inverse(counted, replace(problem, penalty=NO_PENALTY), "auto", backend, evened)
+    return rows._replace(factor=counted.factor), root, rank.amax(1) if rank.shape[1] else torch.zeros_like(rows.rows)
 
 
-def pseudo_inverse(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
+def penalised(rows: Triangle, ridges: Tensor, features: int) -> Triangle:
+    """With a row for each feature's ridge, which counts as one if the ridge is above 0."""
+    return rows._replace(factor=_with_penalty(rows.factor, ridges, features), rows=rows.rows + features * (ridges > 0))
+
+
+def pseudo_inverse(
+    rows: Triangle, problem: Problem, solver: str, backend: Backend, evened: Evened | None = None
+) -> tuple[Tensor, Tensor]:
     """`solve_triangle` for a factor (b, m, D) without targets, which gets the m unit vectors as its targets."""
     R = rows.factor
     identity = torch.eye(R.shape[1], dtype=R.dtype, device=R.device).expand(len(R), -1, -1)
-    return solve_triangle(rows._replace(factor=torch.cat([R, identity], 2)), problem, solver, backend)
+    return solve_triangle(rows._replace(factor=torch.cat([R, identity], 2)), problem, solver, backend, evened)
 
 
-def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backend) -> tuple[Tensor, Tensor]:
+def solve_triangle(
+    rows: Triangle, problem: Problem, solver: str, backend: Backend, evened: Evened | None = None
+) -> tuple[Tensor, Tensor]:
     """coef (b, K, D) and rank (b, K) for the factor's own targets, UNSETTLED where not finite."""
     features, small = problem.features, under_rank_rule(rows, problem)
     finite = (rows.factor.sum(1) * 0 + rows.weight[:, None]).isfinite()
@@ -74,15 +123,25 @@ def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backe
     if problem.on_gpu or not finite.all():  # LAPACK would fail for the whole batch
         factor, floors = (t.nan_to_num(0.0, 0.0, 0.0) for t in (small.factor, small.floors))
         small = small._replace(factor=factor, floors=floors)
-    independent = _has_independent_rows(small)
+    # "lstsq" and "pinv" stay on torch.linalg.
+    least_norm: LeastNorm = backend.least_norm if solver == "auto" else partial(portable.least_norm, solver=solver)
+    coef, rank = _solve_with_ridge(small, problem, least_norm)
+    if space := second_opinion(rank, rows, problem, backend, evened):
+        other, other_rank = _solve_with_ridge(space.confine(small), problem, least_norm)
+        # At equal ranks too, coarse heavy rows blur which columns depend on which.
+        better = (other_rank >= rank + (problem.cutoff <= DOUBLE_CUTOFF)) & (space.rank >= rank)
+        coef, rank = space.project(other).where(better[:, None, None], coef), other_rank.where(better, rank)
+    return coef, rank[:, None].where(finite, UNSETTLED)
+
+
+def _solve_with_ridge(small: Elimination, problem: Problem, least_norm: LeastNorm) -> tuple[Tensor, Tensor]:
+    """coef (b, K, D) and rank (b,)."""
+    features, independent = problem.features, _has_independent_rows(small)
     if independent is not None:  # then a column that lies near some others does so by chance, and counts as it is
         cutoffs = small.cutoffs.masked_fill(independent, DOUBLE_CUTOFF).minimum(small.cutoffs)
         small = small._replace(floors=small.floors * ~independent[:, None], cutoffs=cutoffs)
-    # "lstsq" and "pinv" stay on torch.linalg.
-    least_norm: LeastNorm = backend.least_norm if solver == "auto" else partial(portable.least_norm, solver=solver)
     if not problem.penalty.has_ridge:
-        coef, rank = least_norm(small)
-        return coef, rank[:, None].where(finite, UNSETTLED)
+        return least_norm(small)
     ridges = problem.ridges()
     if small.factor.shape[1] < features:
         coef, rank = _solve_wide_ridge(small, ridges, least_norm)
@@ -91,7 +150,7 @@ def solve_triangle(rows: Triangle, problem: Problem, solver: str, backend: Backe
         coef, rank = least_norm(small._replace(factor=factor, max_ranks=most))
     if independent is not None:
         rank = rank.masked_fill(independent & (ridges > 0), features)
-    return coef, rank[:, None].where(finite, UNSETTLED)
+    return coef, rank
 
 
 def _has_independent_rows(batch: Elimination) -> Tensor | None:

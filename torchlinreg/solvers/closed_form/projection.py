@@ -9,7 +9,7 @@ from ...kernels import Backend, portable
 from ...problem import Problem
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.statistics import Projector
-from .orthogonal import pseudo_inverse
+from .orthogonal import evened_rows, pseudo_inverse
 
 
 def solve(problem: Problem, solver: str) -> Solution:
@@ -19,11 +19,12 @@ def solve(problem: Problem, solver: str) -> Solution:
 
 
 def _solve(problem: Problem, solver: str, backend: Backend) -> Solution:
-    rows, weights = portable.centred_rows(problem.with_targets(problem.y[..., :0]))
+    design = problem.with_targets(problem.y[..., :0])
+    rows, weights = portable.centred_rows(design)
     nan_if_spoilt = rows.factor.sum((1, 2)) * 0
     Q, R = torch.linalg.qr(rows.factor.nan_to_num(0.0, 0.0, 0.0))
     rows = rows._replace(factor=R, weight=rows.weight + nan_if_spoilt)
-    coef, rank = pseudo_inverse(rows, problem, solver, backend)
+    coef, rank = pseudo_inverse(rows, problem, solver, backend, evened_rows(design))
 
     # Each row of the matrix takes a target to one result: to a slope, or to the fitted value at the centre.
     slopes = backend.matmul(coef.mT, (Q * weights.sqrt()[..., None]).mT)

@@ -1,8 +1,8 @@
 """The held-out errors of what a Gram matrix cannot certify, from the SVD of each training set's QR factor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from ...problem.tolerances import RANGE
 from ...problem.triangle import Triangle
 from .. import triangles
 from ..closed_form import orthogonal
+from ..closed_form.orthogonal import Evened, evened_rows
 from . import spectrum
 from .folds import Fold, add_errors, complements, kept_if_small, parts
 
@@ -39,20 +40,28 @@ def _k_fold(problem: Problem, ridges: Tensor, folds: Sequence[Fold], noise: floa
     def merged(some: Sequence[Triangle]) -> Triangle:
         return triangles.merged(some, problem.features)
 
-    def of_fold(i: int) -> Triangle:
-        return reduce(lambda *pair: merged(pair), map(triangles.shortest, parts(problem, folds[i])))
+    def of_fold(i: int, prepare: Callable[[Problem], Problem] = lambda part: part) -> Triangle:
+        runs = map(prepare, parts(problem, folds[i]))
+        return reduce(lambda *pair: merged(pair), map(triangles.shortest, runs))
 
-    triangle = kept_if_small(of_fold, problem, len(folds), min(problem.features, problem.rows))
+    def evened_without(i: int) -> Triangle:
+        return reduce(lambda *pair: merged(pair), (even_triangle(j) for j in range(len(folds)) if j != i))
+
+    triangle, even_triangle = (
+        kept_if_small(find, problem, len(folds), min(problem.features, problem.rows))
+        for find in (of_fold, partial(of_fold, prepare=Problem.evened))
+    )
     total = ridges.new_zeros(problem.count, len(ridges), problem.targets)
-    for fold, others in zip(folds, complements(len(folds), triangle, merged), strict=True):
-        for own, path in _paths(merged(others), problem, ridges, noise):
-            add_errors(total[:, own], problem, fold, path, lambda rows: None)
+    for i, others in enumerate(complements(len(folds), triangle, merged)):
+        evened = evened_rows(problem, partial(evened_without, i))
+        for own, path in _paths(merged(others), problem, ridges, noise, evened):
+            add_errors(total[:, own], problem, folds[i], path, lambda rows: None)
     return total
 
 
 def _one_out(problem: Problem, ridges: Tensor, noise: float) -> Tensor:
     rows = triangles.shortest(problem)
-    paths = _paths(rows, problem, ridges, noise)
+    paths = _paths(rows, problem, ridges, noise, evened_rows(problem))
     return torch.cat([_by_leverages(problem, ridges[own], path, rows.weight, noise) for own, path in paths], 1)
 
 
@@ -70,7 +79,8 @@ def _by_leverages(problem: Problem, ridges: Tensor, path: RidgePath, weight: Ten
     # Leverages add up to at most D + 1, so there are few such rows. Each round takes one from every problem.
     while pending.any():
         held_out = pending & (pending.cumsum(1) == 1)
-        for own, refit in _paths(triangles.shortest(_only(problem, ~held_out)), problem, ridges, noise):
+        others = _only(problem, ~held_out)
+        for own, refit in _paths(triangles.shortest(others), problem, ridges, noise, evened_rows(others)):
             total[:, own] += backend.held_out_errors(_only(problem, held_out), refit)
         pending &= ~held_out
     return total
@@ -81,15 +91,17 @@ def _only(problem: Problem, rows: Tensor) -> Problem:
     return replace(problem, weights=rows[..., None] if problem.weights is None else problem.weights * rows[..., None])
 
 
-def _paths(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> Iterator[tuple[slice, RidgePath]]:
+def _paths(
+    rows: Triangle, problem: Problem, ridges: Tensor, noise: float, evened: Evened | None
+) -> Iterator[tuple[slice, RidgePath]]:
     """The fits to the triangle's rows, each with the ridges that it covers. They are NaN where it has no rows."""
     drift = rows.drift.masked_fill(rows.rows[:, None] == 0, torch.nan)
     design, targets = rows.factor.tensor_split([problem.features], 2)
     if not noise and _is_too_graded(design, ridges, problem):
         for a, ridge in enumerate(ridges):
-            yield slice(a, a + 1), RidgePath(rows.origin, drift, *_inverse_factor(rows, problem, ridge))
+            yield slice(a, a + 1), RidgePath(rows.origin, drift, *_inverse_factor(rows, problem, ridge, evened))
         return
-    svd = spectrum.of_factor(rows, problem, ridges, noise)
+    svd = spectrum.of_factor(rows, problem, ridges, noise, evened)
     cross = (targets.mT @ svd.left.mT).mul_(svd.values)
     yield slice(None), RidgePath(rows.origin, drift, svd.right, svd.filters, cross)
 
@@ -104,11 +116,13 @@ def _is_too_graded(design: Tensor, ridges: Tensor, problem: Problem) -> bool:
     return bool(((norms.amax(1) > MAX_NORM_RATIO * smallest) & (norms.amax(1) ** 2 < RANGE)).any())
 
 
-def _inverse_factor(rows: Triangle, problem: Problem, ridge: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _inverse_factor(
+    rows: Triangle, problem: Problem, ridge: Tensor, evened: Evened | None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The basis, filters and cross products of one ridge, by QR as in `fit`. In this basis the Gram matrix is I."""
-    features, penalty = problem.features, rows.factor.new_zeros(problem.count, problem.features, rows.factor.shape[2])
-    penalty.diagonal(0, 1, 2).copy_(ridge.sqrt())
-    R, targets = triangles.triangulate(torch.cat([penalty, rows.factor], 1), features).tensor_split([features], 2)
-    ridged = rows._replace(factor=R, rows=rows.rows + features * (ridge > 0))
-    basis, rank = orthogonal.pseudo_inverse(ridged, problem, "auto", kernels.backend_for(problem))
+    ridged = orthogonal.penalised(rows, ridge[None], problem.features)
+    R, targets = ridged.factor.tensor_split([problem.features], 2)
+    basis, rank = orthogonal.pseudo_inverse(
+        ridged._replace(factor=R), problem, "auto", kernels.backend_for(problem), evened
+    )
     return basis, basis.new_ones(rank.shape).masked_fill_(rank == UNSETTLED, torch.nan)[:, None], targets.mT

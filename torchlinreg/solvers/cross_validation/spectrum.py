@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ... import kernels
 from ...problem import Problem
-from ...problem.rank_rule import column_cutoffs, floors_of
-from ...problem.statistics import column_norms
+from ...problem.rank_rule import under_rank_rule
+from ...problem.statistics import Elimination, column_norms
 from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, RANK_MARGIN, summation_noise
 from ...problem.triangle import Triangle
+from ..closed_form.orthogonal import Evened, second_opinion
 from ..eigen import eigh
 
 # A Gram matrix serves where the bound on the relative error of held-out predictions is below this.
@@ -58,11 +60,25 @@ def of_gram(
     return Eigen(vectors.mT[:, skipped:], ridged.reciprocal().where(certified[..., None], torch.nan), error)
 
 
-def of_factor(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) -> Singular:
+def of_factor(rows: Triangle, problem: Problem, ridges: Tensor, noise: float, evened: Evened | None) -> Singular:
     """From the factor's columns for the features. Singular values up to `noise` count as 0."""
     design = rows.factor[..., : problem.features]
     nan_if_spoilt = (design.sum((1, 2)) * 0 + rows.weight * 0)[:, None, None]
-    design = design.nan_to_num(0.0, 0.0, 0.0)
+    small = under_rank_rule(rows._replace(factor=design.nan_to_num(0.0, 0.0, 0.0)), problem)
+    svd = _decomposed(small, ridges, noise, nan_if_spoilt)
+    rank = (svd.squares != 0).sum(2).amin(1)
+    if not (space := second_opinion(rank, rows, problem, kernels.backend_for(problem), evened)):
+        return svd
+    other = _decomposed(space.confine(small), ridges, noise, nan_if_spoilt, capped=True)
+    higher = (space.rank > rank)[:, None, None]
+    return Singular(*(new.where(higher, old) for new, old in zip(other, svd, strict=True)))
+
+
+def _decomposed(
+    small: Elimination, ridges: Tensor, noise: float, nan_if_spoilt: Tensor, capped: bool = False
+) -> Singular:
+    """Of a factor without targets. If `capped`, the values past its `max_ranks` are cut too."""
+    design = small.factor
     norms = column_norms(design) if design.numel() else design.sum(1)
     # With the largest columns first, the small singular values of a graded matrix keep their digits.
     order = norms.argsort(dim=1, descending=True, stable=True)
@@ -76,10 +92,12 @@ def of_factor(rows: Triangle, problem: Problem, ridges: Tensor, noise: float) ->
         left, right = left @ Q.mT, V.mT
     right, values = right.take_along_dim(order.argsort(1)[:, None], 2), values[:, None]
 
-    scales = norms.hypot(floors_of(rows, norms))
-    rounding, size = (torch.stack([scales * column_cutoffs(problem), norms], 1) @ right.abs().mT).tensor_split(2, 1)
+    scales = norms.hypot(small.floors)
+    rounding, size = (torch.stack([scales * small.cutoffs[:, None], norms], 1) @ right.abs().mT).tensor_split(2, 1)
     values = values.minimum(size)  # LAPACK may return its own rounding for a column of zeros
     cut = (values.hypot(ridges.sqrt()[:, None]) <= rounding) | (values <= DOUBLE_CUTOFF * size + noise)
+    if capped:
+        cut |= torch.arange(values.shape[2], device=cut.device) >= small.max_ranks[:, None, None]
     squares = values.square().masked_fill(cut, 0.0) + nan_if_spoilt
     ridged = squares + ridges[:, None]
     filters = ridged.reciprocal().where((ridged > 1 / RANGE) & (ridged < RANGE), torch.nan).masked_fill(cut, 0.0)

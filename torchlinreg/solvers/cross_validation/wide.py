@@ -20,6 +20,7 @@ from ...problem import Problem, spans
 from ...problem.ridge_path import LeaveOneOut, RidgePath
 from ...problem.tolerances import DOUBLE_CUTOFF, RANGE, summation_noise
 from ...problem.triangle import Triangle, triangulate
+from ..closed_form.orthogonal import evened_rows
 from . import spectrum
 from .folds import Fold
 
@@ -65,7 +66,7 @@ def by_svd(problem: Problem, ridges: Tensor, noise: float) -> Tensor:
         mirror = root / centred.weight.sqrt()[:, None, None] + complement[:, :, :1]
         complement = (complement - mirror * (mirror / mirror[:, :1]).mT)[:, :, 1:]
     rows = centred._replace(factor=complement.mT @ centred.factor)
-    svd = spectrum.of_factor(rows, problem, ridges, noise)
+    svd = spectrum.of_factor(rows, problem, ridges, noise, evened_rows(problem))
     U, squares = complement @ svd.left.mT, svd.squares
     # Repeated rows span directions that no ridge shrinks. The other rows' rounding in those must not count.
     cut = (squares == 0).any(1, keepdim=True)

@@ -16,6 +16,8 @@ from .stream import Stream
 
 # The fields of a `Triangle` that older stored states lack. They load as NaN, which stands for unknown.
 SINCE_FORMAT_3 = "residual", "log_weight"
+# What comes before those fields' names in a stored state, for each of `Stream.totals`.
+PREFIXES = "", "even_"
 
 
 class Layout(NamedTuple):
@@ -61,44 +63,46 @@ class Contents(NamedTuple):
         other = other._in_order_of(self.axes).to(self.device)
         if not (self.has_rows and other.has_rows):
             return self._replace(axes=other.axes) if self.has_rows else other
-        mine = self._holding(self._total(True), True) if other.stream.apart and not self.stream.apart else self
+        mine = self._holding(self._totals(True), True) if other.stream.apart and not self.stream.apart else self
         return mine._replace(
             axes=other.axes,
             precision=mine.precision.joined(other.precision),
-            stream=mine.stream.with_triangle(other._total(mine.stream.apart)),
+            stream=mine.stream.with_totals(*other._totals(mine.stream.apart)),
         )
 
     def to(self, device: torch.device) -> "Contents":
-        return self._holding(triangles.each(lambda field: field.to(device), self.stream.total()), self.stream.apart)
+        moved = [triangles.each(lambda field: field.to(device), rows) for rows in self.stream.totals()]
+        return self._holding(moved, self.stream.apart)
 
     def to_state(self) -> dict[str, Any]:
-        rows = triangles.each(lambda field: field.clone(memory_format=torch.contiguous_format), self.stream.total())
+        totals = {
+            prefix + name: field.clone(memory_format=torch.contiguous_format)
+            for prefix, rows in zip(PREFIXES, self.stream.totals(), strict=False)
+            for name, field in rows._asdict().items()
+        }
         precision = self.precision._asdict() | dict(apart=self.stream.apart)
-        return self.layout._asdict() | rows._asdict() | self.axes.to_state() | precision
+        return self.layout._asdict() | totals | self.axes.to_state() | precision
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Contents":
         stored = [name for name in Triangle._fields if state["format_version"] >= 3 or name not in SINCE_FORMAT_3]
-        keys = *Layout._fields, *stored, "feature_names", "double", "cutoff", "apart"
+        prefixes = PREFIXES[: 1 + any(PREFIXES[1] + name in state for name in stored)]
+        keys = (
+            *Layout._fields,
+            *(prefix + name for prefix in prefixes for name in stored),
+            "feature_names",
+            "double",
+            "cutoff",
+            "apart",
+        )
         if missing := [key for key in keys if key not in state]:
             raise ValueError(f"state lacks {missing}; pass all that Accumulator.state_dict() returned")
         layout = Layout(tuple(state["batch"]), state["features"], state["targets"])
         targets = 1 if layout.targets is None else layout.targets
         count, own = (math.prod(layout.batch) * targets, 1) if state["apart"] else (math.prod(layout.batch), targets)
         like = triangles.empty((count,), layout.features, own, torch.device("meta"))
-        like = like._replace(factor=like.factor[:, : state["factor"].shape[-2]])  # few rows make a short factor
-        for name in stored:
-            found, wanted = state[name], getattr(like, name)
-            if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
-                raise ValueError(
-                    f"state[{name!r}] is {found.dtype} {tuple(found.shape)}, not {wanted.dtype} {tuple(wanted.shape)}; "
-                    "pass the state as Accumulator.state_dict() returned it"
-                )
-        rows = Triangle._make(
-            state[name].detach().clone() if name in stored else state["weight"].new_full(wanted.shape, math.nan)
-            for name, wanted in like._asdict().items()
-        )
-        stream = Stream(layout.features, bool(state["intercept"]), state["apart"]).with_triangle(rows)
+        totals = [_stored_triangle(state, prefix, stored, like) for prefix in prefixes]
+        rows, stream = totals[0], Stream(layout.features, bool(state["intercept"]), state["apart"]).with_totals(*totals)
         precision = Precision.from_state(state), bool(rows.rows.any())
         return Contents(layout, Axes.from_state(state), rows.weight.device, *precision, stream)
 
@@ -111,21 +115,21 @@ class Contents(NamedTuple):
             elif not (held.stream.levels or held.stream.summed or held.stream.waiting):
                 held = held._replace(stream=held.stream._replace(apart=True))
             else:
-                held = held._holding(held._total(True), True)
+                held = held._holding(held._totals(True), True)
         return held._replace(stream=held.stream.with_rows(piece, nan_policy))
 
-    def _total(self, apart: bool) -> Triangle:
-        """The triangles of all the rows, and with `apart` one for each target."""
-        rows = self.stream.total()
+    def _totals(self, apart: bool) -> list[Triangle]:
+        """`Stream.totals`, and with `apart` a triangle for each target."""
+        totals = self.stream.totals()
         if apart == self.stream.apart:
-            return rows
-        positions = torch.arange(len(rows.weight) * (self.layout.targets or 1), device=self.device)
-        return triangles.target_by_target(rows, self.layout.features, positions)
+            return totals
+        positions = torch.arange(len(totals[0].weight) * (self.layout.targets or 1), device=self.device)
+        return [triangles.target_by_target(rows, self.layout.features, positions) for rows in totals]
 
-    def _holding(self, rows: Triangle, apart: bool) -> "Contents":
-        """With these triangles in place of its own."""
-        stream = Stream(self.layout.features, self.stream.intercept, apart).with_triangle(rows)
-        return self._replace(stream=stream, device=rows.weight.device)
+    def _holding(self, totals: list[Triangle], apart: bool) -> "Contents":
+        """With these in place of its own."""
+        stream = Stream(self.layout.features, self.stream.intercept, apart).with_totals(*totals)
+        return self._replace(stream=stream, device=totals[0].weight.device)
 
     def _in_order_of(self, axes: Axes) -> "Contents":
         """With its problems, features and targets in the order of these labels, and with all that both know."""
@@ -149,17 +153,37 @@ class Contents(NamedTuple):
             problems = (problems[:, None] * size + arranged(role, size)).flatten()
         y_columns = problems.new_zeros(1) if apart else arranged("target", 1 if targets is None else targets)
         columns = torch.cat([arranged("feature", features), features + y_columns])
-        rows = triangles.pick(self.stream.total(), problems)
-        rows = rows._replace(
-            factor=rows.factor[..., columns],
-            origin=rows.origin[:, columns],
-            drift=rows.drift[:, columns],
-            residual=rows.residual[:, y_columns],
-        )
-        if rows.factor.shape[1] == features:  # a shorter factor need not be triangular
-            rows = reduced(rows, features, triangles.factorise)
+
+        def in_order(rows: Triangle) -> Triangle:
+            rows = triangles.pick(rows, problems)
+            rows = rows._replace(
+                factor=rows.factor[..., columns],
+                origin=rows.origin[:, columns],
+                drift=rows.drift[:, columns],
+                residual=rows.residual[:, y_columns],
+            )
+            is_short = rows.factor.shape[1] < features  # then it need not be triangular
+            return rows if is_short else reduced(rows, features, triangles.factorise)
+
         precision = self.precision.in_order(columns[:features].tolist())
-        return self._holding(rows, apart)._replace(axes=Axes.of_roles(known), precision=precision)
+        held = self._holding([in_order(rows) for rows in self.stream.totals()], apart)
+        return held._replace(axes=Axes.of_roles(known), precision=precision)
+
+
+def _stored_triangle(state: dict[str, Any], prefix: str, stored: list[str], like: Triangle) -> Triangle:
+    """The `stored` fields must have the shapes and dtypes of those of `like`. The others are NaN."""
+    like = like._replace(factor=like.factor[:, : state[prefix + "factor"].shape[-2]])  # few rows make a short factor
+    for name in stored:
+        found, wanted = state[prefix + name], getattr(like, name)
+        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+            raise ValueError(
+                f"state[{prefix + name!r}] is {found.dtype} {tuple(found.shape)}, "
+                f"not {wanted.dtype} {tuple(wanted.shape)}; pass the state as Accumulator.state_dict() returned it"
+            )
+    return Triangle._make(
+        state[prefix + name].detach().clone() if name in stored else state["weight"].new_full(wanted.shape, math.nan)
+        for name, wanted in like._asdict().items()
+    )
 
 
 def _matched(role: Role, own: Axis, wanted: Axis) -> tuple[Axis, list[int] | None]:

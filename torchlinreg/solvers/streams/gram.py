@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...kernels import Backend
 from ...problem import Problem, spans
+from ...problem.rank_rule import has_real_weights
 from ...problem.statistics import Moments
 from ...problem.tolerances import EPS64, RANGE
 from ...problem.triangle import Triangle, stacked
@@ -37,19 +38,30 @@ class Sums(NamedTuple):
     moments: Moments
     of_weights: Tensor | None  # (b, 2), the pair weight and the sum of the logarithms; None if all weights are 0 or 1
 
+    @property
+    def weight(self) -> Tensor:
+        return self.moments.products[:, 0, 0]
+
+    @property
+    def rows(self) -> Tensor:
+        return self.moments.rows
+
+    @property
+    def log_weight(self) -> Tensor:
+        return torch.zeros_like(self.weight) if self.of_weights is None else self.of_weights[:, 1]
+
 
 def of_piece(piece: Problem, backend: Backend) -> Sums | None:
     """None if QR is the better way, or if the moments are not finite or not accurate enough."""
-    features, count = piece.features, piece.count
-    has_real_weights = piece.weights is not None and piece.weights.dtype is not torch.bool
+    features, count, weighted = piece.features, piece.count, has_real_weights(piece)
     if piece.dtype is not torch.float32 or piece.on_gpu or not (piece.X.is_cpu and features and count):
         return None
-    if piece.rows < max(MIN_ROWS, 2 * features) or (has_real_weights and piece.omit):
+    if piece.rows < max(MIN_ROWS, 2 * features) or (weighted and piece.omit):
         return None
     if count > 1 and count * features * (features + piece.targets) > piece.work_space:
         return None
-    of_weights = _sum_weights(piece) if has_real_weights else None
-    if has_real_weights and of_weights is None:
+    of_weights = _sum_weights(piece) if weighted else None
+    if weighted and of_weights is None:
         return None
     moments = backend.moments(replace(piece, dtype=torch.float64))  # for float64 the shift is chosen with more care
     return Sums(moments, of_weights) if _is_accurate(moments, piece.intercept) else None

@@ -3,6 +3,7 @@
 A piece becomes a `Triangle`, as QR's accuracy cannot be had from moments without a second look at the rows. Only
 float32 needs no more than float64 moments (`gram`). Small pieces wait until together they are worth either.
 Triangles are merged in a tree, so that rounding grows with the logarithm of the number of pieces.
+Once the weights have been uneven, a second stream takes the same rows with equal weights; see `rank_rule.RowSpace`.
 """
 
 import math
@@ -18,6 +19,7 @@ from ...inputs.faults import raise_first_fault
 from ...inputs.screening import check_values
 from ...problem import Problem, work_space_of
 from ...problem.double_double import two_sum
+from ...problem.rank_rule import WEIGHT_RANGE, has_real_weights
 from ...problem.solution import Solution, solve_in_chunks
 from ...problem.triangle import Triangle
 from ...runtime.pages import on_huge_pages
@@ -48,12 +50,16 @@ class Stream(NamedTuple):
     summed: tuple[gram.Sums, ...] = ()
     waiting: tuple[Problem, ...] = ()  # checked copies of pieces of one form
     waiting_rows: int = 0
+    # (2, b): of all the pieces, the least geometric mean and the largest mean of the weights, as logarithms.
+    # None while all weights are 0 or 1.
+    weight_range: Tensor | None = None
+    even: "Stream | None" = None  # all rows but those that wait, with their weights evened out
 
     def with_rows(self, piece: Problem, nan_policy: str) -> "Stream":
         """A small `piece` waits for more rows. It is then changed to hold copies of its tensors."""
         piece, origin = origins.subtract(piece)
         if origin is not origins.NO_ORIGIN:
-            return self._with_moved(piece, origin, nan_policy)
+            return self._with_reduced(piece, nan_policy, origin)
         if not _is_small(piece, piece.rows, 1):
             return self._with_reduced(piece, nan_policy)
         check_values(piece, nan_policy)
@@ -67,7 +73,14 @@ class Stream(NamedTuple):
         )
         return stream if _is_small(piece, rows, FULL) else stream._flushed()
 
-    def with_triangle(self, rows: Triangle) -> "Stream":
+    def with_totals(self, rows: Triangle, even: Triangle | None = None) -> "Stream":
+        """With the `totals` of another stream."""
+        stream = self._noting_weights(rows, uneven=even is not None)
+        if stream.even:
+            stream = stream._replace(even=stream.even._with_triangle(even or _with_mean_weight_one(rows)))
+        return stream._with_triangle(rows)
+
+    def _with_triangle(self, rows: Triangle) -> "Stream":
         """A level that becomes full is merged into one triangle of the next."""
         levels = [*self.levels, ()]
         for height, level in enumerate(levels):
@@ -81,41 +94,85 @@ class Stream(NamedTuple):
         """The rows themselves, as long as they all still wait."""
         return None if self.levels or self.summed else _joined(self.waiting)
 
-    def total(self) -> Triangle:
-        """The triangles of all the rows so far."""
+    def totals(self) -> list[Triangle]:
+        """The triangles of all the rows so far, and then those of the evened rows, if there are any."""
         stream = self._flushed()
-        summed = [gram.to_triangle(stream.summed, self.intercept)] if stream.summed else []
-        return triangles.merged(summed + [rows for level in stream.levels for rows in level], self.features)
+        return [each._merged() for each in (stream, stream.even) if each]
+
+    def _merged(self) -> Triangle:
+        """Of all rows but those that wait."""
+        summed = [gram.to_triangle(self.summed, self.intercept)] if self.summed else []
+        return triangles.merged(summed + [rows for level in self.levels for rows in level], self.features)
 
     def _flushed(self) -> "Stream":
         if not self.waiting:
             return self
         return self._replace(waiting=(), waiting_rows=0)._with_reduced(_joined(self.waiting), "propagate")
 
-    def _with_moved(self, piece: Problem, origin: origins.Origin, nan_policy: str) -> "Stream":
-        """With the triangle of a piece of large integers. Its origin and drift together hold their mean exactly."""
+    def _with_reduced(self, piece: Problem, nan_policy: str, origin: origins.Origin = origins.NO_ORIGIN) -> "Stream":
+        """With the moments of `piece` where they will do, and otherwise with its triangle."""
+        problem, sums = piece.target_by_target() if self.apart else piece, None
+        if origin is origins.NO_ORIGIN and not self.even:
+            sums = gram.of_piece(problem, kernels.backend_for(problem))
+        found, stream = sums or self._triangle_of(piece, nan_policy, origin), self
+        if has_real_weights(piece) or self.weight_range is not None:
+            stream = self._noting_weights(found)
+        if stream.even:  # then moments would lose the light rows
+            found = self._triangle_of(piece, nan_policy, origin) if sums else found
+            evened = replace(piece, weights=None if piece.weights is None else piece.weights != 0)
+            stream = stream._replace(even=stream.even._with_reduced(evened, "propagate", origin))
+        if isinstance(found, Triangle):
+            return stream._with_triangle(found)
+        summed = (*stream.summed, found)
+        if len(summed) < min(MAX_SUMMED, problem.work_space // found.moments.products.numel()):
+            return stream._replace(summed=summed)
+        return stream._replace(summed=())._with_triangle(gram.to_triangle(summed, self.intercept))
+
+    def _triangle_of(self, piece: Problem, nan_policy: str, origin: origins.Origin) -> Triangle:
+        """Of large integers, from which `origin` was subtracted, its origin and drift together hold the exact mean."""
+        rows = triangles.shortest(piece.target_by_target() if self.apart else piece)
+        _check_finite(rows, piece, nan_policy)
+        if origin is origins.NO_ORIGIN:
+            return rows
         X, y = (
             torch.zeros_like(data[..., :1, :]) if start is None else start
             for data, start in zip((piece.X, piece.y), origin, strict=True)
         )
-        problems = piece, replace(piece, X=X, y=y, weights=None, rows=1)
-        problem, start = (each.target_by_target() for each in problems) if self.apart else problems
-        rows = triangles.shortest(problem)
-        _check_finite(rows, piece, nan_policy)
-        mean, rest = two_sum(start.load()[0][:, 0], rows.origin)
-        return self.with_triangle(rows._replace(origin=mean, drift=rows.drift + rest))
+        start = replace(piece, X=X, y=y, weights=None, rows=1)
+        mean, rest = two_sum((start.target_by_target() if self.apart else start).load()[0][:, 0], rows.origin)
+        return rows._replace(origin=mean, drift=rows.drift + rest)
 
-    def _with_reduced(self, piece: Problem, nan_policy: str) -> "Stream":
-        """With the moments of `piece` where they will do, and otherwise with its triangle."""
-        problem = piece.target_by_target() if self.apart else piece
-        if sums := gram.of_piece(problem, kernels.backend_for(problem)):
-            summed = (*self.summed, sums)
-            if len(summed) < min(MAX_SUMMED, problem.work_space // sums.moments.products.numel()):
-                return self._replace(summed=summed)
-            return self._replace(summed=()).with_triangle(gram.to_triangle(summed, self.intercept))
-        rows = triangles.shortest(problem)
-        _check_finite(rows, piece, nan_policy)
-        return self.with_triangle(rows)
+    def _noting_weights(self, new: Triangle | gram.Sums, uneven: bool = False) -> "Stream":
+        """Begin the evened stream if the `new` rows are `uneven`, or make the weights so. They are not added."""
+        if self.even:
+            return self
+        known, has_rows, (least, most) = self.weight_range, bool(self.levels or self.summed), _log_means(new)
+        if known is None and has_rows:
+            known = _log_means(self._merged())
+        if known is not None:
+            least, most = least.fmin(known[0]), most.fmax(known[1])
+        if not (uneven or (most - least > math.log(WEIGHT_RANGE)).any()):
+            return self._replace(weight_range=torch.stack([least, most]))
+        even = Stream(self.features, self.intercept, self.apart)
+        return self._replace(even=even._with_triangle(_with_mean_weight_one(self._merged())) if has_rows else even)
+
+
+def _log_means(rows: Triangle | gram.Sums) -> Tensor:
+    """As `Stream.weight_range`, and NaN without rows. Unlike the least weight, these ignore a stray light row."""
+    mean = (rows.weight / rows.rows).log()
+    return torch.stack([mean.fmin(rows.log_weight / rows.rows), mean])
+
+
+def _with_mean_weight_one(rows: Triangle) -> Triangle:
+    mean = (rows.weight / rows.rows).where(rows.rows > 0, 1.0)
+    root = mean.sqrt()[:, None]
+    return rows._replace(
+        factor=rows.factor / root[..., None],
+        weight=rows.weight / mean,
+        pair_weight=rows.pair_weight / mean,
+        residual=rows.residual / root,
+        log_weight=rows.log_weight - rows.rows * mean.log(),
+    )
 
 
 def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact: Columns) -> Solution:
@@ -123,26 +180,27 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact
 
     The `exact` features are measured from their mean, as their distance from zero has cost them no digits.
     """
-    features, backend, rows = problem.features, kernels.backend_for(problem), stream.total()
+    features, backend, totals = problem.features, kernels.backend_for(problem), stream.totals()
     split = not stream.apart and problem.penalty.per_target
     if stream.apart or split:
         problem, batch = problem.target_by_target(), (*batch, problem.targets)
     # Which triangle each problem takes, once the ridge has broadcast the batch.
     own = torch.arange(math.prod(batch), device=problem.device).view(*batch, 1, 1)
 
-    def solution_of(some: Triangle, part: Problem) -> Solution:
-        if not exact:
-            return orthogonal.solution_of(some, part, backend)
-        start = some.origin * torch.tensor([*exact, *[False] * part.targets], device=part.device)
-        found = orthogonal.solution_of(some._replace(origin=some.origin - start), part, backend)
-        return origins.Origin(start[:, None, :features]).restore(found)
+    def solution_of(some: list[Triangle], part: Problem) -> Solution:
+        if exact:
+            start = some[0].origin * torch.tensor([*exact, *[False] * part.targets], device=part.device)
+            some = [rows._replace(origin=rows.origin - start) for rows in some]
+        found = orthogonal.solution_of(some[0], part, backend, evened=(lambda: some[1]) if some[1:] else None)
+        return origins.Origin(start[:, None, :features]).restore(found) if exact else found
 
     def solve(part: Problem) -> Solution:
-        if part.count == len(rows.weight) == own.numel() == problem.count:
-            return solution_of(rows, part)
+        if part.count == len(totals[0].weight) == own.numel() == problem.count:
+            return solution_of(totals, part)
         positions = part.take(own).long().flatten().expand(part.count)
-        some = triangles.target_by_target(rows, features, positions) if split else triangles.pick(rows, positions)
-        return solution_of(some, part)
+        if split:
+            return solution_of([triangles.target_by_target(rows, features, positions) for rows in totals], part)
+        return solution_of([triangles.pick(rows, positions) for rows in totals], part)
 
     solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
     solution.counts.clamp_(min=0)  # UNSETTLED, for data that is not finite

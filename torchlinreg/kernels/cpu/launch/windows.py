@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ....problem import Problem, spans
-from ....problem.rank_rule import is_mixed
+from ....problem.rank_rule import has_real_weights, is_mixed
 from ....problem.solution import Solution
 from ....problem.tolerances import fit_slack
 from ....problem.windows import NOT_FINITE, WindowRule
@@ -114,4 +114,4 @@ def _fit(series: Problem, windows: WindowRule, out: Solution, all_targets: int) 
     solver.low_rank, solver.slack = address_of_stage("windows.low_rank.solve_deficient"), fit_slack(series.cutoff)
     vectors = solver.scratch + solver.small.size + 2 + features * (1 + width + targets) // LANES
     launch("fit_windows", blocks.total, cost + blocks.length * LANES * low_rank_cost, vectors)
-    return not flags.any()
+    return not (flags.any() or has_real_weights(series))
