@@ -195,3 +195,15 @@ def test_heavy_rows_in_a_logistic_fit(collinear):
     model, wanted = (tlr.fit_logistic(part, y > 0, weights=weights) for part in (X, X[:, : 4 - collinear].double()))
     assert model.rank == 4 - collinear
     assert_close(model.coef[1:3], wanted.coef[1:3], 1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, dict(ridge=0.5), dict(intercept=False)], ids=str)
+@pytest.mark.parametrize("ratio, tol", [(1e7, 1e-5), (1e10, 1e-4), (1e14, 0.1)])
+def test_the_gradients_of_heavy_rows_are_as_good_as_in_float64(fit, options, ratio, tol):
+    """Even there a heavy row's residual has the error eps, which its weight multiplies."""
+    X, y, weights = constrained(5, 40, 3, ratio)
+
+    def gradient(X):
+        return torch.autograd.grad(fit(X.requires_grad_(), y, weights=weights, **options).coef[0], X)[0]
+
+    assert_close(gradient(X), gradient(X.detach().double()), tol)

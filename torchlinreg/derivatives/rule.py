@@ -24,6 +24,7 @@ from torch.nn.functional import pad
 from ..kernels import Backend
 from ..problem import Omit, Problem, spans
 from ..problem.penalty import Penalty
+from ..problem.rank_rule import has_real_weights
 from ..problem.solution import Fitted
 from ..problem.statistics import Adjoint, RightSides
 from ..problem.tolerances import DOUBLE_CUTOFF
@@ -93,7 +94,13 @@ def _finite_(values: Tensor) -> Tensor:
 def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> None:
     origin, fit, gradient = vectors
     right = RightSides(origin[:, : problem.features], gradient)
-    u, n, q = apply_inverse(problem, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:])
+    # A heavy row's w r is lost in the rounding of a float32 fit. Such a row also fails the certificate of float64.
+    is_delicate = may_wait and problem.dtype is torch.float32 and has_real_weights(problem)
+    is_delicate &= out[0] is not None or out[2] is not None
+    judged = replace(problem, dtype=torch.float64) if is_delicate else problem
+    u, n, q = apply_inverse(judged, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:])
+    if is_delicate and n is not None:
+        fit = _refined(judged, vectors, backend)
     _finite_(u)
     if out[3] is not None:
         out[3].copy_(-(u[..., 1:] * fit[..., 1:]).sum((1, 2), keepdim=True))
@@ -103,6 +110,15 @@ def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
         _design_gradient(problem, Adjoint(origin, fit, u), backend, out[0])
     elif any(t is not None for t in out[:3]):
         backend.row_gradients(problem, Adjoint(origin, fit, u), out[:3])
+
+
+def _refined(problem: Problem, vectors: _Vectors, backend: Backend) -> Tensor:
+    """The fit after one step of refinement, which restores the digits of float64."""
+    origin, fit, _ = vectors
+    products = backend.residual_products(problem, origin, fit)
+    products[..., 1:] -= problem.ridges()[:, None, None] * fit[..., 1:]
+    right = RightSides(origin[:, : problem.features], _finite_(products).contiguous())
+    return fit + _finite_(apply_inverse(problem, right, backend, fit[..., 0]).solved)
 
 
 def _has_many_targets(problem: Problem) -> bool:
@@ -142,7 +158,7 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
     known, ridge = fit[..., :1].isfinite(), problem.ridges()[:, None, None]
     g_offset, g = gradient.where(known, 0.0).tensor_split([1], 2)
     design = _wide_design(problem, origin)
-    Z, root = design.columns[..., : problem.features], design.weights.sqrt()
+    Z, root = design.columns[..., : problem.features].double(), design.weights.sqrt()
     if problem.intercept:
         g = g.addcmul(g_offset, design.drift, value=-1)
     right = pad(torch.cat([design.y, backend.matmul(g, Z.mT)], 1), (1, 0))
