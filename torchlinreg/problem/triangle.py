@@ -9,8 +9,7 @@ from torch import Tensor
 from ..runtime.batched_qr import block_rows, reflected
 from . import Problem
 from .solution import UNSETTLED, Solution
-from .statistics import Elimination, column_norms
-from .tolerances import fit_slack
+from .statistics import column_norms
 
 # A kernel stores this many totals beside a triangle's lines: the weight, the rows, the pair weight and the log weight.
 TOTALS = 4
@@ -40,13 +39,6 @@ def unpack(lines: Tensor, totals: Tensor) -> Triangle:
     return Triangle(
         factor, origin, drift, weight, pair_weight, rows.long(), lines[:, -1, factor.shape[1] :], log_weight
     )
-
-
-def under_rank_rule(rows: Triangle, problem: Problem) -> Elimination:
-    """The triangles as `Backend.least_norm` takes them."""
-    floors = rows.origin[:, : problem.features].abs() * rows.pair_weight.sqrt()[:, None]
-    cutoffs, slacks = (torch.full_like(rows.weight, value) for value in (problem.cutoff, fit_slack(problem.cutoff)))
-    return Elimination(rows.factor, floors, cutoffs, slacks, rows.rows - int(problem.intercept))
 
 
 def through_mean(rows: Triangle, problem: Problem, coef: Tensor, rank: Tensor) -> Solution:
