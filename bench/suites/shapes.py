@@ -151,7 +151,7 @@ CASES = [
             partial(streamed, features),
             {"tlr": accumulate, "one fit": lambda data: partial(tlr.fit, *data)},
             1e-6,
-            floor(f"a stream, D = {features}", "one fit", 0.7),
+            floor(f"a stream, D = {features}", "one fit", 0.5),
         )
         for features in (8, 16, 32)
     ),

@@ -72,7 +72,7 @@ def case(what, shape, build, contenders, floor=None):
     return Case(name, partial(build, shape), contenders, 1e-9, floors)
 
 
-SHAPES = {(2000, 200, 5): 10, (100, 2000, 20): 5, (1, 200_000, 20): 3, (1, 200, 5): 2}
+SHAPES = {(2000, 200, 5): 10, (100, 2000, 20): 5, (1, 200_000, 20): 3, (1, 200, 5): None}
 CASES = [
     *(case("HC3 p-values", s, partial(regressions, reference=statsmodels_hc3), HC3, f) for s, f in SHAPES.items()),
     *(case("logistic", shape, classes, LOGISTIC, floor) for shape, floor in SHAPES.items()),

@@ -15,6 +15,7 @@ import torchlinreg as tlr
 from tests.other_shapes import on_each_back_end  # noqa: F401
 from tests.reference import NAN, assert_close, exact, randn
 from tests.solvers.test_properties import seeded
+from torchlinreg import sklearn as estimators
 
 NOW = 1_700_000_000_000_000_123
 
@@ -136,3 +137,13 @@ def test_without_an_intercept_a_slope_is_right_or_refused():
         tlr.fit(X, y, intercept=False)
     for design in X[:, :1], X + torch.arange(40)[:, None] * torch.tensor([10**14, 0]):
         assert_close(tlr.fit(design, y, intercept=False).coef, tlr.fit(design.double(), y, intercept=False).coef)
+
+
+@pytest.mark.parametrize("kind", ["array", "pandas", "polars"])
+@pytest.mark.parametrize("name, options", [("LinearRegression", {}), ("RidgeCV", {}), ("RidgeCV", dict(cv=3))])
+def test_the_estimators(kind, name, options):
+    X, near, y = (t.numpy() for t in clocks())
+    X = dict(pandas=pd.DataFrame, polars=pl.DataFrame)[kind](dict(t=X[:, 0], x=near[:, 1])) if kind != "array" else X
+    found, want = (getattr(estimators, name)(**options).fit(design, y) for design in (X, near))
+    assert_close(found.coef_, want.coef_)
+    assert_close(found.predict(X), want.predict(near))

@@ -1,4 +1,4 @@
-"""Solve a wide problem as `solvers.dual` does. A tile holds all the rows of some columns.
+"""Solve a wide problem as `portable.dual` does. A tile holds all the rows of some columns.
 
 `y`, `duals` and `change` have a line for each row, and so have the sums of a refinement. `stats` has
 four lines of targets: 1 where y is not constant, then for each segment `moved`, `size` and the offset.

@@ -1,4 +1,4 @@
-"""The kernel for many wide problems, one in each lane. `solvers.dual` explains the method.
+"""The kernel for many wide problems, one in each lane. `portable.dual` explains the method.
 
 The whole of [Z y] lies in the tile, row by row. The Cholesky factor has a term for each row.
 """
