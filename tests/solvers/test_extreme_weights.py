@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torchlinreg as tlr
-from tests.reference import F32, F64, NAN, array, assert_close, exact, randn, rational
+from tests.reference import F32, F64, NAN, array, assert_close, conditioned, exact, randn, rational
 from tests.solvers.test_properties import seeded
 from torchlinreg import kernels
 
@@ -163,3 +163,89 @@ def test_triton_scores(triton_device, triton_launched, level):
     X, y, weights = (t.to(triton_device) for t in (X, y, weights))
     assert_scores(tlr.fit(X, y), X, y, weights)
     assert "finish_errors" in triton_launched
+
+
+# One problem for each, and weights of a few times that. A power of two leaves their ratios exact.
+FACTORS = torch.tensor([LEAST, 2.0**-1000, 1.0, 2.0**990], dtype=F64)
+
+
+def batch_of_factors(rows, features, unit=1.0):
+    X, steps = randn(4, rows, features) + 2, torch.randint(1, 9, (4, rows)).double()
+    return X * unit, (X.sum(2) + 2 * randn(4, rows)) * unit, steps
+
+
+def assert_alike(found, wanted, tol=1e-10):
+    """For each problem, beside its largest number."""
+    size = wanted.flatten(1).abs().amax(1).view(-1, *[1] * (wanted.ndim - 1))
+    assert_close(found / size, wanted / size, tol)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 2.0])
+def test_logistic_regression(back_end, ridge):
+    X, y, steps = batch_of_factors(100, 3)
+    found = tlr.fit_logistic(X, y > 6, weights=steps * FACTORS[:, None], ridge=ridge * FACTORS)
+    assert_alike(found.coef, tlr.fit_logistic(X, y > 6, weights=steps, ridge=ridge).coef)
+
+
+@pytest.mark.parametrize("factor", FACTORS.tolist())
+def test_the_last_digits_and_the_losses_of_descent(back_end, factor):
+    (X, y), steps = conditioned(60, 4, 1e8), torch.randint(1, 9, (60,)).double()
+    truth = exact(X, y, steps)
+    assert truth.error(tlr.fit(X, y, weights=steps * factor).coef) <= truth.allowed(F64, last_digits=True)
+    X, y, steps = (t[0] for t in batch_of_factors(60, 3, 1e6))
+    found, wanted = (tlr.fit(X, y, weights=w, solver="gd").losses[0] for w in (steps * factor, steps))
+    assert_close(found / wanted, 1.0)
+
+
+@pytest.mark.parametrize("folds", [None, 4])
+@pytest.mark.parametrize("features", [3, 30])
+@pytest.mark.parametrize("unit", [2.0**-20, 2.0**10])
+def test_cross_validation(back_end, folds, features, unit):
+    X, y, steps = batch_of_factors(16, features, unit)
+    together = tlr.ridge_cv(X, y, [0.0, 1.0], weights=steps * FACTORS[:, None], folds=folds).cv_mse
+    for i, factor in enumerate(FACTORS.tolist()):
+        # The ridge of 1 is all that counts beside faint weights, and nothing beside huge ones.
+        ridges = torch.tensor([0.0, 1.0, 64.0, min(1 / factor, 1e100)], dtype=F64)
+        wanted = tlr.ridge_cv(X[i], y[i], ridges, weights=steps[i], folds=folds).cv_mse
+        found = tlr.ridge_cv(X[i], y[i], ridges[:3] * factor, weights=steps[i] * factor, folds=folds).cv_mse
+        assert_close(torch.cat([found, together[:, i]]) / wanted[[0, 1, 2, 0, 3]], torch.ones(5), 1e-7)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 2.0])
+@pytest.mark.parametrize("features", [3, 30])
+@pytest.mark.parametrize("unit", [1.0, 1e6])
+def test_derivatives(back_end, ridge, features, unit):
+    X, y, steps = batch_of_factors(16, features, unit)
+
+    def derivatives(factors):
+        def coef(X, y, weights, ridge):
+            return tlr.fit(X, y, weights=weights, ridge=ridge).coef
+
+        inputs = X, y, steps * factors[:, None], ridge * factors
+        leaves = [t.clone().requires_grad_() for t in inputs]
+        dX, dy, dw, dridge = torch.autograd.grad(coef(*leaves).sum(), leaves)
+        tangent = torch.func.jvp(lambda X: coef(X, *inputs[1:]), (X,), (X.flip(1),))[1]
+        # The derivatives in subnormal weights are too large for float64.
+        in_weights = [(dw * factors[:, None])[1:3], (dridge * factors)[1:3, None]]
+        return dX, dy, tangent, *(in_weights if features == 3 else [])
+
+    for found, wanted in zip(derivatives(FACTORS), derivatives(torch.ones_like(FACTORS)), strict=True):
+        assert_alike(found, wanted)
+
+
+@pytest.mark.parametrize("levels", [(1.0, LEAST), (2.0**990, 2.0**-300)])
+def test_gradients_beside_one_heavy_row(back_end, levels):
+    X, y, weights = problem_with(levels, slice(1), 30)
+    moderate = (weights / levels[1]).clamp(max=1e40)
+    leaves = X.requires_grad_(), y.requires_grad_()
+    found, wanted = (torch.autograd.grad(tlr.fit(X, y, weights=w).coef.sum(), leaves) for w in (weights, moderate))
+    assert_close(found[0][1:], wanted[0][1:])
+    assert_close(found[1][1:], wanted[1][1:])
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_a_fold_that_holds_out_all_but_faint_rows(back_end, dtype):
+    X, y, weights = problem_with((1.0, LEAST), slice(12), 60, dtype)
+    moderate = torch.cat([weights[:12], weights[12:] / 2.0**-900])
+    found, wanted = (tlr.ridge_cv(X, y, [0.0, 1.0], weights=w, folds=5).cv_mse for w in (weights, moderate))
+    assert_close(found, wanted, 1e-6)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from .. import kernels
 from ..problem import Omit, Problem
 from ..problem.solution import Fitted
+from ..problem.weights import rescaled, scale_of
 from ..runtime.pages import on_huge_pages
 from ..solvers.closed_form.regrouping import join_targets, split_targets
 from .rule import fill_gradients
@@ -103,12 +105,19 @@ def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: 
     numbers_each += sum(
         math.prod(t.shape[1:]) for t, direct in zip(totals, own, strict=True) if t is not None and not direct
     )
+    scale = cache(lambda: scale_of(problem))
+    scaled = cache(lambda: rescaled(problem, scale()))
     for place, part in [] if empty else _chunks(problem, numbers_each):
         out = [
             None if t is None else t[place] if direct else t.new_empty(part.count, *t.shape[1:], device=part.device)
             for t, direct in zip(totals, own, strict=True)
         ]
-        fill_gradients(part, fitted, solver, backend, out)
+        # Cholesky certifies no problem whose weights are so extreme that its inverse leaves the range.
+        if fill_gradients(part, fitted, solver, backend, out) and (factor := scale()) is not None:
+            fill_gradients(replace(scaled(), index=part.index), fitted, solver, backend, out)
+            for found in out[2:]:
+                if found is not None:
+                    found.mul_(part.take(factor))
         for tensor, total, found, direct in zip(inputs, totals, out, own, strict=True):
             if total is not None and found is not None and not direct:
                 _add_up(total, found.to(total.device), tensor.shape[:-2], problem.batch, place)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..problem import Problem
 from ..problem.solution import Solution
+from ..problem.weights import may_be_extreme, scale_for
 
 
 def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -26,12 +27,15 @@ def replay(problem: Problem, solution: Solution, root: Tensor) -> tuple[Tensor, 
     stays = y.isfinite().all(-1, keepdim=True) | ((weights != 0) & (not problem.omit))
     weights = weights.where(X.isfinite().all(-1, keepdim=True) & stays, 0.0)
     Z, y = X.where(X.isfinite(), 0.0) - centre, y.where(y.isfinite(), 0.0) - base
+    ridge = problem.penalty.ridge.double() if isinstance(problem.penalty.ridge, Tensor) else problem.penalty.ridge
+    if may_be_extreme(problem.weights):
+        scale = scale_for(weights.sum(-2, keepdim=True) + ridge)
+        weights, ridge, root = weights * scale, ridge * scale, root * scale.rsqrt()
     total = weights.sum(-2, keepdim=True)
     share = (weights / total.where(total > 0, 1.0)).mT * problem.intercept
     x_mean, y_mean = share @ Z, share @ y
     Z, y = Z - x_mean, y - y_mean
 
-    ridge = problem.penalty.ridge.double() if isinstance(problem.penalty.ridge, Tensor) else problem.penalty.ridge
     full_rank = (solution.rank == problem.features).any(-1)[..., None, None]
     turned = (weights * (Z @ (root.mT @ (root @ root.mT)))).mT @ Z
     M = root + (turned - turned.detach()).where(~full_rank, 0.0)

@@ -47,19 +47,23 @@ class _Vectors(NamedTuple):
 
 def fill_gradients(
     problem: Problem, fitted: Fitted, solver: str, backend: Backend, out: Sequence[Tensor | None]
-) -> None:
-    """Fill dX, dy, dw and dridge, each (count, m, n) or None, for problems that fit into the work space."""
+) -> bool:
+    """Fill dX, dy, dw and dridge, each (count, m, n) or None, for problems that fit into the work space.
+
+    Returns whether any of them needed QR.
+    """
     vectors, may_wait = _to_vectors(problem, fitted), solver != "cholesky"
     if not problem.is_wide:
-        _tall(problem, vectors, backend, may_wait, out)
-        return
-    _wide(problem, vectors, backend, may_wait, out)
+        return _tall(problem, vectors, backend, may_wait, out)
+    needed_qr = _wide(problem, vectors, backend, may_wait, out)
     if may_wait and len(dependent := _with_dependent_rows(problem, fitted, vectors.fit)):
         some = [None if t is None else t[dependent] for t in out]
-        _tall(problem.select(dependent), _Vectors(*(part[dependent] for part in vectors)), backend, may_wait, some)
+        own = _Vectors(*(part[dependent] for part in vectors))
+        needed_qr |= _tall(problem.select(dependent), own, backend, may_wait, some)
         for whole, found in zip(out, some, strict=True):
             if whole is not None and found is not None:
                 whole[dependent] = found
+    return needed_qr
 
 
 def _to_vectors(problem: Problem, fitted: Fitted) -> _Vectors:
@@ -91,7 +95,7 @@ def _finite_(values: Tensor) -> Tensor:
     return values.nan_to_num_(0.0, 0.0, 0.0)
 
 
-def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> None:
+def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> bool:
     origin, fit, gradient = vectors
     right = RightSides(origin[:, : problem.features], gradient)
     # A heavy row's w r is lost in the rounding of a float32 fit. Such a row also fails the certificate of float64.
@@ -110,6 +114,7 @@ def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
         _design_gradient(problem, Adjoint(origin, fit, u), backend, out[0])
     elif any(t is not None for t in out[:3]):
         backend.row_gradients(problem, Adjoint(origin, fit, u), out[:3])
+    return n is not None
 
 
 def _refined(problem: Problem, vectors: _Vectors, backend: Backend) -> Tensor:
@@ -148,7 +153,7 @@ def _with_dependent_rows(problem: Problem, fitted: Fitted, fit: Tensor) -> Tenso
     return (dependent & ~fit[..., 0].isnan().all(1)).nonzero()[:, 0]
 
 
-def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> None:
+def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> bool:
     """With Z the weighted, centred design and M = Z Z^T + ridge, coef = Z^T alpha for alpha = inv(M) y.
 
     Let beta = inv(M) Z g and n = g - Z^T beta. Then dZ = alpha n^T - beta coef^T, dy = beta and
@@ -163,7 +168,7 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
         g = g.addcmul(g_offset, design.drift, value=-1)
     right = pad(torch.cat([design.y, backend.matmul(g, Z.mT)], 1), (1, 0))
     sides, offsets = RightSides(right.new_zeros(problem.count, problem.rows), right), fit[..., 0] if may_wait else None
-    solved = apply_inverse(_transposed(problem, design, ridge), sides, backend, offsets).solved
+    solved, null_part, _ = apply_inverse(_transposed(problem, design, ridge), sides, backend, offsets)
     alpha, beta = _finite_(solved[..., 1:]).chunk(2, 1)
     alpha = alpha * known
     n, weighted_v = _finite_(g - backend.matmul(beta, Z)), root * beta
@@ -182,6 +187,7 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
         backend.row_gradients(problem, Adjoint(origin, fit, _finite_(u)), (None, None, dw))
         found = ridge * (alpha * weighted_v).sum(1, keepdim=True) / (design.weights * root)
         dw.copy_(found.mT.where(design.weights.mT > 0, dw))
+    return null_part is not None
 
 
 class _WideDesign(NamedTuple):

@@ -22,6 +22,7 @@ from ..problem import Problem
 from ..problem.loss import Loss
 from ..problem.solution import Predictor, Solution
 from ..problem.tolerances import ACCURACY, DOUBLE_CUTOFF, EPS64
+from ..problem.weights import rescaled, scale_of
 from . import runs
 
 # Most problems take 4 to 8 steps, and a few more where the classes overlap little.
@@ -115,14 +116,15 @@ def solve(problem: Problem, loss: Loss, start: Predictor, rank: Tensor) -> tuple
     that of the designs. It is decided once, as Newton's weights must not make a full-rank design look collinear.
     """
     result, full_rank = Predictor(*(part.clone() for part in start)), rank == problem.features
-    pending, keeping_rank = ~start.level[:, 0, 1].isnan(), replace(problem, cutoff=DOUBLE_CUTOFF)
-    for positions, iterate in _chunks(keeping_rank, loss, start, pending & full_rank):
+    pending = ~start.level[:, 0, 1].isnan()
+    for positions, iterate in _chunks(replace(problem, cutoff=DOUBLE_CUTOFF), loss, start, pending & full_rank):
         for some, predictor, converged in _plain_steps(iterate, positions):
             _put((*result, pending), some, (*predictor, ~converged))
     outcomes = torch.full_like(rank, Outcome.CONVERGED)
     if not pending.any():
         return result, outcomes
-    for members, group in (full_rank, keeping_rank), (~full_rank, problem):
+    problem = rescaled(problem, scale_of(problem))  # Cholesky has certified no step where the weights are extreme
+    for members, group in (full_rank, replace(problem, cutoff=DOUBLE_CUTOFF)), (~full_rank, problem):
         for positions, first in _chunks(group, loss, start, pending & members):
             iterate = _better(first.at(_select(result, positions)), first)
             for some, predictor, found in _safeguarded_steps(iterate, positions, rank[positions]):

@@ -16,6 +16,7 @@ from ...problem import double_double as dd
 from ...problem.solution import Solution
 from ...problem.statistics import column_norms, dots
 from ...problem.tolerances import ACCURACY, EPS64, RANGE
+from ...problem.weights import rescaled, scale_of
 from .. import triangles
 
 # These reach the floor up to a condition number of about 1e11. Past the limit a step might not shrink the error.
@@ -26,7 +27,7 @@ def refine(problem: Problem, solution: Solution) -> Solution:
     """Improve, in place, the targets that have full rank and are not accurate enough as they are."""
     if not problem.compensated or problem.is_wide or not problem.features:
         return solution
-    flat = solution.flat()
+    flat, problem = solution.flat(), rescaled(problem, scale_of(problem))
     full_rank = (flat.rank == problem.features).any(1).nonzero()[:, 0]
     numbers_each = 8 * (problem.features + 1) * (problem.features + problem.targets)
     for place, part in problem.select(full_rank).chunks(numbers_each):

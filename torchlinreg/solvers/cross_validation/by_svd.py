@@ -107,13 +107,17 @@ def _paths(
 
 
 def _is_too_graded(design: Tensor, ridges: Tensor, problem: Problem) -> bool:
-    """Whether a column is so small beside another that the SVD would lose it, and a D x D factor has room."""
+    """Whether a column is so small beside another that the SVD would lose it, or that its squares would underflow.
+
+    It is False unless a D x D factor has room.
+    """
     count, rows, features = design.shape
     if not design.numel() or (rows < features and count * features**2 > problem.work_space):
         return False
     norms = column_norms(design)
     smallest = norms.where(norms > 0, torch.inf).amin(1).hypot(ridges.min().sqrt())
-    return bool(((norms.amax(1) > MAX_NORM_RATIO * smallest) & (norms.amax(1) ** 2 < RANGE)).any())
+    graded = (norms.amax(1) > MAX_NORM_RATIO * smallest) & (norms.amax(1) ** 2 < RANGE)
+    return bool((graded | (smallest**2 < 1 / RANGE)).any())
 
 
 def _inverse_factor(

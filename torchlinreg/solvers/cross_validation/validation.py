@@ -14,6 +14,8 @@ from torch import Tensor
 from ...problem import Omit, Problem
 from ...problem.penalty import Penalty
 from ...problem.solution import Solution
+from ...problem.tolerances import RANGE
+from ...problem.weights import rescaled, scale_of, scaled_ridge
 from ..closed_form import ladder, regrouping
 from ..closed_form.ridges import complete
 from . import by_gram, by_svd, wide
@@ -108,11 +110,20 @@ def _by_gram_or_svd(problem: Problem, ridges: Tensor, folds: Folds, report: Repo
     if errors.finite:
         return errors
     pending = (~errors.mean.isfinite()).flatten(1).any(1).nonzero()[:, 0]
-    rest = problem if len(pending) == problem.count else problem.select(pending)
-    errors.mean[pending], finite, _ = _in_chunks(
-        rest, with_copies, ridges, partial(_by_svd, ridges=ridges, folds=folds)
-    )
+    finite = True
+    for positions, scaled, own in _by_scale(problem, pending, ridges):
+        rest = scaled if len(positions) == problem.count else scaled.select(positions)
+        found = _in_chunks(rest, with_copies, own, partial(_by_svd, ridges=own, folds=folds))
+        errors.mean[positions], finite = found.mean, finite and found.finite
     return Errors(errors.mean, finite)
+
+
+def _by_scale(problem: Problem, positions: Tensor, ridges: Tensor) -> list[tuple[Tensor, Problem, Tensor]]:
+    """The positions whose weights need the same scale, with the batch and the ridges in that scale."""
+    if (scale := scale_of(problem)) is None:
+        return [(positions, problem, ridges)]
+    scaled, own = rescaled(problem, scale), problem.take(scale).flatten().expand(problem.count)[positions]
+    return [(positions[own == value], scaled, scaled_ridge(ridges, value)) for value in own.unique()]
 
 
 def _in_chunks(
@@ -126,7 +137,8 @@ def _in_chunks(
         if (weights := part.weights) is None:
             mean[place] = total / part.rows
         else:
-            mean[place] = (total / weights.sum(1, True)).where((weights != 0).sum(1, True) > 1, math.nan)
+            weight = weights.sum(1, True)  # under a faint one the errors may have underflowed
+            mean[place] = (total / weight).where(((weights != 0).sum(1, True) > 1) & (weight > 1 / RANGE), math.nan)
     return Errors(mean, math.isfinite(mean.sum()), fit if problem.count == 1 else None)
 
 

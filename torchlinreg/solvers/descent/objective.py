@@ -93,7 +93,7 @@ class Objective:
 
     def in_callers_units(self, value: Tensor) -> Tensor:
         """A value of the objective as a weighted mean."""
-        return value * self.y_scale.square() / self.weight
+        return value * (self.y_scale / self.weight.sqrt()).square()
 
     def mean_over_targets(self, errors: Tensor) -> Tensor:
         return self.in_callers_units(errors).masked_fill(self.absent, torch.nan).nanmean(-1)
