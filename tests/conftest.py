@@ -176,3 +176,12 @@ def launches(guarded_device, monkeypatch):
     names, launch = [], guard.launch_unchecked
     monkeypatch.setattr(guard, "launch_unchecked", lambda k, *a, **c: names.append(k.__name__) or launch(k, *a, **c))
     return names
+
+
+@pytest.fixture(params=["cpu", "portable", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if request.param == "portable":
+        monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
+    return "cuda" if request.param == "cuda" else "cpu"

@@ -11,11 +11,9 @@ from sklearn.linear_model import LogisticRegression
 from torch.utils import _pytree as pytree
 
 import torchlinreg as tlr
-from tests.inference import test_summary
 from tests.reference import DATA, F32, NAN, ROOT, array, assert_close, randn
 from torchlinreg.problem.loss import Logistic
 
-device = test_summary.device
 BOTH = pytest.mark.parametrize("fit", [tlr.fit_logistic, tlr.fit_perceptron])
 
 

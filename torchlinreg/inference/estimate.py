@@ -8,7 +8,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import kernels
 from ..derivatives import refuse
 from ..inputs import origins
 from ..inputs.alignment import align, check_time_order
@@ -18,10 +17,9 @@ from ..inputs.memory import check_room
 from ..model import LinearModel
 from ..problem import Omit, Problem
 from ..problem.solution import Solution
-from ..problem.statistics import GramFactor
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
-from ..solvers.whitening import Whitening, whiten
+from ..solvers.whitening import Whitening, by_cholesky, whiten
 from . import leverage
 from .constant import find_constant
 from .options import Covariance, to_covariance
@@ -121,11 +119,9 @@ def _analyse(
 
 def _by_cholesky(designs: Problem) -> tuple[Whitening, Tensor]:
     """With the certificates (B, 1), which it does not wait for."""
-    found, backend = GramFactor.empty(designs.count, designs.features, designs.device), kernels.backend_for(designs)
-    pieces = designs.chunks(4 * (designs.features + 2) ** 2)
-    verdicts = [backend.solve_gram(part, None, GramFactor(*(t[place] for t in found)))[1] for place, part in pieces]
+    found, certified = by_cholesky(designs)
     design = Whitening(*(t.reshape(*designs.batch, *t.shape[1:]) for t in (*found, found.factor[..., :0])))
-    return design, (verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)).view(*designs.batch, 1)
+    return design, certified.view(*designs.batch, 1)
 
 
 def _with_origin(estimates: Estimates, origin: origins.Origin) -> Estimates:

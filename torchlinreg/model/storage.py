@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from ..inputs.axes import Axes
 
 # Of models, summaries and accumulators. 2 added the labels of the targets and of the batch. 3 added an
-# accumulator's residual norms and its sums of log weights.
+# accumulator's residual norms, log weights, origins and precisions, and a summary's origin, influence and df_model.
 FORMAT_VERSION = 3
 
 

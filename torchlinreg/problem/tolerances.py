@@ -42,12 +42,6 @@ TIE = 2.0**-30
 # A dependent column replaces a basis column once its coefficient on it is larger than this.
 EXCHANGE_ABOVE = 2.0
 
-# Closer to 1 than this, a leverage is 1: the fit passes through the row, whatever its error.
-FULL_LEVERAGE = 1e-10
-
-# A sandwich's meat with a Cholesky pivot this far below its trace is singular, and gives no F statistic.
-SINGULAR = 1e-14
-
 
 def summation_noise(blocks: float) -> float:
     """The relative rounding of a dot product that adds up this many blocks of some 64 terms."""

@@ -33,10 +33,15 @@ def whiten(problem: Problem, full_rank: bool) -> Whitening:
     The problem has one target, which only says under `Omit.IN_X_OR_Y` which rows are absent.
     The fields of a problem without usable rows, or with data that is not finite, mean nothing.
     """
-    features, found = problem.features, GramFactor.empty(problem.count, problem.features, problem.device)
+    features = problem.features
     if full_rank and features and problem.rows and problem.count:
-        pending = _by_cholesky(problem, found)
+        found, certified = by_cholesky(problem)
+        if certified.all():
+            pending = torch.empty(0, dtype=torch.int64, device=problem.device)
+        else:
+            pending = ((found.weight[:, 0, 0] > 0) & ~certified).nonzero()[:, 0]
     else:
+        found = GramFactor.empty(problem.count, features, problem.device)
         pending = torch.arange(problem.count if problem.rows else 0, device=problem.device)
         for field in found:
             field.zero_()
@@ -47,14 +52,12 @@ def whiten(problem: Problem, full_rank: bool) -> Whitening:
     return Whitening(*(field.reshape(*problem.shape, *field.shape[1:]) for field in whole))
 
 
-def _by_cholesky(problem: Problem, out: GramFactor) -> Tensor:
-    """Returns the positions of the problems that need QR."""
-    backend, pieces = kernels.backend_for(problem), problem.chunks(4 * (problem.features + 2) ** 2)
-    verdicts = [backend.solve_gram(part, None, GramFactor(*(t[place] for t in out)))[1] for place, part in pieces]
-    certified = verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
-    if certified.all():
-        return torch.empty(0, dtype=torch.int64, device=problem.device)
-    return ((out.weight[:, 0, 0] > 0) & ~certified).nonzero()[:, 0]
+def by_cholesky(problem: Problem) -> tuple[GramFactor, Tensor]:
+    """The factors and their certificates (b,), which it does not wait for."""
+    found, backend = GramFactor.empty(problem.count, problem.features, problem.device), kernels.backend_for(problem)
+    pieces = problem.chunks(4 * (problem.features + 2) ** 2)
+    verdicts = [backend.solve_gram(part, None, GramFactor(*(t[place] for t in found)))[1] for place, part in pieces]
+    return found, verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
 
 
 def _by_qr(problem: Problem) -> Whitening:

@@ -22,7 +22,7 @@ from numba.core.registry import cpu_target
 from numba.misc.appdirs import user_cache_dir
 
 _PACKAGE = Path(__file__).parents[3]
-# What the kernels import from outside their own folder. `tests/test_kernel_cache.py` checks that it is all.
+# What the kernels import from outside their own folder. `test_disk_cache.py` checks that it is all.
 _OTHER_SOURCES = [f"problem/{name}.py" for name in ("__init__", "double_double", "formulas", "solution", "tolerances")]
 # The settings of Numba that change the code it makes.
 _SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "BOUNDSCHECK", "DEBUGINFO_DEFAULT"
