@@ -1,7 +1,8 @@
 """Linear regression on PyTorch: one fit or millions, fast and accurate by default."""
 
 from .classification import LinearClassifier, LogisticModel, fit_logistic, fit_perceptron
-from .groups import GroupModel, fit_groups
+from .groups import GroupModel
+from .groups.fitting import fit_groups
 from .inference import Summary, summarize
 from .model import ConvergenceError, DescentModel, LinearModel
 from .regression import fit
@@ -16,3 +17,16 @@ __all__ = [
     "fit_perceptron", "fit_rolling", "ridge_cv", "summarize",
 ]  # fmt: skip
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    import importlib
+
+    for module in ("selection", "classification", "glm", "inference", "rolling", "groups"):
+        if (
+            name[0] != "_"
+            and name != module
+            and hasattr(found := importlib.import_module(f"{__name__}.{module}"), name)
+        ):
+            return getattr(found, name)
+    raise AttributeError(name)

@@ -1,7 +1,7 @@
 """The primitives: all that a solver may ask of a back end."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -127,6 +127,12 @@ class Backend(Protocol):
 
     def pocket_steps(self, examples: Examples, max_steps: int, rate: float) -> tuple[Tensor, Tensor]:
         """The best plane (b, size) that the pocket algorithm meets, from [1, 0, ..., 0] on, and its errors (b,)."""
+
+    def rough_gram(self, *arguments: Any, **options: Any) -> Any:
+        """A Gram matrix in float32."""
+
+    def active_set(self, *arguments: Any, **options: Any) -> Any:
+        """The minimiser under a lasso and bounds."""
 
     # Optional: a rung of the ladder in one kernel
 

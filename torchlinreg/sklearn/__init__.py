@@ -213,3 +213,9 @@ class RidgeCV(Regressor):
             models = fit(X_train, y[None, train], ridge=alphas, intercept=self.fit_intercept, device=self.device)
             total += models.r2(X_test, y[None, test]).numpy().mean(1)
         return total / len(folds)
+
+
+def __getattr__(name: str) -> object:
+    if name != "LogisticRegression":
+        raise AttributeError(name)
+    return __import__("importlib").import_module(f"{__name__}.logistic").LogisticRegression

@@ -7,20 +7,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from . import derivatives
-from .inputs.alignment import align
-from .inputs.arguments import NAN_POLICIES, check_choice, to_problem
-from .inputs.axes import NO_AXES
-from .inputs.containers import ArrayLike
-from .inputs.memory import check_room
-from .model import LinearModel
-from .model.storage import FORMAT_VERSION, check_format
-from .problem import Problem
-from .runtime.devices import CPU
-from .runtime.transforms import never_compiled, refuse_tracing
-from .solvers.closed_form import ladder
-from .solvers.streams.contents import Contents, Layout
-from .solvers.streams.stream import solve_stream
+from .. import derivatives
+from ..inputs.alignment import align
+from ..inputs.arguments import NAN_POLICIES, check_choice, to_problem
+from ..inputs.axes import NO_AXES
+from ..inputs.containers import ArrayLike
+from ..inputs.memory import check_room
+from ..model import LinearModel
+from ..model.storage import FORMAT_VERSION, check_format
+from ..problem import Problem
+from ..runtime.devices import CPU
+from ..runtime.transforms import never_compiled, refuse_tracing
+from ..solvers.streams.contents import Contents, Layout
+from .fitting import fit_contents
 
 
 class Accumulator:
@@ -106,33 +105,20 @@ class Accumulator:
         return self
 
     @never_compiled
-    def fit(self, ridge: ArrayLike = 0.0) -> LinearModel:
-        """The model of all the rows so far. `ridge` is a number, (B,) or (B, K). More rows may follow."""
+    def fit(
+        self,
+        ridge: ArrayLike = 0.0,
+        *,
+        lasso: ArrayLike = 0.0,
+        penalty_weights: ArrayLike = None,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
+        min_rows: int = 1,
+    ) -> LinearModel:
+        """The model of all the rows so far. The arguments are those of `torchlinreg.fit`. More rows may follow."""
         held = self._contents
         if held is None:
             raise ValueError("this accumulator has seen no data; call update(X, y) first")
-        (batch, _, targets), rows = held.layout, held.stream.all_rows()
-        if rows:
-            X, y, weights = rows.X, rows.y, None if rows.weights is None else rows.weights[..., 0]
-        else:
-            dtype, weights = torch.float64 if held.precision.double else torch.float32, None
-            X, y = (
-                torch.empty(*batch, 0, n, dtype=dtype, device=held.device)
-                for n in (held.layout.features, 1 if targets is None else targets)
-            )
-        y = y.squeeze(-1) if targets is None else y
-        policy = self.nan_policy if rows else "propagate"
-        problem, many_targets = to_problem(
-            X, y, weights, ridge, self.intercept, policy, held.precision.cutoff, axes=held.axes
-        )
-        problem.coarse = held.precision.coarse
-        derivatives.refuse(problem, "Accumulator.fit")
-        solution = (
-            ladder.solve(problem, "auto", policy)
-            if rows
-            else solve_stream(problem, held.stream, batch, held.precision.exact)
-        )
-        return LinearModel(solution, many_targets, held.axes)
+        return fit_contents(held, self.intercept, self.nan_policy, ridge, lasso, penalty_weights, bounds, min_rows)
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:

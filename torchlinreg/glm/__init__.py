@@ -1,0 +1,1 @@
+"""Regression under other losses than the square."""
