@@ -64,7 +64,7 @@ def test_only_what_is_not_certified_is_solved_again(rolling, monkeypatch):
     X[1, 10:19, 1], X[2, :7, 0] = 0.1, 1e-170 * randn(7)
     want = reference(monkeypatch, X, y, 7, 7)
     monkeypatch.setattr(
-        windows.orthogonal, "solution_of", lambda rows, *rest: solved.append(len(rows.rows)) or solve(rows, *rest)
+        windows.orthogonal, "solution_of", lambda rows, *a, **k: solved.append(len(rows.rows)) or solve(rows, *a, **k)
     )
     assert_same_fit(rolling(X, y, 7), want)
     assert solved == [4]

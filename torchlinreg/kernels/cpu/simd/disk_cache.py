@@ -22,8 +22,6 @@ from numba.core.registry import cpu_target
 from numba.misc.appdirs import user_cache_dir
 
 _PACKAGE = Path(__file__).parents[3]
-# What the kernels import from outside their own folder. `test_disk_cache.py` checks that it is all.
-_OTHER_SOURCES = [f"problem/{name}.py" for name in ("__init__", "double_double", "formulas", "solution", "tolerances")]
 # The settings of Numba that change the code it makes.
 _SETTINGS = "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "USING_SVML", "BOUNDSCHECK", "DEBUGINFO_DEFAULT"
 # Of a digest in hexadecimal, for a folder and for a file. Windows ends a whole path at 260 characters.
@@ -58,7 +56,7 @@ def save(key: str, value: Any) -> None:
 def sources() -> list[Path]:
     """All that the compiled code is made from. The launchers only run it."""
     kernels = [path for path in (_PACKAGE / "kernels/cpu").rglob("*.py") if path.parent.name != "launch"]
-    return [*sorted(kernels), *(_PACKAGE / name for name in _OTHER_SOURCES)]
+    return [*sorted(kernels), *sorted(_PACKAGE.glob("problem/*.py"))]
 
 
 def _path(key: str) -> Path:
