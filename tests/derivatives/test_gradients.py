@@ -121,7 +121,8 @@ def test_the_kernels_run_and_skip_what_is_not_needed(launched, monkeypatch):
         cpu, "row_gradients", lambda *a: asked.append([t is not None for t in a[2]]) or row_gradients(*a)
     )
     tlr.fit(X.detach(), y.detach(), weights=weights).coef.sum().backward()
-    assert launched == {"fit_batch", "narrow", "invert_batch", "map_rows"} and asked == [[False, False, True]]
+    assert launched == {"fit_batch", "narrow", "sum_compensated", "invert_batch", "map_rows"}
+    assert asked == [[False, False, True]]
 
 
 @pytest.mark.parametrize("kappa, tol", [(1e3, 1e-9), (1e7, 1e-6)])

@@ -53,6 +53,8 @@ def test_matmul(launched, rows, inner, columns, by_columns):
     right = right.mT.contiguous().mT if by_columns else right
     assert_close(kernels.load("cpu").matmul(left, right), left @ right, 1e-13)
     assert "multiply_block" in launched
+    rounded = kernels.load("cpu").matmul(left, right.float(), torch.empty(2, rows, columns))
+    assert torch.equal(rounded, kernels.load("cpu").matmul(left, right.float().double()).float())
 
 
 PRODUCTS = """

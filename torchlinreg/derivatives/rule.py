@@ -163,7 +163,7 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
     known, ridge = fit[..., :1].isfinite(), problem.ridges()[:, None, None]
     g_offset, g = gradient.where(known, 0.0).tensor_split([1], 2)
     design = _wide_design(problem, origin)
-    Z, root = design.columns[..., : problem.features].double(), design.weights.sqrt()
+    Z, root = design.columns[..., : problem.features], design.weights.sqrt()
     if problem.intercept:
         g = g.addcmul(g_offset, design.drift, value=-1)
     right = pad(torch.cat([design.y, backend.matmul(g, Z.mT)], 1), (1, 0))
@@ -175,7 +175,7 @@ def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
     if problem.intercept:
         weighted_v += _finite_(design.weights / design.weight) * g_offset
     if dX is not None:
-        dX.copy_(backend.matmul(torch.cat([root * alpha, -weighted_v], 1).mT, torch.cat([n, fit[..., 1:]], 1)))
+        backend.matmul(torch.cat([root * alpha, -weighted_v], 1).mT, torch.cat([n, fit[..., 1:]], 1), dX)
     if dy is not None:
         dy.copy_(weighted_v.mT)
     if dridge is not None:

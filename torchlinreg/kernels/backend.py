@@ -119,8 +119,11 @@ class Backend(Protocol):
         `codes` (N,) has each row's group, in [0, groups). A batch is copied only when it is asked for.
         """
 
-    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right` for float64 (b, m, n) and (b, n, K), of any strides."""
+    def matmul(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+        """`left @ right` in float64, for float64 (b, m, n) and (b, n, K) of any dtype. Both may have any strides.
+
+        It is rounded into `out`, if there is one, which is contiguous float32 or float64.
+        """
 
     def project(self, problem: Problem, projector: Projector) -> Solution:
         """Apply solved designs to any number of targets. One that is not finite is UNSETTLED."""

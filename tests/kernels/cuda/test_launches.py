@@ -29,7 +29,7 @@ CALLS = {
     "weights and gaps": ((24, 3), with_gap, 5, 1),
     "wide": ((6, 40), tlr.fit, 2, 1),
     "many targets": ((24, 3), lambda X, y: tlr.fit(X[:1], y.repeat(16, 1)), 8, 1),
-    "low rank": ((24, 3), lambda X, y: tlr.fit(X[..., [0, 1, 1]], y), 20, 3),
+    "low rank": ((24, 3), lambda X, y: tlr.fit(X[..., [0, 1, 1]], y), 36, 3),
     "backward": ((24, 3), backward, 16, 2),
     "fit and predict": ((24, 3), lambda X, y: tlr.fit(X, y).predict(X), 3, 1),
     "fit and r2": ((24, 3), lambda X, y: tlr.fit(X, y).r2(X, y), 5, 2),

@@ -3,5 +3,6 @@
 from torch import Tensor
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    product = left @ right.double()
+    return product if out is None else out.copy_(product)

@@ -1,7 +1,9 @@
 """Launch the kernel for a matrix product."""
 
+import torch
 from torch import Tensor
 
+from ... import portable
 from ..simd.copying import copy_for
 from ..simd.job import OperandRecord
 from ..simd.vector import LANES
@@ -12,20 +14,20 @@ from .sizes import vectors
 MIN_COLUMNS, MIN_PRODUCTS = 2 * LANES, 2**22
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """On some processors torch's BLAS has half this speed."""
     left = left.expand(len(right), -1, -1) if len(left) == 1 else left
     (count, rows, inner), columns = left.shape, right.shape[2]
     if columns < MIN_COLUMNS or not rows or count * (rows + LANES) * inner * columns < MIN_PRODUCTS or not inner:
-        return left @ right
+        return portable.matmul(left, right, out)
     from ..targets.product import BLOCK_ROWS, BLOCK_VECTORS, DEPTH, STEP, ProductRecord
 
     row_blocks, column_blocks = -(-rows // BLOCK_ROWS), -(-vectors(columns) // BLOCK_VECTORS)
     job = ProductRecord(
         operand(right), left.data_ptr(), *left.stride(), rows, inner, columns, row_blocks, column_blocks
     )
-    out = new_doubles(count, rows, columns)
-    job.out = out.data_ptr()
+    out = new_doubles(count, rows, columns) if out is None else out
+    job.out, job.item, job.write = out.data_ptr(), out.itemsize, copy_for(torch.float64, out.dtype).address
     height = min(rows, BLOCK_ROWS)
     cost, work = (height + LANES) * inner * BLOCK_VECTORS, (DEPTH + height) * STEP
     run("targets.product.multiply_block", job, count * row_blocks * column_blocks, cost, work * LANES)

@@ -17,11 +17,15 @@ DEPTH = 64
 
 
 class ProductRecord(ctypes.Structure):
-    """`left` is (count, rows, inner), with steps that count numbers. `out` is contiguous, (count, rows, columns)."""
+    """`left` is (count, rows, inner), with steps that count numbers.
+
+    `out` is contiguous, (count, rows, columns). Its numbers have `item` bytes, and the stage `write` copies them there.
+    """
 
     _fields_ = [
         ("right", OperandRecord),
-        *integer_fields("left batch_step row_step inner_step rows inner columns row_blocks column_blocks out"),
+        *integer_fields("left batch_step row_step inner_step rows inner columns row_blocks column_blocks"),
+        *integer_fields("out item write"),
     ]
 
 
@@ -55,7 +59,5 @@ def multiply_block(job: Product, work: Vectors, task: int, fresh: bool) -> None:
         copy_rows(job, problem, start, depth, first, columns, right)
         left = doubles(job.left) + (problem * job.batch_step + row * job.row_step + start * job.inner_step)
         multiply(left, job.row_step, job.inner_step, right, STEP, sums, STEP, height, depth, width, 1.0, start > 0)
-    for i in range(height):
-        out, line = doubles(job.out) + ((problem * job.rows + row + i) * job.columns + first), doubles(sums + i * STEP)
-        for c in range(columns):
-            out[c] = line[c]
+    out = job.out + ((problem * job.rows + row) * job.columns + first) * job.item
+    call_at(job.write, (address_of(sums), STEP * VECTOR_BYTES, 8, out, job.columns * job.item, height, columns))
