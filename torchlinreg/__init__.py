@@ -1,5 +1,6 @@
 """Linear regression on PyTorch: one fit or millions, fast and accurate by default."""
 
+from . import linalg
 from .classification import LinearClassifier, LogisticModel, fit_logistic, fit_perceptron
 from .groups import GroupModel
 from .groups.fitting import fit_groups
@@ -14,7 +15,7 @@ from .streaming import Accumulator
 __all__ = [
     "Accumulator", "ConvergenceError", "DescentModel", "GradientDescent", "GroupModel", "LinearClassifier",
     "LinearModel", "LogisticModel", "RidgeCVModel", "RollingModel", "Summary", "fit", "fit_groups", "fit_logistic",
-    "fit_perceptron", "fit_rolling", "ridge_cv", "summarize",
+    "fit_perceptron", "fit_rolling", "linalg", "ridge_cv", "summarize",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

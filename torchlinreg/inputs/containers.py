@@ -20,10 +20,10 @@ _SIGNED = {torch.int8, torch.int16, torch.int32, torch.int64}
 _UNSIGNED = {torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 _READABLE = HALF_OR_SINGLE | {torch.float64} | _SIGNED | _UNSIGNED
 
-_SPLIT = "fit the real and imaginary parts as separate columns"
+_FOR_COMPLEX = "torchlinreg.linalg.lstsq solves complex least squares, for tensors"
 # NumPy's dtype.kind -> what such data is called, and the cure.
 _REFUSED = {
-    "c": ("complex", _SPLIT),
+    "c": ("complex", _FOR_COMPLEX),
     "M": ("dates", "subtract a start date and divide by a unit of time"),
     "m": ("time spans", "divide by a unit of time"),
     "V": ("a structured array", "use numpy.lib.recfunctions.structured_to_unstructured"),
@@ -51,7 +51,7 @@ def to_tensor(name: str, value: ArrayLike, device: torch.device | None = None) -
             "with any mask as weights. A FakeTensor serves only while tracing, inside its mode"
         )
     if value.dtype not in _READABLE:
-        cure = _SPLIT if value.is_complex() else f"pass {name}.float()"
+        cure = _FOR_COMPLEX if value.is_complex() else f"pass {name}.float()"
         raise TypeError(f"{name} has dtype {value.dtype}, which cannot be fitted; {cure}")
     return in_memory(value)
 

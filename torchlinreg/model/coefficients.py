@@ -80,6 +80,14 @@ class Coefficients(Storable):
             moved._fitted = moved._fitted and (moved.coef, moved.intercept.clone())
         return moved
 
+    def cpu(self) -> Self:
+        """`to("cpu")`."""
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None) -> Self:
+        """The model on a GPU, by default the current one."""
+        return self.to("cuda" if device is None else device)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if state["format_version"] == 1 and self.coef.dtype is torch.float64:

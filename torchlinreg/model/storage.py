@@ -44,6 +44,10 @@ class Storable:
         )
         torch.serialization.add_safe_globals([cls])
 
+    def detach(self) -> Self:
+        """The same numbers, cut off from autograd."""
+        return self._map(Tensor.detach)
+
     def __getstate__(self) -> dict[str, Any]:
         # Cloned, or one model of a batch would take the whole batch's storage along.
         tensors = {name.lstrip("_"): getattr(self, name).detach().clone() for name in self._TENSORS}
