@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import xarray as xr
 from torch.utils import _pytree as pytree
 
 import torchlinreg as tlr
@@ -208,3 +209,25 @@ def test_a_model_whose_leaves_were_cast(dtype):
     for model in tlr.fit(X, y), tlr.fit_rolling(X, y, 10):
         cast = pytree.tree_map(lambda t: t.to(dtype), model)
         assert_close(cast.mse(X, y), model.mse(X, y), 1e-2)
+
+
+def test_a_frame_has_a_row_for_each_fit():
+    X, y = randn(2, 3, 9, 2), randn(2, 3, 9, 2)
+    model = tlr.fit(xr.DataArray(X, {"site": ["n", "s"], "term": ["a", "b"]}, ("site", "day", "row", "term")), y)
+    frame = model.to_frame()
+    assert frame.index.names == ["site", "day"] and frame.shape == (6, 6)
+    assert frame.loc[("s", 2), 1].to_dict() == dict(
+        intercept=model.intercept[1, 2, 1], a=model.coef[1, 2, 0, 1], b=model.coef[1, 2, 1, 1]
+    )
+    assert model[:, 0].to_frame().index.tolist() == ["n", "s"] and model[:0].to_frame().shape == (0, 6)
+    single = tlr.fit(X[0, 0].requires_grad_(), y[0, 0, :, 0])
+    assert single.to_frame().to_dict("records") == [
+        dict(intercept=single.intercept, x0=single.coef[0], x1=single.coef[1])
+    ]
+
+
+def test_a_detached_model_has_the_same_numbers_and_no_graph():
+    X, y = (randn(9, 2) + 1e9).requires_grad_(), randn(9)
+    model = tlr.fit(X, y)
+    plain = model.detach().cpu()
+    assert torch.equal(plain.predict(X.detach()), model.predict(X)) and not plain.predict(X.detach()).requires_grad

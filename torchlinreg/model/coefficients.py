@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..inputs.alignment import match_values
-from ..inputs.axes import Axes, Names, batch_roles
+from ..inputs.axes import UNLABELLED, Axes, Names, batch_roles
 from ..inputs.containers import ArrayLike, to_tensor
 from ..problem import edits
 from ..problem.solution import Predictor, Solution
-from ..runtime.transforms import in_memory, is_lazy, is_transformed, needs_derivative
+from ..runtime.transforms import in_memory, is_lazy, is_transformed, needs_derivative, to_numpy
 from .storage import Storable
 
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
@@ -87,6 +87,37 @@ class Coefficients(Storable):
     def cuda(self, device: torch.device | str | int | None = None) -> Self:
         """The model on a GPU, by default the current one."""
         return self.to("cuda" if device is None else device)
+
+    def to_frame(self) -> Any:
+        """A DataFrame with a row for each fit, and columns for the intercept and the features.
+
+        With K targets the columns are (target, term). The rows have the labels of the batch, or else its positions.
+        """
+        import pandas
+
+        coef, count = self._stored_predictor().coef, self.batch_shape.numel()
+        table = torch.cat([self._by_target(self.intercept)[..., None], coef], -1).flatten(-2)
+        columns = pandas.Index(
+            ["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))], tupleize_cols=False
+        )
+        if self._many_targets:
+            targets = pandas.Index(self.target_names or range(coef.shape[-2]), tupleize_cols=False)
+            columns = pandas.MultiIndex.from_product([targets, columns], names=["target", "term"])
+        return pandas.DataFrame(to_numpy(table.reshape(count, len(columns))), self._frame_index(), columns)
+
+    def _frame_index(self) -> Any:
+        """A pandas index of the fits, with a level for each batch dimension."""
+        import pandas
+
+        labelled, levels = self._fit_axes().by_role(), []
+        for role, size in zip(batch_roles(len(self.batch_shape)), self.batch_shape, strict=True):
+            dim, labels = labelled.get(role, UNLABELLED)
+            level = pandas.RangeIndex(size) if labels is None else labels
+            level = level if isinstance(level, pandas.Index) else pandas.Index(level, tupleize_cols=False)
+            levels.append(level if dim is None or level.nlevels > 1 else level.rename(dim))
+        if len(levels) < 2:
+            return levels[0] if levels else pandas.RangeIndex(1)
+        return pandas.MultiIndex.from_product([level.to_flat_index() for level in levels])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
