@@ -20,8 +20,9 @@ if not config.DISABLE_JIT:
     from .launch.normal_equations import fused_fit
     from .launch.orthogonal import least_norm, triangle
     from .launch.projection import project
+    from .launch.residuals import residual_products
     from .launch.rows import row_gradients, sum_scores
-    from .launch.tall import moments, residual_products
+    from .launch.tall import moments
     from .launch.windows import fit_windows
 
     globals().update({name: never_compiled(globals()[name]) for name in __all__})

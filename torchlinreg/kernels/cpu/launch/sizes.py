@@ -14,6 +14,8 @@ TILE_VECTORS = 256
 # With many columns no tile does; then long tiles make up for loading and storing the sums.
 MANY_COLUMNS = 16
 LONG_TILE = 64
+# A vector's two products in double-double arithmetic take as long as so many plain ones.
+COMPENSATED_COST = 24
 
 
 def layout_for(problem: Problem, rows: int) -> LayoutRecord:
@@ -47,6 +49,12 @@ def dense_cost(problem: Problem, solving: bool = True, narrow: bool = False) -> 
         each = row_cost(layout_for(problem, LONG_TILE)) // LANES
     solve = order * width * (order // 3 + 20 + targets) + 100 * (order + targets)
     return 2500 + length * each + solving * solve
+
+
+def residuals_cost(problem: Problem, compensated: bool = False) -> int:
+    """The work of `residual_products` on one problem."""
+    each = 8 + problem.targets * (COMPENSATED_COST if compensated else 2)
+    return 2500 + problem.rows * (vectors(problem.features) + 2) * each
 
 
 def fills_lanes(problem: Problem, cost: int) -> bool:

@@ -1,8 +1,6 @@
-"""Prepare the dense kernels that sum a problem's rows: for its fit, its moments, or those of its residuals."""
+"""Prepare the dense kernels that sum a problem's rows: for its fit or its moments."""
 
-from torch import Tensor
-
-from ....problem import Problem
+from ....problem import CHUNK, Problem
 from ....problem.statistics import Moments
 from ....problem.tolerances import MAX_REFINEMENTS, summation_noise
 from ... import routing
@@ -15,7 +13,7 @@ from .dense import Dense, Phase
 from .describe import is_narrow, refine_if_free, specialise
 from .prepared import Prepared, remembered
 from .schedule import address_of_stage, new_doubles
-from .sizes import dense_cost, layout_for, place
+from .sizes import dense_cost, layout_for, place, residuals_cost
 
 # A step sums at most this many tiles one after another, where memory allows, to bound the rounding.
 SEGMENT_TILES = 64
@@ -23,30 +21,32 @@ SEGMENT_TILES = 64
 SHORT_TILE, LONG_TILE, MANY_COLUMNS = 64, 128, 128
 
 
-def summing(problem: Problem, solving: bool, compensated: bool = False) -> Dense:
-    """The layout of the pass over the rows, and if `solving` of the solve."""
+def summing(problem: Problem, solving: bool, compensated: bool = False, gram: bool = True) -> Dense:
+    """The layout of the pass over the rows, and if `solving` of the solve. Without the `gram` it only refines."""
     rows, features, targets = problem.rows, problem.features, problem.targets
     # Compiling a stage for the shape takes longer the more columns it has.
     least = routing.NARROW_COST * (1 if is_narrow(problem) else 10)
     narrow = is_narrow(problem, routing.MAX_NARROW_SUMS) and dense_cost(problem, False) * problem.count > least
     narrow &= rows >= 2 * STEP * LANES
     at = layout_for(problem, -(-rows // LANES)) if narrow else None
-    dense = Dense(problem, dense_cost(problem, solving, narrow), at)
+    cost = dense_cost(problem, solving, narrow) if gram or narrow else residuals_cost(problem, compensated)
+    dense = Dense(problem, cost, at)
     record, job = dense.record, dense.job
     if narrow:
         specialise(job, problem, down_rows=True)
     x_width, y_width = record.x_width, record.y_width
-    record.order, record.y_at, record.gram_step = features, x_width * LANES, x_width | 1
+    record.order, record.y_at, record.gram_step = features * gram, x_width * LANES, x_width | 1
     record.tile_rows = min(LONG_TILE if features >= MANY_COLUMNS else SHORT_TILE, round_up(max(rows, 1), LANES))
+    record.tile_rows = min(record.tile_rows, round_up(CHUNK // (features + 1) + 1, LANES))
     job.shift_rows = min(record.tile_rows, LANES if job.single else max(2 * LANES, 2 * features))
-    lines = round_up(features, LANES) * record.gram_step
+    lines = round_up(record.order, LANES) * record.gram_step
     parts = dict(x_totals=2 * x_width + 1, y_lines=targets * record.gram_step, y_totals=2 * y_width)
     if compensated:
         job.compensated = address_of_stage("dense.compensated.add_compensated")
         parts["y_lows"] = targets * record.gram_step + y_width
     record.sums_size = place(record, lines, parts)
     tile = job.at.tile_rows * LANES if narrow else record.tile_rows
-    dense.split(rows, SEGMENT_TILES * tile, max(2 * tile, 8 * features), record.sums_size * LANES)
+    dense.split(rows, SEGMENT_TILES * tile, max(2 * tile, 8 * record.order), record.sums_size * LANES)
     if narrow:
         record.run = round_up(targets, LANES)
     else:
@@ -91,23 +91,8 @@ def moments(problem: Problem) -> Moments:
     return Moments(products.unflatten(1, (1 + columns, -1)), squares, shift, rows[:, 0].long(), noise)
 
 
-def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
-    out = new_doubles(*coef.shape)
-    if out.numel():
-        shift = shift.double().expand(problem.count, -1).contiguous()
-        prepared = _prepare_residuals(problem, compensated)
-        prepared.run(problem, in_shift=shift, in_fit=coef.contiguous(), out_products=out)
-    return out
-
-
 @remembered
 def _prepare_moments(problem: Problem) -> Prepared:
     dense = summing(problem, solving=False)
     shifting = "sums.find_shift", dense.record.bands, 0
     return dense.prepared([shifting, *one_pass(dense, 0), ("moments.write_moments", 1, 0)])
-
-
-@remembered
-def _prepare_residuals(problem: Problem, compensated: bool) -> Prepared:
-    dense = summing(problem, solving=False, compensated=compensated)
-    return dense.prepared([("moments.read_fit", 1, 0), *one_pass(dense, 1), ("moments.write_products", 1, 1)])

@@ -1,0 +1,157 @@
+"""`Backend.residual_products` for many features and few targets, at the speed of the memory.
+
+A few rows at a time are read twice, first for their residuals and then, from the cache, for their products.
+"""
+
+import ctypes
+from functools import cache
+from typing import Annotated, Any
+
+import torch
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from ..simd.copying import reader_for
+from ..simd.gather import prefetch
+from ..simd.job import VECTOR_BYTES, integer_fields, record_type
+from ..simd.places import clear, locate
+from ..simd.stage import call_at, stage, variant_name
+from ..simd.vector import LANES, VECTOR, CursorType, Vectors, address_of, doubles, integers, splat, sum_lanes, vector
+from .record import DenseRecord
+from .rows import load_columns, load_tile, load_weights
+
+# The rows that are read together, and the most targets: each pair has a sum in a register.
+BLOCK_ROWS, MAX_TARGETS = 4, 4
+# So many rows are summed by themselves before they join the total, which bounds the rounding.
+RUN_ROWS = 128
+
+
+class ResidualsRecord(ctypes.Structure):
+    """`add_rows` is a stage of `add_rows_for`. It reads X `in_place`, or else from the tile."""
+
+    _anonymous_ = ("dense",)
+    _fields_ = [("dense", DenseRecord), *integer_fields("add_rows in_place at_shift at_fit at_sums at_present")]
+
+
+Residuals = Annotated[Any, record_type(ResidualsRecord)]
+
+
+@intrinsic
+def _registers(_: Any) -> Any:
+    """A vector for each row of a block and each target. The compiler keeps them in registers."""
+    size = BLOCK_ROWS * MAX_TARGETS
+    return CursorType(vector)(), lambda _, builder, *__: cgutils.alloca_once(builder, VECTOR, size)
+
+
+@cache
+def add_rows_for(dtype: torch.dtype, targets: int) -> Any:
+    """The stage that adds the products of the `rows` listed at `at_present`, where any row fills up the last block.
+
+    In the shift, the fit and the sums, a line of `coef_step` vectors ends with one that is for y or the constant.
+    """
+    read, run = reader_for(dtype), dtype.itemsize * LANES
+
+    @register_jitable(forceinline=True)
+    def add_fitted(places: Any, v: int, count: int, shift: Vectors, fit: Vectors, step: int, dots: Vectors) -> None:
+        for n in range(BLOCK_ROWS):
+            z = read(places[n] + v * run, count) - shift[v]
+            for k in range(targets):
+                dots[n * targets + k] += z * fit[k * step + v]
+
+    @register_jitable(forceinline=True)
+    def add_products(places: Any, v: int, count: int, shift: Vectors, sums: Vectors, step: int, r: Vectors) -> None:
+        a, b = read(places[0] + v * run, count) - shift[v], read(places[1] + v * run, count) - shift[v]
+        c, d = read(places[2] + v * run, count) - shift[v], read(places[3] + v * run, count) - shift[v]
+        for k in range(targets):
+            line = sums + (k * step + v)
+            line[0] = line[0] + a * r[k] + b * r[targets + k] + c * r[2 * targets + k] + d * r[3 * targets + k]
+
+    def add_rows(record: Residuals, work: Vectors, base: int, row_step: int, rows: int) -> None:
+        dense, present, held = record.dense, integers(work + record.at_present), _registers()
+        shift, fit, sums, step = work + record.at_shift, work + record.at_fit, work + record.at_sums, dense.coef_step
+        (whole, rest), last, ahead = divmod(dense.features, LANES), step - 1, BLOCK_ROWS * row_step
+        y, weights = doubles(work + dense.at_tile) + dense.y_at, doubles(work + dense.at_weights)
+        for first in range(0, rows, BLOCK_ROWS):
+            some = present + first
+            a, b, c, d = some[0] * row_step, some[1] * row_step, some[2] * row_step, some[3] * row_step
+            places = base + a, base + b, base + c, base + d
+            for i in range(BLOCK_ROWS * targets):
+                held[i] = splat(0.0)
+            for v in range(whole):  # each loop asks for half of the next block
+                prefetch(places[0] + ahead + v * run)
+                prefetch(places[1] + ahead + v * run)
+                add_fitted(places, v, LANES, shift, fit, step, held)
+            if rest:
+                add_fitted(places, whole, rest, shift, fit, step, held)
+            for n in range(BLOCK_ROWS):
+                weight = weights[some[n]] if first + n < rows else 0.0
+                for k in range(targets):
+                    above = y[some[n] * dense.step * LANES + k] - doubles(shift + last)[k]
+                    residual = above - doubles(fit + (k * step + last))[0] - sum_lanes(held[n * targets + k])
+                    held[n * targets + k] = splat(weight * residual)
+                    doubles(sums + (k * step + last))[0] += weight * residual
+            for v in range(whole):
+                prefetch(places[2] + ahead + v * run)
+                prefetch(places[3] + ahead + v * run)
+                add_products(places, v, LANES, shift, sums, step, held)
+            if rest:
+                add_products(places, whole, rest, shift, sums, step, held)
+
+    return stage(add_rows, variant_name(dtype, targets))
+
+
+@stage
+def load_fit(record: Residuals, work: Vectors, problem: int) -> None:
+    dense, features, targets, step = record.dense, record.dense.features, record.dense.targets, record.dense.coef_step
+    given, shift = doubles(dense.in_shift) + problem * (features + targets), work + record.at_shift
+    clear(shift, step)
+    clear(work + record.at_fit, targets * step)
+    for j in range(features):
+        doubles(shift)[j] = given[j]
+    for k in range(targets):
+        fit, line = doubles(dense.in_fit) + (problem * targets + k) * (1 + features), work + (record.at_fit + k * step)
+        doubles(shift + (step - 1))[k], doubles(line + (step - 1))[0] = given[features + k], fit[0]
+        for j in range(features):
+            doubles(line)[j] = fit[1 + j]
+
+
+@stage
+def add_tile(record: Residuals, work: Vectors, row: int, rows: int) -> None:
+    dense, job, tile = record.dense, record.dense.job, work + record.dense.at_tile
+    bases, present = integers(work + job.at.bases), integers(work + record.at_present)
+    if record.in_place:
+        load_weights(dense, work, row, rows, work + dense.at_weights)
+        load_columns(job.y, bases[LANES], row, rows, 0, dense.targets, tile, dense.step, dense.y_at)
+        base, row_step = bases[0] + row * job.x.row_step, job.x.row_step
+    else:
+        load_tile(dense, work, row, rows, 0, dense.targets, doubles(work + dense.at_scratch))
+        base, row_step = address_of(tile), dense.step * VECTOR_BYTES
+    count = 0
+    for n in range(rows):
+        present[count] = n
+        count += doubles(work + dense.at_weights)[n] != 0.0
+    for n in range(count, count + BLOCK_ROWS):
+        present[n] = present[0]
+    call_at(record.add_rows, (record, work, base, row_step, count))
+
+
+@stage
+def sum_residuals(record: Residuals, work: Vectors, task: int, fresh: bool) -> None:
+    """A task is a segment of one problem's rows, and has its own products in `out_products`."""
+    dense, features, step = record.dense, record.dense.features, record.dense.coef_step
+    problem, segment = divmod(task, dense.segments)
+    out, sums = doubles(dense.out_products) + task * dense.targets * (1 + features), work + record.at_sums
+    locate(dense.job, work, problem, 0)
+    load_fit(record, work, problem)
+    for i in range(dense.targets * (1 + features)):
+        out[i] = 0.0
+    stop = min((segment + 1) * dense.segment_length, dense.job.rows)
+    for start in range(segment * dense.segment_length, stop, RUN_ROWS):
+        clear(sums, dense.targets * step)
+        for row in range(start, min(start + RUN_ROWS, stop), dense.tile_rows):
+            add_tile(record, work, row, min(dense.tile_rows, stop - row))
+        for k in range(dense.targets):
+            total, line = out + k * (1 + features), doubles(sums + k * step)
+            total[0] += line[(step - 1) * LANES]
+            for j in range(features):
+                total[1 + j] += line[j]
