@@ -129,7 +129,7 @@ def test_the_safeguard_where_full_steps_diverge(monkeypatch):
     y = X.sum(-1) + randn(300, 20) > 0
     y[:, 0], y[:, 1] = True, False
     assert_stationary(tlr.fit_logistic(X, y, ridge=0.01), X, y, 0.01, 1e-6)
-    monkeypatch.setattr(Logistic, "safe_move", np.inf)
+    monkeypatch.setattr(Logistic, "SAFE_CHANGE", np.inf)
     with pytest.raises(tlr.ConvergenceError, match="did not converge"):
         tlr.fit_logistic(X, y, ridge=0.01)
 

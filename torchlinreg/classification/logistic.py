@@ -1,22 +1,25 @@
 """`fit_logistic`: from the caller's arrays to a model, or to the reason why there is none."""
 
+from dataclasses import replace
+
 import torch
 
+from ..derivatives import refuse
+from ..glm.minimum import Minimum, Planes
 from ..inputs import origins
 from ..inputs.alignment import align
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
-from ..inputs.faults import name_problem
-from ..model import ConvergenceError
+from ..problem import Problem
 from ..problem.loss import Logistic
+from ..problem.solution import Predictor
 from ..runtime.transforms import never_compiled
-from ..solvers import reweighting
 from ..solvers.reweighting import MAX_STEPS, Outcome
 from .model import LogisticModel
-from .start import check_fit, regress
+from .start import regress
 
-_REASONS = {
-    Outcome.ONE_CLASS: "y holds one class only{where}, so the intercept has no finite value, with or without a ridge; "
+REASONS = {
+    Outcome.ONE_SIDE: "y holds one class only{where}, so the intercept has no finite value, with or without a ridge; "
     "add rows of the other class",
     Outcome.SEPARABLE: "a plane separates the classes{where}, wholly or but for rows that lie on it, so the "
     "coefficients grow without limit; pass a ridge above 0, such as ridge=1.0",
@@ -60,21 +63,20 @@ def fit_logistic(
     problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
-    check_fit(problem, "fit_logistic")
+    refuse(problem, "fit_logistic")
     problem, origin = origins.subtract(problem, targets=False)
+    minimum, negative = minimise_logistic(problem, nan_policy)
+    solution = origin.restore(minimum.solution())
+    model = LogisticModel(solution, many_targets, axes, problem.y.dtype, negative, minimum.converged)
+    minimum.check(model, REASONS, many_targets)
+    return model
+
+
+@torch.no_grad()
+def minimise_logistic(problem: Problem, nan_policy: str) -> tuple[Minimum, int]:
+    """The minimum, and the caller's negative label."""
     # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
     # The curvature is nowhere larger, so that step needs no safeguard.
-    start = regress(problem, nan_policy, ridge_factor=4.0)
-    first = start.predictor._replace(coef=2 * start.predictor.coef, level=2 * start.predictor.level)
-    predictor, outcomes = reweighting.solve(start.problem, Logistic(), first, start.counts[:, 0])
-    solution, converged = origin.restore(start.solution(predictor, problem)), outcomes == Outcome.CONVERGED
-    model = LogisticModel(solution, many_targets, axes, problem.y.dtype, start.negative, converged)
-    if not converged.all():
-        failed = torch.nonzero(~converged)[:, 0]
-        where = f" in problem {name_problem(failed[0] // problem.targets, problem.batch)}" if problem.batch else ""
-        where += f" for target {int(failed[0]) % problem.targets}" * many_targets
-        message = _REASONS[Outcome(int(outcomes[failed[0]]))].format(where=where)
-        if len(outcomes) > 1:
-            message += f". {len(failed)} of {len(outcomes)} fits failed; see this error's model.converged"
-        raise ConvergenceError(message, model)
-    return model
+    penalty = problem.penalty._replace(ridge=4 * problem.penalty.ridge)
+    ((coef, centre, level), counts), negative = regress(replace(problem, penalty=penalty), nan_policy)
+    return Minimum.find(problem, Logistic(), Planes(Predictor(2 * coef, centre, 2 * level), counts)), negative

@@ -2,6 +2,8 @@
 
 import numbers
 
+from ..derivatives import refuse
+from ..glm.minimum import apart
 from ..inputs import origins
 from ..inputs.alignment import align
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
@@ -9,7 +11,7 @@ from ..inputs.containers import ArrayLike
 from ..runtime.transforms import never_compiled
 from ..solvers import perceptron
 from .model import LinearClassifier
-from .start import check_fit, regress
+from .start import regress
 
 
 @never_compiled
@@ -47,9 +49,9 @@ def fit_perceptron(
     problem, many_targets = to_problem(X, y, weights, intercept=intercept, nan_policy=nan_policy)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
-    check_fit(problem, "fit_perceptron")
+    refuse(problem, "fit_perceptron")
     problem, origin = origins.subtract(problem, targets=False)
-    start = regress(problem, nan_policy)
-    predictor, converged = perceptron.solve(start.problem, start.predictor, start.counts, max_steps)
-    solution = origin.restore(start.solution(predictor, problem))
-    return LinearClassifier(solution, many_targets, axes, problem.y.dtype, start.negative, converged)
+    start, negative = regress(problem, nan_policy)
+    predictor, converged = perceptron.solve(apart(problem), start.predictor, start.counts, max_steps)
+    solution = origin.restore(start._replace(predictor=predictor).solution(problem))
+    return LinearClassifier(solution, many_targets, axes, problem.y.dtype, negative, converged)

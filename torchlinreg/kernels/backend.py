@@ -97,8 +97,8 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The targets and weights of the regression that is Newton's step from `scores`, and the last step's size.
 
-        That size (b,) is the largest |scores - previous| of each problem, where None stands for zeros. All other
-        tensors are (b, n, 1), contiguous and float64. A row of weight 0 has no say, and one whose score is NaN gets
+        That size (b,) is each problem's largest `Loss.change` since `previous`, or since zeros without one. All other
+        tensors are (b, n, 1), contiguous and float64. A row of weight 0 has no say, and one whose curvature is NaN gets
         the weight 0.
         """
 

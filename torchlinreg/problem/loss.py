@@ -1,32 +1,94 @@
-"""The losses that `solvers.reweighting` minimises. Each is a convex function of a row's score, x @ coef + intercept."""
+"""The losses that `solvers.reweighting` minimises. Each is a convex function of a row's score, x @ coef + intercept.
 
-from typing import Protocol
+The static methods are formulas that torch, Numba and Triton all run from this source, as in `formulas`.
+"""
 
-from torch import Tensor
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, exp, ones_like, where
 from torch.nn.functional import logsigmoid
 
-# The chance of the true label is taken as at least this, which bounds the working response. That adds a little
-# curvature, and leaves the gradient exact.
-MIN_CHANCE = 1e-10
+from .tolerances import EPS64
+
+# Exponents are cut off here, so that the product of the result with a large number is still finite.
+MAX_EXPONENT = 660.0
+# Added to a mean that may have underflowed.
+TINY = 1e-300
+# The rounding of a score, as a share of its size.
+SCORE_ROUNDING = 8 * EPS64
+# Huber's steps do not shrink quadratically as the other losses' do, so its changes count this many times as much.
+HUBER_CAUTION = 1e4
 
 
-class Loss(Protocol):
-    """The methods work row by row, in float64, and return new tensors. Their `y` comes from `encode`."""
+def at_most(value: Any, limit: Any) -> Any:
+    return value.clamp(max=limit)
 
-    # A Newton step that moves no score further than this is certain to lower the loss.
-    safe_move: float
+
+def at_least(value: Any, limit: Any) -> Any:
+    return value.clamp(min=limit)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The methods work row by row on float64 tensors (b, n, 1), with `y` from `encode`.
+
+    The tensors among the fields have the batch dimensions of their problem, as (B, N or 1, K or 1).
+    """
+
+    parameter: Tensor | None = None  # of the formulas
+    # No row's own Newton step is longer than this. That adds a little curvature, and leaves the gradient exact.
+    reach: Tensor | float = 1e10
+
+    # Shorter reaches for the first steps, which start far from the minimum.
+    FIRST_REACHES: ClassVar[tuple[float, ...]] = ()
+    # A Newton step whose `change` is at most this is certain to lower the loss: the curvature stays within a factor e.
+    SAFE_CHANGE: ClassVar[float] = 1.0
+
+    @staticmethod
+    def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
+        """Of the parabola that touches the loss at `score`: the way to its minimum, and its second derivative."""
+        raise NotImplementedError
+
+    @staticmethod
+    def change(score: Any, previous: Any, y: Any, parameter: Any, reach: Any) -> Any:
+        """A measure of how badly the parabola at `previous` fits at `score`."""
+        return abs(score - previous)
 
     def encode(self, y: Tensor) -> Tensor:
         """The targets as the other methods take them."""
+        return y
 
-    def values(self, scores: Tensor, y: Tensor) -> Tensor:
-        """The loss."""
-
-    def quadratic(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The parabola that agrees with the loss at `scores`: where it is least, and its second derivative."""
+    def sides(self, y: Tensor) -> Tensor:
+        """+1 where the loss falls for ever as the score rises, -1 where it does as the score falls, and else 0."""
+        return torch.zeros_like(y)
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
-        """How far the score lies towards the side on which the loss falls for ever."""
+        """How far the score lies towards that side. The row's gradient is then about exp(-margin)."""
+        return scores * self.sides(y)
+
+    def deviances(self, scores: Tensor, y: Tensor) -> Tensor:
+        """For a likelihood: twice the loss, less the least that it can be for this `y`."""
+        raise NotImplementedError
+
+    def step(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The `parabola` for this loss's fields."""
+        return self.parabola(scores, y, 0.0 if self.parameter is None else self.parameter, self.reach)
+
+    def changes(self, scores: Tensor, previous: Tensor, y: Tensor) -> Tensor:
+        """The `change` for this loss's fields."""
+        return self.change(scores, previous, y, self.parameter, self.reach)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """With `function` applied to each tensor among the fields."""
+        mapped: dict[str, Any] = {name: function(t) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return replace(self, **mapped) if mapped else self
+
+    def target_by_target(self) -> Self:
+        """As for `Problem.target_by_target`."""
+        return self.map(lambda t: t.mT.unsqueeze(-1))
 
 
 def label_signs(labels: Tensor) -> Tensor:
@@ -34,24 +96,80 @@ def label_signs(labels: Tensor) -> Tensor:
     return (labels > 0).double().mul_(2).sub_(1)
 
 
-class Logistic:
+class Logistic(Loss):
     """-log p, where p = sigmoid(sign * score) is the chance of the true label.
 
     With q = 1 - p, its derivatives are -sign * q and p * q.
     """
 
-    safe_move = 1.0  # the curvature then changes by at most a factor of e
+    @staticmethod
+    def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
+        odds = exp(at_most(0.0 - score * y, MAX_EXPONENT))  # q / p
+        length = at_most(odds + 1.0, reach)
+        return y * length, odds / ((odds + 1.0) * length)
 
     def encode(self, y: Tensor) -> Tensor:
         return label_signs(y)
 
-    def values(self, scores: Tensor, y: Tensor) -> Tensor:
-        return logsigmoid(scores * y).neg_()
+    def sides(self, y: Tensor) -> Tensor:
+        return y
 
-    def quadratic(self, scores: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        margins = scores * y
-        chances = margins.sigmoid().clamp_(min=MIN_CHANCE)
-        return scores.addcdiv(y, chances), margins.neg_().sigmoid_().mul_(chances)
+    def deviances(self, scores: Tensor, y: Tensor) -> Tensor:
+        return -2 * logsigmoid(scores * y)
+
+
+@dataclass(frozen=True)
+class Poisson(Loss):
+    """mean - y log(mean), where mean = exp(score + parameter). Its derivatives are mean - y and mean."""
+
+    log_typical: Tensor | float = 0.0  # of the counts, beside which a mean is judged to be negligible
+
+    FIRST_REACHES = (2.0,)
+
+    @staticmethod
+    def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
+        mean = exp(at_most(score + parameter, MAX_EXPONENT))
+        curvature = at_least(mean + TINY, y * (1.0 / reach))
+        return (y - mean) / curvature, curvature
+
+    def sides(self, y: Tensor) -> Tensor:
+        return (y == 0).double().neg_()
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
-        return scores * y
+        return super().margins(self._logs(scores) - self.log_typical, y)
+
+    def deviances(self, scores: Tensor, y: Tensor) -> Tensor:
+        logs, counted = self._logs(scores), y > 0
+        gap = (logs - y.where(counted, 1.0).log()).where(counted, 0.0)  # in this form huge counts do not cancel
+        return 2 * (y * (gap.expm1() - gap)).where(counted, logs.where(~counted, 0.0).exp())
+
+    def _logs(self, scores: Tensor) -> Tensor:
+        return scores if self.parameter is None else scores + self.parameter
+
+
+@dataclass(frozen=True)
+class Huber(Loss):
+    """r² / 2 for a residual r up to delta, the parameter, and linear beyond. The reach is in units of delta."""
+
+    # An outlier's working target lies so many deltas away. A longer reach would cost the regression its digits.
+    reach: Tensor | float = 1e8
+
+    FIRST_REACHES = (8.0,)
+    SAFE_CHANGE = 0.0
+
+    @staticmethod
+    def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
+        residual = y - score
+        pull = at_least(at_most(residual, parameter), 0.0 - parameter)
+        inside = pull == residual
+        return where(inside, pull, pull * reach), where(inside, ones_like(pull), 1.0 / reach)
+
+    @staticmethod
+    def change(score: Any, previous: Any, y: Any, parameter: Any, reach: Any) -> Any:
+        """The error of the parabola's slope, in units of delta. It is never below what rounding could hide."""
+        before, move, rounding = y - previous, score - previous, abs(score) * SCORE_ROUNDING
+        old = at_least(at_most(before, parameter), 0.0 - parameter)
+        new = at_least(at_most(y - score, parameter), 0.0 - parameter)
+        error = abs(new - old + where(old == before, move, move * (1.0 / reach)))
+        error = at_least(where(new == old, error, error - rounding), rounding * (1.0 / reach))
+        return error * (HUBER_CAUTION / parameter)

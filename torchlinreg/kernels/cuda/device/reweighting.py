@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ....problem import loss
 
-MIN_CHANCE = tl.constexpr(loss.MIN_CHANCE)
+MIN_CHANCE = tl.constexpr(1 / loss.Logistic.reach)
 
 
 @triton.jit(do_not_specialize=["count", "rows", "tiles"])
