@@ -7,7 +7,8 @@ from .groups.fitting import fit_groups
 from .inference import Summary, summarize
 from .model import ConvergenceError, DescentModel, LinearModel
 from .regression import fit
-from .rolling import RollingModel, fit_rolling
+from .rolling import RollingModel
+from .rolling.fitting import fit_rolling
 from .selection import RidgeCVModel, ridge_cv
 from .solvers.descent import GradientDescent
 from .streaming import Accumulator

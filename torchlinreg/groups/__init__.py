@@ -1,8 +1,9 @@
 """The model of `fit_groups`, whose methods take the label of each row."""
 
+import datetime
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..inputs.axes import Axes, Axis
 from ..inputs.containers import ArrayLike, to_tensor
-from ..inputs.labels import LabelTable, as_integers, dense_table, encode, look_up
+from ..inputs.labels import LabelTable, Locator, as_integers, as_shown, dense_table, encode, look_up
 from ..model import LinearModel
 from ..problem import Problem
 from ..problem.membership import Groups
@@ -33,8 +34,13 @@ class GroupModel(LinearModel):
 
     @property
     def labels(self) -> Any:
-        """The label of each fit: a NumPy array of `batch_shape`."""
-        return self._table.values[to_numpy(self._label_positions)]
+        """The label of each fit: a NumPy array of `batch_shape`. With several keys, each is a tuple."""
+        return as_shown(self._table.values[to_numpy(self._label_positions)])
+
+    @property
+    def loc(self) -> Locator["GroupModel"]:
+        """`model.loc[label]` is that group's model."""
+        return Locator(lambda label: self[index_of_label(self._table, self._label_positions, label)])
 
     def predict(self, X: ArrayLike, groups: ArrayLike = None) -> Tensor:
         """Each row of `X` (N, D) by the fit of its label in `groups` (N,), as (N,) or (N, K)."""
@@ -87,10 +93,16 @@ class GroupModel(LinearModel):
         if self._many_targets:
             targets = pandas.Index(self.target_names or range(coef.shape[1]), tupleize_cols=False)
             columns = pandas.MultiIndex.from_product([targets, columns], names=["target", "term"])
-        return pandas.DataFrame(to_numpy(table), pandas.Index(self._flat_labels(), name="group"), columns)
+        return pandas.DataFrame(to_numpy(table), LabelTable(self._flat_labels()).to_index(), columns)
+
+    def __getitem__(self, index: Any) -> Self:
+        refuse_label(index, "model")
+        return super().__getitem__(index)
 
     def __repr__(self) -> str:
-        labels = np.array2string(np.asarray(self.labels), threshold=8, separator=", ", max_line_width=1000)
+        labels = np.array2string(
+            as_shown(self._flat_labels()).reshape(self.batch_shape), threshold=8, separator=", ", max_line_width=1000
+        )
         return super().__repr__().replace(",\n", f",\n  labels={labels},\n", 1)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,12 +161,34 @@ class GroupModel(LinearModel):
         labels, codes = encode("groups", groups, problem.rows, problem.device)
         positions = look_up(labels, self._flat_labels())
         if len(unknown := labels[positions < 0]):
-            shown = np.array2string(unknown[:5], separator=", ")
+            shown = np.array2string(as_shown(unknown[:5]), separator=", ")
             raise ValueError(
                 f"groups holds {len(unknown)} unknown label(s) that the model has no fit for, first {shown}; "
                 "keep only the rows whose label is in model.labels"
             )
         return Groups(codes.contiguous(), 0, torch.from_numpy(positions).to(codes.device))
+
+
+def index_of_label(table: LabelTable, positions: Tensor, label: Any) -> tuple[Any, ...]:
+    """Where the fit of a label lies in a batch, given the `positions` of the fits' labels in the `table`.
+
+    If the label has the same place in each row of the batch, those are all meant.
+    """
+    found = np.atleast_1d(to_numpy(positions) == table.position(label))
+    if not found.any():
+        raise KeyError(f"the label {label!r} is not among those that have been picked")
+    if not positions.ndim:
+        raise TypeError("this is one group's already, so there is nothing for loc to pick")
+    *leading, last = map(int, np.unravel_index(found.argmax(), found.shape))
+    return (..., last) if found[..., last].all() else (*leading, last)
+
+
+def refuse_label(index: Any, what: str) -> None:
+    """For an index of something that has `loc`."""
+    items = index if isinstance(index, tuple | list) else (index,)
+    if any(isinstance(item, str | float | datetime.date | np.datetime64) for item in items):
+        label = index[0] if isinstance(index, list) else index
+        raise TypeError(f"{what}[...] takes positions, got {index!r}; for a label use {what}.loc[{label!r}]")
 
 
 def refuse_batch(problem: Problem) -> None:

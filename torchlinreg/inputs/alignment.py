@@ -7,7 +7,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
+from ..runtime.transforms import to_numpy
 from .axes import (
     NO_AXES,
     UNLABELLED,
@@ -21,7 +23,7 @@ from .axes import (
     noun_for,
     same_labels,
 )
-from .tables import ArrayLike, axes_of, holds_containers, is_plain, shape_of, take
+from .tables import ArrayLike, axes_of, holds_containers, is_pandas, is_plain, shape_of, take
 
 # pandas' `inferred_type` of an index of times.
 _TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta", "period"}
@@ -49,6 +51,11 @@ def align(known: Axes = NO_AXES, many_targets: bool | None = None, /, **data: Ar
     ends = {"X": ("row", "feature"), "y": ("row", "target") if many_targets else ("row",)}
     for name, value in data.items():
         last, shape = ends.get(name, ("row",)), shapes[name]
+        if name == "groups" and len(shape) == 2:  # a frame of keys, whose columns `labels.look_up` matches
+            if is_pandas(value, "DataFrame"):
+                matcher.indexes[name] = value.index
+            values.append(value)
+            continue
         # A frame of one column in place of a Series is better told by its shape, which the caller checks.
         is_column = len(last) == 1 and shape == (*shapes["X"][-2:-1], 1)
         values.append(value if is_column else matcher.match(name, value, (*batch_roles(len(shape) - len(last)), *last)))
@@ -73,23 +80,27 @@ def match_ridge(ridge: ArrayLike, known: Axes, batch_dims: int) -> ArrayLike:
     return match_values("ridge", ridge, known, (*batch_roles(batch_dims), "target")[:dims])
 
 
-def check_time_order(indexes: dict[str, Any], purpose: str) -> None:
-    """Refuse an index of times that decreases. In a MultiIndex, each label of the other levels has times of its own."""
+def check_time_order(indexes: dict[str, Any], purpose: str, codes: Tensor | None = None) -> None:
+    """Refuse an index of times that decreases among the rows of one group.
+
+    `codes` (N,) has each row's group. Without it, those are the labels of a MultiIndex's other levels.
+    """
     for name, index in indexes.items():
-        if (row := _first_decrease(index)) is not None:
+        if (row := _first_decrease(index, codes)) is not None:
             raise ValueError(
                 f"the time index of {name} decreases at row {row}, but {purpose} needs the rows in "
                 "order of time; sort all arguments by it, as with sort_index(), or pass plain arrays to keep this order"
             )
 
 
-def _first_decrease(index: Any) -> int | None:
+def _first_decrease(index: Any, groups: Tensor | None) -> int | None:
     levels = getattr(index, "levels", [index])
     # xarray has an index of its own for the calendars of climate models.
     timed = [getattr(level, "inferred_type", None) in _TIMES or hasattr(level, "calendar") for level in levels]
     if not any(timed) or (times := index.get_level_values(timed.index(True))).is_monotonic_increasing:
         return None
     others = [codes for level, codes in enumerate(getattr(index, "codes", [])) if level != timed.index(True)]
+    others = others if groups is None else [to_numpy(groups)]
     ranks, series = times.factorize(sort=True)[0], np.stack([np.zeros(len(times), int), *others])
     order = np.lexsort(series)
     order = order[ranks[order] >= 0]  # without the missing times

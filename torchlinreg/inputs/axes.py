@@ -134,6 +134,8 @@ def keys(labels: Any) -> Names:
     kind = labels.dtype.kind if isinstance(getattr(labels, "dtype", None), np.dtype) else "O"
     if kind == "M":
         return tuple(np.datetime_as_string(np.asarray(labels), "auto").tolist())
+    if kind == "V":  # several keys
+        return tuple(zip(*(keys(labels[name]) for name in labels.dtype.names), strict=True))
     return tuple(labels.tolist() if kind in "biuU" else map(_key, labels))
 
 

@@ -1,9 +1,10 @@
 """Labels as users hold them become sorted distinct values and a number for each row."""
 
+import datetime
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ..runtime.transforms import in_memory, to_numpy
 from . import tables
+from .axes import keys
 from .containers import ArrayLike, to_tensor
 
 # Integers are counted instead of sorted if they span at most this many values for each row.
@@ -21,6 +23,7 @@ MAX_FREE_SPAN = 2**17
 # float64 tells apart the integers up to this size.
 MAX_EXACT = 2**53
 _INTEGERS = nw.Int8, nw.Int16, nw.Int32, nw.Int64, nw.UInt8, nw.UInt16, nw.UInt32
+Picked = TypeVar("Picked")
 
 
 class Encoded(NamedTuple):
@@ -29,7 +32,12 @@ class Encoded(NamedTuple):
 
 
 def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Encoded:
-    """One label for each row: integers, strings, dates or categories. Ordered categories keep their order."""
+    """One label for each row: integers, strings, dates or categories. Ordered categories keep their order.
+
+    A frame of several key columns gives a structured array of labels, with a field for each column.
+    """
+    if isinstance(table := tables.as_table(name, value), nw.DataFrame) and table.columns:
+        return _encode_keys(name, table, rows, device)
     labels, codes = _encode(name, value, device)
     if codes.shape != (rows,):
         raise ValueError(
@@ -40,6 +48,23 @@ def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Enco
         row = int(codes.argmin())
         raise ValueError(f"{name} has a missing label at row {row}; drop such rows, or give them a label")
     return Encoded(labels, codes.to(device))
+
+
+def _encode_keys(name: str, frame: "nw.DataFrame[Any]", rows: int, device: torch.device) -> Encoded:
+    first, *others = (encode(name, column.to_native(), rows, device) for column in frame.iter_columns())
+    columns, codes = [first.labels], first.codes
+    for labels, more in others:
+        count = max(len(labels), 1)
+        pairs, codes = _encode_integers(codes * count + more)
+        columns = [*(column[pairs // count] for column in columns), labels[pairs % count]]
+    return Encoded(_as_records(dict(zip(frame.columns, columns, strict=True))), codes) if others else first
+
+
+def _as_records(columns: dict[Any, np.ndarray]) -> np.ndarray:
+    fields = {
+        str(key): column.astype(object) if column.dtype.kind == "T" else column for key, column in columns.items()
+    }
+    return np.rec.fromarrays(list(fields.values()), [(key, c.dtype) for key, c in fields.items()]).view(np.ndarray)
 
 
 def encode_all(name: str, value: ArrayLike, device: torch.device) -> Encoded:
@@ -96,6 +121,8 @@ def look_up(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
     """The position in `known` of each label, or -1."""
     if not len(known):
         return np.full(len(wanted), -1)
+    if known.dtype.names:
+        return _look_up_keys(wanted, known)
     kinds = {wanted.dtype.kind, known.dtype.kind}
     try:
         if kinds == {"M", "O"}:
@@ -109,6 +136,33 @@ def look_up(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
         return np.full(len(wanted), -1)
 
 
+def _look_up_keys(wanted: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Named keys are matched by their names, and plain tuples by position."""
+    names, given = known.dtype.names or (), wanted.dtype.names
+    if given is None and all(isinstance(label, tuple) and len(label) == len(names) for label in wanted):
+        columns = {name: _to_array(name, [label[i] for label in wanted]) for i, name in enumerate(names)}
+    elif set(given or ()) == set(names):
+        columns = {name: wanted[name] for name in names}
+    else:
+        found = f"the columns {list(given)}" if given else "one key"
+        raise ValueError(f"groups has {found}, but the model has the keys {list(names)}; pass a frame of those")
+    positions, own = np.zeros(len(wanted), np.int64), np.zeros(len(known), np.int64)
+    for name in names:  # each label becomes the position of the first that agrees with it in the keys so far
+        new = look_up(columns[name], known[name])
+        pairs = own * len(known) + look_up(known[name], known[name])
+        positions, own = look_up(np.where(new < 0, -1, positions * len(known) + new), pairs), look_up(pairs, pairs)
+    return positions
+
+
+def as_shown(labels: Any) -> Any:
+    """Labels as users get them: several keys become tuples."""
+    if not (names := getattr(getattr(labels, "dtype", None), "names", None)):
+        return labels
+    columns = (labels[name].ravel() for name in names)
+    tuples = zip(*(column if column.dtype.kind in "Mm" else column.tolist() for column in columns), strict=True)
+    return np.fromiter(tuples, object, labels.size).reshape(labels.shape)[()]
+
+
 class LabelTable:
     """Labels that can be hashed and compared as a whole, as a pytree's context must."""
 
@@ -116,20 +170,70 @@ class LabelTable:
         self.values = values
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, LabelTable) and np.array_equal(self.values, other.values))
+        if not isinstance(other, LabelTable) or self.values.dtype.names != other.values.dtype.names:
+            return False
+        return self is other or np.array_equal(self.values, other.values)
 
     def __hash__(self) -> int:
         return len(self.values)
 
+    def position(self, label: Any) -> int:
+        """That of one label. A date may be given as text."""
+        names = self.values.dtype.names or ()
+        if not names:
+            position = look_up(_one_label(label, self.values), self.values)[0]
+        elif isinstance(label, tuple) and len(label) == len(names):
+            parts = {name: _one_label(key, self.values[name]) for name, key in zip(names, label, strict=True)}
+            position = look_up(_as_records(parts), self.values)[0]
+        else:
+            raise KeyError(f"a label has the keys {list(names)}, but loc got {label!r}; pass one value for each")
+        if position < 0:
+            shown = np.array2string(as_shown(self.values[:5]), separator=", ")
+            raise KeyError(f"no group has the label {label!r}; the labels start with {shown}")
+        return int(position)
+
+    def to_index(self) -> Any:
+        """A pandas Index named "group", or for several keys a MultiIndex with their names."""
+        import pandas
+
+        if names := self.values.dtype.names:
+            return pandas.MultiIndex.from_arrays([self.values[name] for name in names], names=names)
+        return pandas.Index(self.values, name="group")
+
     def to_state(self) -> dict[str, Any]:
         """Plain Python values: `torch.load` refuses NumPy arrays."""
+        if names := self.values.dtype.names:
+            return {"keys": {name: LabelTable(self.values[name]).to_state() for name in names}}
         values = self.values.view(np.int64) if self.values.dtype.kind in "Mm" else self.values
         dtype = "O" if self.values.dtype.kind == "T" else self.values.dtype.str
         return {"dtype": dtype, "values": values.tolist()}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "LabelTable":
+        if "keys" in state:
+            return LabelTable(_as_records({name: LabelTable.from_state(s).values for name, s in state["keys"].items()}))
         return LabelTable(np.fromiter(state["values"], state["dtype"], len(state["values"])))
+
+
+class Locator(Generic[Picked]):
+    """What `loc` is: it passes the label in its brackets to a function."""
+
+    def __init__(self, pick: Callable[[Any], Picked]) -> None:
+        self._pick = pick
+
+    def __getitem__(self, label: Any) -> Picked:
+        return self._pick(label)
+
+    __iter__ = None  # or Python would iterate with the labels 0, 1, 2, ...
+
+
+def _one_label(label: Any, known: np.ndarray) -> np.ndarray:
+    label = label.item() if isinstance(label, Tensor) else label
+    if known.dtype.kind == "M" and isinstance(label, str | datetime.date):
+        with suppress(ValueError):
+            return np.array([np.datetime64(keys([label])[0])])
+    plain = isinstance(label, int | float | np.generic) and known.dtype.kind != "O"
+    return np.array([label]) if plain else np.fromiter([label], object, 1)
 
 
 def _to_array(name: str, value: ArrayLike) -> np.ndarray:

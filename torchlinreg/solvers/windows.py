@@ -5,23 +5,24 @@ rung of the ladder. Short windows with too many features for a kernel are ordina
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import kernels
-from ..inputs.arguments import check_ridge
-from ..inputs.screening import check_values
 from ..kernels.portable.windows import WindowTriangles
 from ..problem import Omit, Problem, rank_rule, spans
 from ..problem.solution import UNSETTLED, Solution
 from ..problem.tolerances import DOUBLE_CUTOFF
 from ..problem.triangle import Triangle
+from ..problem.weights import rescaled, scale_of
 from ..problem.windows import NOT_FINITE, WindowRule
+from ..runtime.pages import on_huge_pages
 from .closed_form import ladder, orthogonal, regrouping
 
 # The most features for which the CPU and a GPU have a kernel.
@@ -30,52 +31,69 @@ MAX_CPU_FEATURES, MAX_GPU_FEATURES = 255, 8
 SHORT_WINDOW_PER_FEATURE = 8
 # From this ratio of weights on, a window's answer of least norm needs the evened rows even where its rank does not.
 BLURRING_RATIO = 2.0**26
+# Once a total weight has decayed to less, some of the weights in it that matter are subnormal, and have lost digits.
+FADED = 1e-280
 
 
-def solve(problem: Problem, window: int, min_rows: int, nan_policy: str) -> Solution:
+def solve(problem: Problem, windows: WindowRule, check: Callable[[], None]) -> Solution:
     """The solution (B, N); NaN with rank 0 where a window is not finite or has under `min_rows` usable rows.
+
+    `check` raises for a bad value that the caller forbids, and is only called if there may be one.
 
     As in `regrouping`, targets with their own rows or ridge become series, and series that share a design its targets.
     """
-    windows = WindowRule(min(window, problem.rows), max(1, min(min_rows, problem.rows + 1)))
+    if windows.decay:  # so that only weights that have faded are out of range
+        problem = rescaled(problem, scale_of(problem))
     shared, time = regrouping.shared_axes(problem) if problem.count else [], len(problem.batch)
     many_targets = bool(shared) or problem.targets > 1
     gaps = bool(problem.omit) and many_targets and bool(problem.y.isnan().any())
     series = replace(problem, omit=Omit.IN_X) if problem.omit and many_targets and not gaps else problem
     if problem.targets > 1 and (problem.penalty.per_target or gaps):
-        apart = _solve(series.target_by_target(), windows, problem, nan_policy)
+        apart = _solve(series.target_by_target(), windows, check)
         return Solution(*(part.transpose(time, time + 1) for part in apart)).targets_rejoined()
     if shared and not gaps:
-        joined = _solve(regrouping.join_targets(series, shared), windows, problem, nan_policy)
+        joined = _solve(regrouping.join_targets(series, shared), windows, check)
         return Solution(*(regrouping.split_targets(part, problem, shared, time - len(shared) + 1) for part in joined))
-    return _solve(series, windows, problem, nan_policy)
+    return _solve(series, windows, check)
 
 
-def _solve(series: Problem, windows: WindowRule, given: Problem, nan_policy: str) -> Solution:
-    """`series` is an arrangement of `given`, which is searched for a bad value only if a window shows one."""
+def triangles(series: Problem, windows: WindowRule) -> Triangle:
+    """The `Triangle` of every window, in the order of the flattened (series, N), with a square factor and no ridge.
+
+    The windows do not decay. As for `Backend.triangle`, all targets use the same rows, and bad values give NaN.
+    """
+    count, features, targets = series.count * series.rows, series.features, series.targets
+    shapes = (features, features + targets), *[(features + targets,)] * 2, (), (), (), (targets,), ()
+    kinds = (torch.int64 if name == "rows" else torch.float64 for name in Triangle._fields)
+    out = Triangle._make(
+        on_huge_pages(torch.empty(count, *shape, dtype=kind, device=series.device))
+        for shape, kind in zip(shapes, kinds, strict=True)
+    )
+    if count and not kernels.backend_for(series).fit_windows(series, windows, cast(Solution, out)):
+        for places, found, _, _ in _pending(series, windows, (out.rows == UNSETTLED).view(series.count, series.rows)):
+            for whole, values in zip(out, found, strict=True):
+                whole[places] = values
+    return out
+
+
+def _solve(series: Problem, windows: WindowRule, check: Callable[[], None]) -> Solution:
     solution = Solution.empty(replace(series, batch=(*series.batch, series.rows)))
     if not solution.intercept.numel():
-        _check(given, nan_policy)
+        check()
     elif _is_summed_afresh(series, windows):
-        _check(given, nan_policy)
+        check()
         for place, part in series.chunks(series.rows * _numbers_per_row(series)):
             _solve_afresh(part, windows, Solution(*(t[place] for t in solution.reshaped(series.count, series.rows))))
     elif not kernels.backend_for(series).fit_windows(series, windows, solution):
-        if rank_rule.has_real_weights(series) and not series.on_gpu:  # a GPU settles no low rank
+        if (rank_rule.has_real_weights(series) or windows.decay) and not series.on_gpu:  # a GPU settles no low rank
             _doubt_low_ranks(series, windows, solution.reshaped(series.count, series.rows))
         lowest = int(solution.rank.amin())
         if lowest == NOT_FINITE:
-            _check(given, nan_policy)
+            check()
             lowest = int(solution.rank.masked_fill_(solution.rank == NOT_FINITE, 0).amin())
         if lowest == UNSETTLED:
             _solve_unsettled(series, windows, solution.reshaped(series.count, series.rows))
     return solution
-
-
-def _check(given: Problem, nan_policy: str) -> None:
-    check_values(given, nan_policy)
-    if given.on_gpu and isinstance(given.penalty.ridge, Tensor):
-        check_ridge(given.penalty.ridge)
 
 
 def _doubt_low_ranks(series: Problem, windows: WindowRule, solution: Solution) -> None:
@@ -83,44 +101,72 @@ def _doubt_low_ranks(series: Problem, windows: WindowRule, solution: Solution) -
     for place, part in series.chunks(series.rows * _numbers_per_row(series)):
         rank, rows = solution.counts[place].unbind(-1)
         low = rank_rule.is_low(rank, rows, series) & (rows >= windows.min_rows)
-        if low.any() and (low := low & rank_rule.uneven(part)[:, None, None]).any():
+        if low.any() and (low := low & _uneven(part, windows)[:, None, None]).any():
             evened = part.evened().some_targets(slice(1))
             other = Solution.empty(replace(evened, batch=(part.count, part.rows)))
-            kernels.backend_for(evened).fit_windows(evened, windows, other)
-            blurred = rank_rule.uneven(part, BLURRING_RATIO)[:, None, None] & (series.cutoff > DOUBLE_CUTOFF)
+            kernels.backend_for(evened).fit_windows(evened, windows._replace(decay=None), other)
+            blurred = _uneven(part, windows, BLURRING_RATIO)[:, None, None] & (series.cutoff > DOUBLE_CUTOFF)
             rank.masked_fill_(low & (blurred | (other.rank > rank) | (other.rank < 0)), UNSETTLED)
 
 
+def _uneven(series: Problem, windows: WindowRule, ratio: float = rank_rule.WEIGHT_RANGE) -> Tensor:
+    return rank_rule.uneven(series, ratio) | bool(windows.decay)
+
+
 def _solve_unsettled(series: Problem, windows: WindowRule, solution: Solution) -> None:
-    """Solve the windows that are UNSETTLED, whatever their rank. Only the series and times that have any are read."""
-    backend, pending = kernels.backend_for(series), (solution.rank == UNSETTLED).any(2)
+    """Solve the windows that are UNSETTLED, whatever their rank."""
+    for places, rows, settings, evened in _pending(series, windows, (solution.rank == UNSETTLED).any(2)):
+        if windows.decay:
+            rows = _without_the_faded(rows, settings)
+        found = orthogonal.solution_of(rows, settings, kernels.backend_for(series), evened=evened)
+        found.rank.clamp_(min=0)
+        solution.flat().put(places, found)
+
+
+def _without_the_faded(rows: Triangle, settings: Problem) -> Triangle:
+    """A window that is left with one row in range is the fit of that row, and one that is left with none is NaN."""
+    kept = (rows.pair_weight if settings.intercept else rows.weight) >= FADED
+    weight = rows.weight.where(rows.weight >= FADED, math.nan)
+    return rows._replace(
+        factor=rows.factor * kept[:, None, None], weight=weight, drift=rows.drift + weight[:, None] * 0
+    )
+
+
+def _pending(
+    series: Problem, windows: WindowRule, pending: Tensor
+) -> Iterator[tuple[Tensor, Triangle, Problem, orthogonal.Evened | None]]:
+    """`WindowTriangles.in_runs` of the entries that this mask (series, N) names, and their evened triangles.
+
+    Only the series and times that have any are read.
+    """
+    triangle, length = kernels.backend_for(series).triangle, series.rows
     owners, (first, last) = pending.any(1).nonzero()[:, 0], torch.stack(pending.any(0).nonzero().aminmax()).tolist()
-    rows = slice(max(0, first + 1 - windows.length), last + 1)
-    uneven, series, pending = rank_rule.uneven(series), series.row_range(rows), pending[:, rows]
+    rows, uneven = slice(windows.start(first), last + 1), _uneven(series, windows)
+    series, windows, pending = series.row_range(rows), windows.row_range(rows), pending[:, rows]
     for run in spans(len(owners), WindowTriangles.numbers_kept(series), series.work_space):
         some = series.select(owners[run])
-        merged, evened = WindowTriangles(some, windows, backend.triangle), _evened(some, windows, uneven[owners[run]])
+        merged, evened = WindowTriangles(some, windows, triangle), _evened(some, windows, uneven[owners[run]])
         for entries, factors, settings in merged.in_runs(pending[owners[run]].flatten().nonzero()[:, 0]):
-            found = orthogonal.solution_of(factors, settings, backend, evened=evened and partial(evened, entries))
-            found.rank.clamp_(min=0)
-            places = owners[run][entries // series.rows] * solution.rank.shape[1] + rows.start + entries % series.rows
-            solution.flat().put(places, found)
+            places = owners[run][entries // series.rows] * length + rows.start + entries % series.rows
+            yield places, factors, settings, evened and partial(evened, entries)
 
 
 def _evened(series: Problem, windows: WindowRule, uneven: Tensor) -> Callable[[Tensor], Triangle] | None:
     """From a run of entries to their `orthogonal.Evened` triangles. `uneven` says which series need them."""
-    merged = cache(lambda: WindowTriangles(series.evened(), windows, kernels.backend_for(series).triangle))
+    triangle = kernels.backend_for(series).triangle
+    merged = cache(lambda: WindowTriangles(series.evened(), windows._replace(decay=None), triangle))
 
     def of_entries(entries: Tensor) -> Triangle:
         ((_, rows, _),) = merged().in_runs(entries)
         return rows._replace(rows=rows.rows * uneven[entries // series.rows])
 
-    return of_entries if rank_rule.has_real_weights(series) and uneven.any() else None
+    return of_entries if windows.decay or (rank_rule.has_real_weights(series) and uneven.any()) else None
 
 
 def _is_summed_afresh(series: Problem, windows: WindowRule) -> bool:
     has_kernel = series.features <= (MAX_GPU_FEATURES if series.on_gpu else MAX_CPU_FEATURES)
-    return not has_kernel and windows.length <= SHORT_WINDOW_PER_FEATURE * series.features
+    regular = windows.starts is None and windows.decay is None
+    return regular and not has_kernel and windows.length <= SHORT_WINDOW_PER_FEATURE * series.features
 
 
 def _numbers_per_row(series: Problem) -> int:

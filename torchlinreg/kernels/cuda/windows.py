@@ -31,7 +31,12 @@ BLOCK_ROWS = 8
 
 
 def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
-    if 0 < series.features <= MAX_FEATURES:
+    if (
+        0 < series.features <= MAX_FEATURES
+        and windows.starts is None
+        and not windows.decay
+        and isinstance(out, Solution)
+    ):
         targets, runs = _runs_of_targets(series)
         kept = 3 * runs * _numbers(series.features, targets) * series.rows // BLOCK_ROWS
         by_series = out.reshaped(series.count, series.rows)

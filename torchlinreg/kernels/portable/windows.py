@@ -21,23 +21,27 @@ MIN_BLOCK_ROWS = 16
 FindTriangle = Callable[[Problem], Triangle]
 
 
-def fit_windows(series: Problem, windows: WindowRule, out: Solution, triangle: FindTriangle = qr.triangle) -> bool:
+def fit_windows(
+    series: Problem, windows: WindowRule, out: Solution | Triangle, triangle: FindTriangle = qr.triangle
+) -> bool:
     """`triangle` may be another back end's."""
-    by_series = out.reshaped(series.count, series.rows)
+    flat = out.flat() if isinstance(out, Solution) else out
     for place, part in series.chunks(WindowTriangles.numbers_kept(series)):
-        triangles, flat = WindowTriangles(part, windows, triangle), Solution(*(t[place] for t in by_series)).flat()
-        for entries, rows, settings in triangles.in_runs(torch.arange(len(flat.coef), device=series.device)):
-            flat.put(entries, _solve_full_rank(rows, settings, windows.min_rows))
-    return False
+        entries = torch.arange(part.count * series.rows, device=series.device)
+        for some, rows, settings in WindowTriangles(part, windows, triangle).in_runs(entries):
+            found = _solve_full_rank(rows, settings, windows.min_rows) if isinstance(out, Solution) else rows
+            for whole, values in zip(flat, found, strict=True):
+                whole[place.start * series.rows :][some] = values
+    return isinstance(out, Triangle)
 
 
 class WindowTriangles:
     """Keeps the cores of some series, from which the `Triangle` of any of their windows takes one more merge."""
 
     def __init__(self, series: Problem, windows: WindowRule, triangle: FindTriangle) -> None:
-        self.series, self.each_row, self.triangle = series, series.segments(1), triangle
-        self.first, *upper = plan_levels(series.rows, windows, max(MIN_BLOCK_ROWS, series.features))
-        self.cores = self._windows_of_blocks(self._blocks_of_rows(), upper) if upper else None
+        self.series, self.each_row, self.triangle, self.decay = series, series.segments(1), triangle, windows.decay
+        self.levels = plan_levels(series.rows, windows, max(MIN_BLOCK_ROWS, series.features))
+        self.cores = self._cores(None, self.levels)
 
     @staticmethod
     def numbers_kept(series: Problem) -> int:
@@ -47,79 +51,87 @@ class WindowTriangles:
     def in_runs(self, entries: Tensor) -> Iterator[tuple[Tensor, Triangle, Problem]]:
         """Runs of these positions in the flattened (series, N), their triangles, and a batch with their settings."""
         series = self.series
-        for run in self._runs(len(entries), self.first.merges + series.features):
-            owners, stops = entries[run] // series.rows, entries[run] % series.rows + 1
-            own = self._own_rows(owners, stops)
-            found = self.triangle(own)
-            if self.cores is not None:
-                found = self._merge([_cores_of(self.cores, self.first, owners, stops), found], len(owners))
+        for run in self._runs(len(entries), self.levels[0].merges + series.features):
+            owners, numbers = entries[run] // series.rows, entries[run] % series.rows + 1
+            found = self._windows(None, self.cores, self.levels[0], owners, numbers)
             square = pad(found.factor, (0, 0, 0, series.features - found.factor.shape[1]))
-            settings = replace(own, penalty=series.penalty.map(series.select(owners).take))
-            yield entries[run], found._replace(factor=square), settings
+            penalty = series.penalty.map(series.select(owners).take)
+            yield entries[run], found._replace(factor=square), replace(self._as_batch(square), penalty=penalty)
 
-    def _own_rows(self, owners: Tensor, stops: Tensor) -> Problem:
-        """The rows that these windows add to their cores, as a batch."""
-        positions, present = _own_items(self.first, owners, stops)
+    def _cores(self, items: Triangle | None, levels: list[Level]) -> Triangle | None:
+        """Those of the first of these levels, series after series. Its `items` are the rows if they are None."""
+        level, *upper = levels
+        if not upper:
+            return None
+        blocks = self._all_windows(items, None, *level.blocks_as_windows())
+        return self._all_windows(blocks, self._cores(blocks, upper), upper[0], range(upper[0].windows))
+
+    def _all_windows(self, items: Triangle | None, cores: Triangle | None, level: Level, numbers: range) -> Triangle:
+        """The windows with these numbers, for each series."""
+        found, rows_each = [], (level.merges + 1) * (1 if items is None else self.series.features + 3)
+        for run in self._runs(self.series.count * len(numbers), rows_each):
+            entries = torch.arange(run.start, run.stop, device=self.series.device)
+            own = numbers.start + entries % len(numbers) * numbers.step
+            found.append(self._windows(items, cores, level, entries // len(numbers), own))
+        return Triangle(*map(torch.cat, zip(*found, strict=True)))
+
+    def _windows(
+        self, items: Triangle | None, cores: Triangle | None, level: Level, owners: Tensor, numbers: Tensor
+    ) -> Triangle:
+        """One window of each of the `owners`, which are series."""
+        start, stop = level.ends(numbers)
+        core, own = level.split(start, stop)
+        positions, last_rows = (owners[:, None] * level.items + own.clamp(min=0)).flatten(), level.last_rows(stop)
+        roots = self.decay and self.decay.roots(level.last_rows(own + 1), last_rows[:, None])
+        if items is None:
+            parts = [self._of_rows(positions, own >= 0, roots)]
+        else:
+            absent = (own < 0).flatten()
+            found = Triangle(*(f[positions].masked_fill_(absent.view(-1, *[1] * (f.ndim - 1)), 0) for f in items))
+            parts = [_faded(found, roots)]
+        if cores is not None:
+            positions = owners * (len(cores.rows) // self.series.count) + core
+            roots = self.decay and self.decay.roots(level.last_rows(stop - stop % level.block), last_rows)
+            parts.insert(0, _faded(Triangle(*(field[positions] for field in cores)), roots))
+        return parts[0] if items is None and cores is None else self._merge(parts, len(owners))
+
+    def _of_rows(self, positions: Tensor, present: Tensor, roots: Tensor | None) -> Triangle:
         data, weights = (t.view(*present.shape, t.shape[2]) for t in self.each_row.select(positions).load())
-        return self._as_batch(data, weights.where(present[..., None], 0.0), self.series.intercept)
+        weights = weights.where(present[..., None], 0.0)
+        if roots is None:
+            return self.triangle(self._as_batch(data, weights))
+        # A row whose weight has faded to 0 is still counted, and still spoils its window if it is not finite.
+        found, used = self.triangle(self._as_batch(data, weights * roots[..., None].square())), weights != 0
+        poison = (data * 0).where(used, 0.0).sum(1, keepdim=True)
+        residual = found.residual + poison[:, 0, self.series.features :]
+        return found._replace(factor=found.factor + poison, rows=used.sum((1, 2)), residual=residual)
 
     def _merge(self, parts: list[Triangle], count: int) -> Triangle:
         def factorise(data: Tensor, features: int) -> tuple[Tensor, Tensor]:
-            found = self.triangle(self._as_batch(data, None, intercept=False))
+            found = self.triangle(replace(self._as_batch(data), intercept=False))
             return found.factor, found.residual
 
         return reduced(stacked(parts, count), self.series.features, factorise)
 
-    def _as_batch(self, data: Tensor, weights: Tensor | None, intercept: bool) -> Problem:
+    def _as_batch(self, data: Tensor, weights: Tensor | None = None) -> Problem:
         (X, y), (count, rows, _) = data.tensor_split([self.series.features], 2), data.shape
         return replace(
             self.series, X=X, y=y, weights=weights, penalty=NO_PENALTY,
-            batch=(count,), rows=rows, intercept=intercept, omit=Omit.NOWHERE, index=None,
+            batch=(count,), rows=rows, omit=Omit.NOWHERE, index=None,
         )  # fmt: skip
-
-    def _blocks_of_rows(self) -> Triangle:
-        blocks = self.series.segments(self.first.block)
-        parts = (blocks.select(range(run.start, run.stop)) for run in self._runs(blocks.count, blocks.rows))
-        return _concatenated([self.triangle(part) for part in parts])
-
-    def _windows_of_blocks(self, blocks: Triangle, levels: list[Level]) -> Triangle:
-        """For each series, the windows of the first of these levels that stop before block 0, 1, ..., `items`."""
-        level, cores = levels[0], None
-        if len(levels) > 1:
-            cores = self._windows_of_blocks(self._merged(blocks, None, *level.blocks_as_windows()), levels[1:])
-        return self._merged(blocks, cores, level, range(level.items + 1))
-
-    def _merged(self, blocks: Triangle, cores: Triangle | None, level: Level, stops: range) -> Triangle:
-        """The windows with these stops, for each series."""
-        merged = []
-        for run in self._runs(self.series.count * len(stops), (level.merges + 1) * (self.series.features + 3)):
-            entries = torch.arange(run.start, run.stop, device=self.series.device)
-            owners, own_stops = entries // len(stops), stops.start + entries % len(stops) * stops.step
-            positions, present = _own_items(level, owners, own_stops)
-            absent = ~present.flatten()
-            own = Triangle(*(f[positions].masked_fill_(absent.view(-1, *[1] * (f.ndim - 1)), 0) for f in blocks))
-            parts = [own] if cores is None else [_cores_of(cores, level, owners, own_stops), own]
-            merged.append(self._merge(parts, len(owners)))
-        return _concatenated(merged)
 
     def _runs(self, count: int, rows_each: int) -> Iterator[slice]:
         return spans(count, 2 * rows_each * (self.series.features + self.series.targets + 1), self.series.work_space)
 
 
-def _cores_of(cores: Triangle, level: Level, owners: Tensor, stops: Tensor) -> Triangle:
-    positions = owners * (level.items // level.block + 1) + stops // level.block
-    return Triangle(*(field[positions] for field in cores))
-
-
-def _own_items(level: Level, owners: Tensor, stops: Tensor) -> tuple[Tensor, Tensor]:
-    """What these windows add to their cores: positions in the flattened (series, items), and which (b, n) exist."""
-    steps, within = torch.arange(level.merges, device=stops.device), stops[:, None] % level.block
-    items = stops[:, None] - within + steps - level.width * (steps >= within)
-    return (owners[:, None] * level.items + items.clamp(min=0)).flatten(), items >= 0
-
-
-def _concatenated(parts: list[Triangle]) -> Triangle:
-    return Triangle(*map(torch.cat, zip(*parts, strict=True)))
+def _faded(rows: Triangle, roots: Tensor | None) -> Triangle:
+    """With the weights multiplied by the squares of these. Where none is left, the factor becomes 0 too."""
+    if roots is None:
+        return rows
+    weight, pair_weight = (total * roots.flatten().square() for total in (rows.weight, rows.pair_weight))
+    roots = roots.view(-1, 1) * (weight != 0)[:, None]
+    factor, residual = rows.factor * roots[..., None], rows.residual * roots
+    return rows._replace(factor=factor, weight=weight, pair_weight=pair_weight, residual=residual)
 
 
 def _solve_full_rank(rows: Triangle, settings: Problem, min_rows: int) -> Solution:

@@ -44,7 +44,7 @@ def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
     features, targets, settled = series.features, series.targets, True
     cached = max(RUN_NUMBERS // (features + 3), MIN_RUN_RESULTS // (series.count * series.rows), features)
     step = min(cached, MAX_FACTOR_NUMBERS // max(features, 4) - features)
-    if step < 1:
+    if step < 1 or windows.starts is not None or windows.decay or not isinstance(out, Solution):
         return portable.fit_windows(series, windows, out)
     if targets <= step:
         return _fit(series, windows, out, targets)
