@@ -231,7 +231,7 @@ def _one_label(label: Any, known: np.ndarray) -> np.ndarray:
     label = label.item() if isinstance(label, Tensor) else label
     if known.dtype.kind == "M" and isinstance(label, str | datetime.date):
         with suppress(ValueError):
-            return np.array([np.datetime64(keys([label])[0])])
+            return np.array([np.datetime64(str(keys([label])[0]))])
     plain = isinstance(label, int | float | np.generic) and known.dtype.kind != "O"
     return np.array([label]) if plain else np.fromiter([label], object, 1)
 

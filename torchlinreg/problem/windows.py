@@ -85,7 +85,9 @@ class Level(NamedTuple):
 
     def ends(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """The first item of each of these windows, which may be negative, and that before which it stops."""
-        return (windows - self.width, windows) if self.bounds is None else tuple(self.bounds[:, windows])  # type: ignore[return-value]
+        if self.bounds is None:
+            return windows - self.width, windows
+        return self.bounds[0, windows], self.bounds[1, windows]
 
     def split(self, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
         """The cores of the windows with these `ends`, and the items (n, merges) that they add. -1 stands for none."""

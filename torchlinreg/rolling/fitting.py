@@ -115,7 +115,7 @@ def to_windows(
     elif known:
         timeline = Timeline(None, torch.zeros_like(known.values, dtype=torch.int64), known.values)
     if not known:
-        check_time_order(indexes, caller, timeline and timeline.codes)
+        check_time_order(indexes, caller, None if timeline is None else timeline.codes)
     layout = _lay_out(table, timeline, window, known.length_of("span", span) if known and span is not None else None)
     decay = None if halflife is None else _to_decay(table, halflife, known, timeline)
     rule = layout.rule._replace(min_rows=max(1, min(min_rows, table.rows + 1)), decay=decay)
