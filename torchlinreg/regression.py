@@ -10,12 +10,15 @@ from .inputs.axes import Axes
 from .inputs.containers import ArrayLike
 from .inputs.faults import name_problem
 from .inputs.memory import check_model
+from .inputs.penalties import Bounds, check_min_rows, with_penalty
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
+from .problem.penalty import Penalty
 from .runtime.transforms import never_compiled
 from .solvers import descent
 from .solvers.closed_form import ladder
 from .solvers.descent import GradientDescent
+from .solvers.penalised import apply_min_rows
 
 SOLVERS = (*ladder.SOLVERS, "gd")
 
@@ -27,6 +30,10 @@ def fit(
     intercept: bool = True,
     weights: ArrayLike = None,
     ridge: ArrayLike = 0.0,
+    lasso: ArrayLike = 0.0,
+    penalty_weights: ArrayLike = None,
+    bounds: Bounds = None,
+    min_rows: int = 1,
     solver: str | GradientDescent = "auto",
     nan_policy: str = "raise",
     rcond: float | None = None,
@@ -34,9 +41,13 @@ def fit(
 ) -> LinearModel:
     """Fit one linear regression, or a batch of them.
 
-    Each problem minimises `sum(weights * (X @ coef + intercept - y)²) + ridge * sum(coef²)`. Where
-    that leaves `coef` open, it is the one of least norm. B stands for any batch dimensions: an
-    argument has none or all of them, and sizes of 1 broadcast, so a shared design is `X[None]`.
+    Each problem minimises, within the `bounds`,
+
+        sum(weights * (X @ coef + intercept - y)²) / 2 + sum(penalty_weights * (ridge * coef² / 2 + lasso * |coef|))
+
+    Where that leaves `coef` open, it is the one of least norm, or with a lasso or bounds any one.
+    B stands for any batch dimensions: an argument has none or all of them, and sizes of 1
+    broadcast, so a shared design is `X[None]`.
 
     Args:
         X: (B, N, D): a tensor, a NumPy array, a data frame, a DataArray or nested lists.
@@ -45,11 +56,17 @@ def fit(
         intercept: whether to fit one. It is never penalised.
         weights: (B, N), finite and at least 0, or a bool mask. A row of weight 0 is absent,
             whatever it holds.
-        ridge: a number, (B,) or (B, K); scikit-learn's `alpha`.
+        ridge: a number, (B,) or (B, K); the `alpha` of scikit-learn's `Ridge`.
+        lasso: shaped like `ridge`; the `alpha` of scikit-learn's `Lasso` times the sum of the weights.
+        penalty_weights: (D,) or (B, D), finite and at least 0. A 0 leaves its feature unpenalised.
+        bounds: (lower, upper) for `coef`, each None, a number, (D,) or (B, D). Equal bounds fix a
+            coefficient. One at zero or at a bound is exactly there, and `rank` counts the others.
+        min_rows: a problem with fewer usable rows is NaN. With 0, one without any gets the
+            allowed values nearest 0.
         solver: "auto" runs fused kernels, and passes each problem that they cannot certify on to
             QR. "lstsq" and "pinv" give the same answers through `torch.linalg`. "cholesky" is the
             fused kernels alone: what they cannot certify is NaN with rank -1. "gd" or a
-            `GradientDescent` descends with autograd.
+            `GradientDescent` descends with autograd. A lasso or bounds need "auto".
         nan_policy: "raise" names the first NaN or infinity. "omit" drops the rows that hold NaN,
             for each problem and target separately. "propagate" makes the result NaN.
         rcond: the relative size below which a combination of columns counts as zero. The default
@@ -75,6 +92,10 @@ def fit(
         check_choice("solver", solver, SOLVERS)
     (X, y, weights), axes, _ = align(X=X, y=y, weights=weights)
     problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, rcond, device, axes=axes)
+    problem = with_penalty(problem, many_targets, axes, lasso, penalty_weights, bounds)
+    check_min_rows(min_rows)
+    if not problem.penalty.is_plain:
+        _check_solver(problem.penalty, solver)
     check_model("the model", problem, problem.count)
     if many_targets:
         warn_if_feature_axis_is_missing(problem, frames=1)
@@ -82,18 +103,29 @@ def fit(
     is_textbook = isinstance(solver, GradientDescent) and solver.optimizer
     problem, origin = (problem, origins.NO_ORIGIN) if is_textbook else origins.subtract(problem)
     if isinstance(solver, str) and solver != "gd":
-        return LinearModel(origin.restore(derivatives.solve(problem, solver, nan_policy)), many_targets, axes)
+        solution = origin.restore(derivatives.solve(problem, solver, nan_policy))
+        return LinearModel(apply_min_rows(solution, problem.penalty, min_rows), many_targets, axes)
     derivatives.refuse(problem, "gradient descent")
     settings = solver if isinstance(solver, GradientDescent) else GradientDescent()
-    return _fit_by_descent(problem, origin, settings, nan_policy, many_targets, axes)
+    return _fit_by_descent(problem, origin, settings, nan_policy, min_rows, many_targets, axes)
+
+
+def _check_solver(penalty: Penalty, solver: str | GradientDescent) -> None:
+    if not penalty.is_smooth and solver != "auto":
+        name = "bounds" if penalty.lasso is None else "lasso"
+        raise ValueError(f'{name} cannot be combined with solver={solver!r}; pass solver="auto"')
+    if solver not in ("auto", "lstsq", "pinv"):
+        raise ValueError(f'penalty_weights cannot be combined with solver={solver!r}; pass solver="auto"')
 
 
 @never_compiled
 def _fit_by_descent(
-    problem: Problem, origin: origins.Origin, settings: GradientDescent, nan_policy: str, many_targets: bool, axes: Axes
-) -> DescentModel:
+    problem: Problem, origin: origins.Origin, settings: GradientDescent, nan_policy: str, min_rows: int,
+    many_targets: bool, axes: Axes,
+) -> DescentModel:  # fmt: skip
     solution, losses, converged = descent.solve(problem, settings, nan_policy)
-    model = DescentModel(origin.restore(solution), many_targets, axes, losses, converged)
+    solution = apply_min_rows(origin.restore(solution), problem.penalty, min_rows)
+    model = DescentModel(solution, many_targets, axes, losses, converged)
     if settings.max_steps is None and not converged.all():
         missed = (~converged).flatten().nonzero()[:, 0]
         which = f" for {len(missed)} of {problem.count} problems, first {name_problem(missed[0], problem.batch)}"

@@ -5,28 +5,30 @@
 orders. `operators` shows the fit and the rule to torch as opaque operators, and `autograd` ties all that together.
 """
 
+from ..inputs.penalties import NAMES
 from ..problem import Problem
 from ..problem.solution import Solution
 from ..runtime.transforms import can_read, is_transformed, needs_derivative, refuse_tracing
-from ..solvers.closed_form import ladder
+from ..solvers import penalised
 from .autograd import differentiable_fit
 
 
 def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
-    """`ladder.solve`, under whatever autograd or a transform is doing."""
+    """`penalised.solve`, under whatever autograd or a transform is doing."""
     if is_recording(problem) or not can_read(problem.X):
         return differentiable_fit(problem, solver, nan_policy)
-    return ladder.solve(problem, solver, nan_policy)
+    return penalised.solve(problem, solver, nan_policy)
 
 
 def is_recording(problem: Problem) -> bool:
-    return any(needs_derivative(value) for value in (problem.X, problem.y, problem.weights, problem.penalty.ridge))
+    return any(needs_derivative(value) for value in (problem.X, problem.y, problem.weights, *problem.penalty))
 
 
 def refuse(problem: Problem, what: str) -> None:
     """Raise if the caller would expect a derivative of `what`, which has none, or has put it under a transform."""
     refuse_tracing(what, problem.X)
-    for name, value in dict(X=problem.X, y=problem.y, weights=problem.weights, **problem.penalty._asdict()).items():
+    inputs = problem.X, problem.y, problem.weights, *problem.penalty
+    for name, value in zip(("X", "y", "weights", *NAMES), inputs, strict=True):
         if needs_derivative(value):
             raise ValueError(
                 f"{name} requires grad, but {what} cannot be differentiated; "

@@ -66,7 +66,7 @@ def to_problem(
         X, y = with_batch_dims(X, batch), with_batch_dims(y, batch)
         weights = None if weights is None else with_batch_dims(weights, batch)
     if type(ridge) is not float or not 0 <= ridge < math.inf:
-        ridge = _to_ridge(match_ridge(ridge, axes, len(batch)), batch, targets if many_targets else None, home)
+        ridge = to_strength("ridge", ridge, batch, targets if many_targets else None, home, axes)
         if isinstance(ridge, Tensor):
             batch = broadcast_batches(X=X, y=y, weights=weights, ridge=ridge)
 
@@ -121,10 +121,10 @@ def check_choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}")
 
 
-def check_ridge(ridge: Tensor) -> None:
+def check_ridge(ridge: Tensor, name: str = "ridge") -> None:
     valid = (ridge >= 0) & (ridge < math.inf)
     if not valid.all():
-        raise ValueError(f"ridge must be finite and at least 0, got {ridge[~valid][0].item()}")
+        raise ValueError(f"{name} must be finite and at least 0, got {ridge[~valid][0].item()}")
 
 
 def warn_if_feature_axis_is_missing(problem: Problem, frames: int = 2) -> None:
@@ -132,7 +132,8 @@ def warn_if_feature_axis_is_missing(problem: Problem, frames: int = 2) -> None:
 
     `frames` counts the stack frames of the public call: 2 with `never_compiled`, and else 1.
     """
-    if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not problem.penalty.has_ridge:
+    is_penalised = problem.penalty.has_ridge or problem.penalty.lasso is not None
+    if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not is_penalised:
         warnings.warn(
             f"X and y have the same shape {tuple(problem.X.shape)}, which means "
             f"{problem.features} features and targets, but only {problem.rows} rows. "
@@ -186,30 +187,39 @@ def _to_weights(value: ArrayLike, rows: int, device: torch.device) -> Tensor:
     return weights.unsqueeze(-1)
 
 
-def _to_ridge(value: ArrayLike, batch: tuple[int, ...], targets: int | None, device: torch.device) -> Tensor | float:
+def to_strength(
+    name: str, value: ArrayLike, batch: tuple[int, ...], targets: int | None, device: torch.device, axes: Axes
+) -> Tensor | float:
+    """A ridge, or an argument that is shaped like one: a number, (B, 1, 1) or (B, 1, K)."""
     if isinstance(value, int | float) and 0 <= value < math.inf:
         return float(value)
-    if torch.compiler.is_dynamo_compiling() and type(value) is np.ndarray:  # so it sees a NumPy number too
-        value = torch.as_tensor(value)
-    ridge = to_tensor("ridge", value).double()
-    if ridge.is_meta and device.type != "meta":
-        refuse_tracing("a fit of real data", ridge)
-    # The operator checks a traced ridge. One on a GPU spoils its problem if it is bad, and the ladder then names it.
-    if can_read(ridge) and not (is_gpu(ridge.device) and is_gpu(device)):
-        check_ridge(ridge)
-    ridge = ridge.to(device, non_blocking=is_gpu(device))
-    if ridge.ndim == 0:
-        return ridge.reshape([1] * (len(batch) + 2))
-    if ridge.ndim == len(batch):
-        return ridge[..., None, None]
-    if targets is not None and ridge.ndim == len(batch) + 1 and ridge.shape[-1] in (1, targets):
-        return ridge.unsqueeze(-2)
+    strength = to_float64(name, match_ridge(value, axes, len(batch)), device)
+    # The operator checks a traced one. One on a GPU spoils its problem if it is bad, and the ladder then names it.
+    if can_read(strength) and not (is_gpu(strength.device) and is_gpu(device)):
+        check_ridge(strength, name)
+    strength = strength.to(device, non_blocking=is_gpu(device))
+    if strength.ndim == 0:
+        return strength.reshape([1] * (len(batch) + 2))
+    if strength.ndim == len(batch):
+        return strength[..., None, None]
+    if targets is not None and strength.ndim == len(batch) + 1 and strength.shape[-1] in (1, targets):
+        return strength.unsqueeze(-2)
     allowed = ["a number"] + [f"one for each problem, {batch}"] * bool(batch)
     allowed += [f"one for each target, {(*batch, targets)}"] * (targets is not None)
     raise ValueError(
-        f"ridge has shape {tuple(ridge.shape)}; pass {', or '.join(allowed)}. "
-        "To try several ridges on the same data, pass X[None] and y[None]"
+        f"{name} has shape {tuple(strength.shape)}; pass {', or '.join(allowed)}. "
+        f"To try several {name}s on the same data, pass X[None] and y[None]"
     )
+
+
+def to_float64(name: str, value: ArrayLike, device: torch.device) -> Tensor:
+    """A term of a penalty for data on `device`, still on its own device."""
+    if torch.compiler.is_dynamo_compiling() and type(value) is np.ndarray:  # so it sees a NumPy number too
+        value = torch.as_tensor(value)
+    tensor = to_tensor(name, value).double()
+    if tensor.is_meta and device.type != "meta":
+        refuse_tracing("a fit of real data", tensor)
+    return tensor
 
 
 def _to_cutoff(rcond: object) -> float:
