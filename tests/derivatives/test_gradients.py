@@ -282,10 +282,10 @@ def test_one_compiled_graph_for_all_sizes(solver, backend):
 def test_the_operators_describe_themselves_truly():
     from torchlinreg.derivatives import operators
 
-    data = randn(1, 6, 2), randn(3, 6, 2), None, None
+    data = randn(1, 6, 2), randn(3, 6, 2), *[None] * 6
     settings = operators.Settings(0.5, True, 1e-14, False, "auto", "omit", "")
     coef, intercept, centre, level, counts = operators.fit(*data, *settings)
-    fitted = coef, centre, level, counts, coef, intercept[..., None], level, [True, True, False, False]
+    fitted = coef, centre, level, counts, coef, intercept[..., None], level, [True, True, *[False] * 6]
     for operator, extra in (operators.fit, ()), (operators.root, ()), (operators.gradients, fitted):
         checks = torch.library.opcheck(
             operator, (*data, *extra, *settings), test_utils=["test_schema", "test_faketensor"]

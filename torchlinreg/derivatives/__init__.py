@@ -1,8 +1,9 @@
 """The closed form as a differentiable, traceable step.
 
 `rule` gives first derivatives in reverse mode, for every solver and back end. `batches` hands it the problems, and
-`inverse` solves with their Gram matrices. `replay` states the solution in plain torch, for forward mode and higher
-orders. `operators` shows the fit and the rule to torch as opaque operators, and `autograd` ties all that together.
+`inverse` solves with their Gram matrices, as `faces` does under a lasso or bounds. `replay` states the solution in
+plain torch, for forward mode and higher orders. `operators` shows the fit and the rule to torch as opaque operators,
+and `autograd` ties all that together.
 """
 
 from ..inputs.penalties import NAMES

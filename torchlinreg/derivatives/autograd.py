@@ -22,9 +22,9 @@ from ..runtime.transforms import (
     is_traced,
     is_transformed,
 )
-from ..solvers.closed_form import ladder
+from ..solvers import penalised
 from . import batches, operators
-from .operators import Settings
+from .operators import DATA_END, FITTED_END, Settings
 from .replay import replay
 
 
@@ -43,19 +43,22 @@ class _Fit(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(X: Tensor, y: Tensor, weights: Any, ridges: Any, settings: Settings) -> Any:
-        return operators.fit(X, y, weights, ridges, *settings)
+    def forward(
+        X: Tensor, y: Tensor, weights: Any, ridges: Any, lasso: Any, shares: Any, lower: Any, upper: Any,
+        settings: Settings,
+    ) -> Any:  # fmt: skip
+        return operators.fit(X, y, weights, ridges, lasso, shares, lower, upper, *settings)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.settings, ctx.traced = inputs[4], True
-        ctx.save_for_backward(*inputs[:4], output[0], *output[2:])
+        ctx.settings, ctx.traced = inputs[DATA_END], True
+        ctx.save_for_backward(*inputs[:DATA_END], output[0], *output[2:])
         ctx.mark_non_differentiable(output[2], output[4])
 
     @staticmethod
     def backward(ctx: Any, d_coef: Tensor, d_intercept: Tensor, _: Any, d_level: Tensor, __: Any) -> Any:
         tensors = ctx.saved_tensors  # activation checkpointing allows one look
-        data, saved, needs = tensors[:4], _detached(tensors[4:]), ctx.needs_input_grad[:4]
+        data, saved, needs = tensors[:DATA_END], _detached(tensors[DATA_END:]), ctx.needs_input_grad[:DATA_END]
         given = in_memory(d_coef), in_memory(d_intercept)[..., None], in_memory(d_level)
         if is_forward_mode():
             found = _replayed_gradients(data, saved, given, needs, ctx.settings)
@@ -77,7 +80,8 @@ class _EagerFit(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        output = tuple(part.contiguous() for part in ladder.solve(inputs[5], inputs[4].solver, inputs[4].nan_policy))
+        settings, problem = inputs[DATA_END:]
+        output = tuple(part.contiguous() for part in penalised.solve(problem, settings.solver, settings.nan_policy))
         _Fit.setup_context(ctx, inputs, output)
         ctx.traced, ctx.shapes = False, [output[i].shape for i in (0, 1, 3)]
         ctx.set_materialize_grads(False)
@@ -105,23 +109,23 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return operators.gradients(*arguments[:12], *arguments[12])
+        return operators.gradients(*arguments[:-1], *arguments[-1])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.needs, ctx.settings = inputs[11:]
-        ctx.save_for_backward(*inputs[:11])
+        ctx.needs, ctx.settings = inputs[FITTED_END:]
+        ctx.save_for_backward(*inputs[:FITTED_END])
 
     @staticmethod
     def backward(ctx: Any, *d_gradients: Tensor) -> Any:
         inputs, needs = ctx.saved_tensors, ctx.needs
 
         def first_order(*inputs: Any) -> list[Tensor]:
-            found = _replayed_gradients(inputs[:4], inputs[4:8], inputs[8:], needs, ctx.settings)
+            found = _replayed_gradients(inputs[:DATA_END], inputs[DATA_END:-3], inputs[-3:], needs, ctx.settings)
             return [gradient for gradient, need in zip(found, needs, strict=True) if need]
 
         given = [gradient for gradient, need in zip(d_gradients, needs, strict=True) if need]
-        return *_pull_back(first_order, inputs, ctx.needs_input_grad[:11], given), None, None
+        return *_pull_back(first_order, inputs, ctx.needs_input_grad[:FITTED_END], given), None, None
 
 
 def _attach(operator: Any, differentiable: Callable[..., Any]) -> None:
@@ -145,13 +149,15 @@ def _attach(operator: Any, differentiable: Callable[..., Any]) -> None:
     torch.library.impl(operator.name(), "Autograd", with_autograd)
 
 
-_attach(operators.fit, lambda *given: _Fit.apply(*given[:4], Settings(*given[4:])))
-_attach(operators.gradients, lambda *given: _Gradients.apply(*given[:12], Settings(*given[12:])))
+_attach(operators.fit, lambda *given: _Fit.apply(*given[:DATA_END], Settings(*given[DATA_END:])))
+_attach(
+    operators.gradients, lambda *given: _Gradients.apply(*given[: FITTED_END + 1], Settings(*given[FITTED_END + 1 :]))
+)
 
 
 def _replay(data: Any, solution: Solution, settings: Settings) -> tuple[Tensor, ...]:
     problem = operators.put_together(data, settings)
-    if not operators.has_targets_apart(problem):
+    if not operators.has_targets_apart(problem) and (problem.targets <= 1 or problem.penalty.is_smooth):
         return replay(problem, solution, operators.root(*_detached(data), *settings))
     data = operators.take_apart(problem.target_by_target(), settings.solver, settings.nan_policy)[0]
     coef, intercept, offset = _replay(data, solution.targets_apart(), settings)

@@ -14,19 +14,20 @@ from ..problem.solution import Fitted
 from ..problem.weights import rescaled, scale_of
 from ..runtime.pages import on_huge_pages
 from ..solvers.closed_form.regrouping import join_targets, split_targets
+from . import faces
 from .rule import fill_gradients
 
 
 def gradients(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
-    """The gradients of X, y, weights and ridge, shaped like them, and None for those not in `needs`."""
+    """The gradients of X, y, weights and the penalty's terms, shaped like them, and None for those not in `needs`."""
     inputs = _inputs(problem)
     is_apart = fitted.centre.shape[-2] > 1 or problem.penalty.per_target
     if problem.omit and problem.targets > 1 and not is_apart:  # a target with gaps would have a centre of its own
         problem = replace(problem, omit=Omit.IN_X)
     if is_apart:
         apart = Fitted(*(part.unsqueeze(-2) for part in fitted._replace(centre=fitted.centre.expand_as(fitted.coef))))
-        dX, dy, dw, dridge = gradients(problem.target_by_target(), apart, needs, solver)
-        found = [dX, None if dy is None else dy.squeeze(-1).mT, dw, dridge]
+        dX, dy, *others = gradients(problem.target_by_target(), apart, needs, solver)
+        found = [dX, None if dy is None else dy.squeeze(-1).mT, *others]
     elif shared := _shared_axes(problem, fitted):
         found = _as_targets(problem, fitted, needs, solver, shared)
     else:
@@ -40,7 +41,7 @@ def _like(gradient: Tensor, tensor: Tensor) -> Tensor:
 
 
 def _inputs(problem: Problem) -> list[Tensor]:
-    return [problem.X, problem.y, problem.weights, problem.penalty.ridge]  # type: ignore[list-item]
+    return [problem.X, problem.y, problem.weights, *problem.penalty]  # type: ignore[list-item]
 
 
 def _shared_axes(problem: Problem, fitted: Fitted) -> list[int]:
@@ -71,10 +72,10 @@ def _as_targets(
         level=torch.stack([joined.level[..., 0].double(), offset], -1),
         d_coef=joined.d_coef - joined.d_level[..., 1:] * moved,
     )
-    dX, dy, dw, dridge = _by_chunks(together, joined, needs, solver)
+    dX, dy, *others = _by_chunks(together, joined, needs, solver)
     if dy is not None:
         dy = split_targets(dy.reshape(together.y.shape), problem, shared, -1)
-    return [dX, dy, dw, dridge]
+    return [dX, dy, *others]
 
 
 def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: str) -> list[Tensor | None]:
@@ -102,6 +103,8 @@ def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: 
     numbers_each = (problem.features + 1) * (
         8 * problem.targets + (problem.rows if problem.is_wide else problem.features)
     )
+    if not problem.penalty.is_plain:
+        numbers_each += faces.work_space(problem)
     numbers_each += sum(
         math.prod(t.shape[1:]) for t, direct in zip(totals, own, strict=True) if t is not None and not direct
     )
@@ -115,7 +118,7 @@ def _by_chunks(problem: Problem, fitted: Fitted, needs: Sequence[bool], solver: 
         # Cholesky certifies no problem whose weights are so extreme that its inverse leaves the range.
         if fill_gradients(part, fitted, solver, backend, out) and (factor := scale()) is not None:
             fill_gradients(replace(scaled(), index=part.index), fitted, solver, backend, out)
-            for found in out[2:]:
+            for found in out[2:5]:  # the weights, the ridge and the lasso were scaled
                 if found is not None:
                     found.mul_(part.take(factor))
         for tensor, total, found, direct in zip(inputs, totals, out, own, strict=True):

@@ -10,6 +10,8 @@ q = pinv(A) coef and n is the part of g outside the row space.
 
 A wide problem with independent rows has r = ridge * alpha / sqrt(w), which rounding would swamp,
 and u = n / ridge + ..., which overflows. So it takes the same rule in terms of its rows: see `_wide`.
+
+Under a lasso, bounds or penalty weights only u is found in another way: see `faces`.
 """
 
 import math
@@ -23,12 +25,13 @@ from torch.nn.functional import pad
 
 from ..kernels import Backend
 from ..problem import Omit, Problem, spans
-from ..problem.penalty import Penalty
+from ..problem.penalty import NO_PENALTY, Penalty
 from ..problem.rank_rule import has_real_weights
 from ..problem.solution import Fitted
 from ..problem.statistics import Adjoint, RightSides
 from ..problem.tolerances import DOUBLE_CUTOFF
-from .inverse import apply_inverse
+from . import faces
+from .inverse import Inverted, apply_inverse
 
 # The size of a wide problem's rows is estimated from this many of them.
 SAMPLED_ROWS = 8
@@ -48,11 +51,15 @@ class _Vectors(NamedTuple):
 def fill_gradients(
     problem: Problem, fitted: Fitted, solver: str, backend: Backend, out: Sequence[Tensor | None]
 ) -> bool:
-    """Fill dX, dy, dw and dridge, each (count, m, n) or None, for problems that fit into the work space.
+    """Fill dX, dy, dw and those of the penalty's terms, each (count, m, n) or None, for a chunk of problems.
 
     Returns whether any of them needed QR.
     """
     vectors, may_wait = _to_vectors(problem, fitted), solver != "cholesky"
+    if not problem.penalty.is_plain:
+        _on_faces(problem, fitted, vectors, backend, out)
+        return True
+    out = out[:4]
     if not problem.is_wide:
         return _tall(problem, vectors, backend, may_wait, out)
     needed_qr = _wide(problem, vectors, backend, may_wait, out)
@@ -102,19 +109,41 @@ def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
     is_delicate = may_wait and problem.dtype is torch.float32 and has_real_weights(problem)
     is_delicate &= out[0] is not None or out[2] is not None
     judged = replace(problem, dtype=torch.float64) if is_delicate else problem
-    u, n, q = apply_inverse(judged, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:])
-    if is_delicate and n is not None:
+    inverted = apply_inverse(judged, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:])
+    if is_delicate and inverted.null_part is not None:
         fit = _refined(judged, vectors, backend)
-    _finite_(u)
+    u = _finite_(inverted.solved)
     if out[3] is not None:
         out[3].copy_(-(u[..., 1:] * fit[..., 1:]).sum((1, 2), keepdim=True))
+    _fill_rows(problem, origin, fit, inverted, backend, out)
+    return inverted.null_part is not None
+
+
+def _on_faces(
+    problem: Problem, fitted: Fitted, vectors: _Vectors, backend: Backend, out: Sequence[Tensor | None]
+) -> None:
+    (origin, fit, gradient), rank = vectors, _own(problem, fitted.counts)[..., 0].long()
+    coef, right = _own(problem, fitted.coef).to(problem.dtype), RightSides(origin[:, : problem.features], gradient)
+    if problem.features:
+        inverted, rest = faces.apply_inverse(problem, right, coef, rank, backend)
+    else:
+        inverted, rest = apply_inverse(replace(problem, penalty=NO_PENALTY), right, backend, fit[..., 0]), fit[..., 1:]
+    u = _finite_(inverted.solved).mul_(fit[..., :1].isfinite())
+    faces.fill_penalty_gradients(problem, coef, rank, u[..., 1:], rest, out[3:])
+    _fill_rows(problem, origin, fit, inverted, backend, out)
+
+
+def _fill_rows(
+    problem: Problem, origin: Tensor, fit: Tensor, inverted: Inverted, backend: Backend, out: Sequence[Tensor | None]
+) -> None:
+    """dX, dy and dw."""
+    u, n, q = inverted
     if n is not None and q is not None and out[0] is not None:
         fit, u = torch.cat([fit, _finite_(-n)], 1), torch.cat([u, q], 1)
     if out[0] is not None and out[1] is None and out[2] is None and _has_many_targets(problem):
         _design_gradient(problem, Adjoint(origin, fit, u), backend, out[0])
     elif any(t is not None for t in out[:3]):
         backend.row_gradients(problem, Adjoint(origin, fit, u), out[:3])
-    return n is not None
 
 
 def _refined(problem: Problem, vectors: _Vectors, backend: Backend) -> Tensor:

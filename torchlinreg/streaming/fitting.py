@@ -1,14 +1,13 @@
 """The model of the rows that an accumulator holds."""
 
-from typing import Any
-
 import torch
 
 from .. import derivatives
 from ..inputs.arguments import to_problem
 from ..inputs.containers import ArrayLike
+from ..inputs.penalties import Bounds, check_min_rows, with_penalty
 from ..model import LinearModel
-from ..solvers.closed_form import ladder
+from ..solvers import penalised
 from ..solvers.streams.contents import Contents
 from ..solvers.streams.stream import solve_stream
 
@@ -20,7 +19,7 @@ def fit_contents(
     ridge: ArrayLike,
     lasso: ArrayLike,
     penalty_weights: ArrayLike,
-    bounds: Any,
+    bounds: Bounds,
     min_rows: int,
 ) -> LinearModel:
     (batch, _, targets), rows = held.layout, held.stream.all_rows()
@@ -35,11 +34,13 @@ def fit_contents(
     y = y.squeeze(-1) if targets is None else y
     policy = nan_policy if rows else "propagate"
     problem, many_targets = to_problem(X, y, weights, ridge, intercept, policy, held.precision.cutoff, axes=held.axes)
+    problem = with_penalty(problem, many_targets, held.axes, lasso, penalty_weights, bounds)
+    check_min_rows(min_rows)
     problem.coarse = held.precision.coarse
     derivatives.refuse(problem, "Accumulator.fit")
     solution = (
-        ladder.solve(problem, "auto", policy)
+        penalised.solve(problem, "auto", policy)
         if rows
         else solve_stream(problem, held.stream, batch, held.precision.exact)
     )
-    return LinearModel(solution, many_targets, held.axes)
+    return LinearModel(penalised.apply_min_rows(solution, problem.penalty, min_rows), many_targets, held.axes)

@@ -39,7 +39,7 @@ def solve(
 
 
 def apply_min_rows(solution: Solution, penalty: Penalty, min_rows: float) -> Solution:
-    """NaN for the targets with fewer rows. With a `min_rows` of 0, one without any gets the allowed slopes nearest 0."""
+    """NaN for the targets with fewer rows. If that is 0, one without any gets the allowed slopes nearest 0."""
     if 0 < min_rows <= 1:  # every solver leaves NaN where there are no rows
         return solution
     coef, intercept, centre, level, counts = solution
@@ -109,7 +109,7 @@ def _arrange(problem: Problem, solver: str, start: Tensor | None) -> Solution:
 
 
 def _in_chunks(problem: Problem, targets: Tensor | None, solver: str, start: Tensor | None) -> Solution:
-    """Each problem has J fits, which its penalty's last axis may tell apart. `targets` (J,) are theirs, if not its own."""
+    """Each problem has J fits, along its penalty's last axis. `targets` (J,) has the target of each."""
     fits = problem.targets if targets is None else len(targets)
     numbers_each = small.numbers_of_fit(problem) + min(problem.rows, routing.SEGMENT_ROWS) * (targets is None)
     runs = list(spans(fits, numbers_each, problem.work_space))

@@ -81,8 +81,10 @@ def _is_very_wide(rows: int, features: int) -> bool:
 
 
 def _on_working_sets(fits: PenalisedFits, backend: Backend) -> Minimisers:
-    """Few columns of a very wide design are ever free. So solve on those with the most to gain, while the others stay
-    at their allowed values nearest 0, and take twice as many until none of the others would gain."""
+    """`Backend.active_set`, but for a very wide design only on the columns that have the most to gain.
+
+    The others stay at their allowed values nearest 0. The working set doubles until none of them would gain.
+    """
     (count, rows, features), (_, each, length) = fits.design.shape, fits.lassos.shape
     if not _is_very_wide(rows, features):
         return backend.active_set(fits)
@@ -101,14 +103,19 @@ def _on_working_sets(fits: PenalisedFits, backend: Backend) -> Minimisers:
             return lines.expand(-1, each, -1).gather(2, members).flatten(0, 1)[:, None]
 
         targets = fits.targets - rest.masked_fill(is_member, 0.0) @ fits.design.mT  # NaN if any column is not finite
-        found = backend.active_set(
-            PenalisedFits(
-                fits.design[:, None].take_along_dim(members[:, :, None], 3).flatten(0, 1), own(fits.floors[:, None])[:, 0],
-                *(lines.flatten(0, 1)[:, None] for lines in (targets, fits.lassos)),
-                *map(own, (fits.weights, fits.lower, fits.upper, coef[:, :, 0].nan_to_num(0.0, 0.0, 0.0))),
-                None if fits.ridges is None else own(fits.ridges), fits.cutoff,
-            )
-        )  # fmt: skip
+        part = PenalisedFits(
+            design=fits.design[:, None].take_along_dim(members[:, :, None], 3).flatten(0, 1),
+            floors=own(fits.floors[:, None])[:, 0],
+            targets=targets.flatten(0, 1)[:, None],
+            lassos=fits.lassos.flatten(0, 1)[:, None],
+            weights=own(fits.weights),
+            lower=own(fits.lower),
+            upper=own(fits.upper),
+            start=own(coef[:, :, 0].nan_to_num(0.0, 0.0, 0.0)),
+            ridges=None if fits.ridges is None else own(fits.ridges),
+            cutoff=fits.cutoff,
+        )
+        found = backend.active_set(part)
         coef = coef.scatter(3, members[:, :, None].expand(-1, -1, length, -1), found.coef.view(count, each, length, -1))
 
 
