@@ -3,19 +3,26 @@
 A factor stands for some rows, as a `Triangle` does. With C = D + K, it holds these vectors:
 
     an incoming row (C);  [R z] (D, C), undefined below the diagonal;  origin (C);  drift (C);
-    weight, pair weight and the count of rows
+    weight, pair weight and the count of rows;  and only if the triangles are kept, K residuals and the log weight
 
 Data that is not finite spoils the origin or the weight. If R alone is spoilt, it has overflowed.
 """
 
-from ..simd.job import Job
+import math
+
 from ..simd.stage import stage
-from ..simd.vector import LANES, Integers, Vectors, doubles, splat, sqrt, where
+from ..simd.vector import LANES, Integers, Vectors, any_lane, doubles, magnitude, power_of_two, splat, sqrt, where
+from .record import Windows
 
 # A sum of squares below this is dropped. A certified column's own is above 1 / RANGE.
 NEGLIGIBLE = 1e-290
 # Where these lie past the drift.
-WEIGHT, PAIRS, COUNT, TOTALS = range(4)
+WEIGHT, PAIRS, COUNT, RESIDUALS = range(4)
+SMALLEST_NORMAL = 2.0**-1022
+
+
+def size_of(features: int, targets: int, keeps_triangles: bool = False) -> int:
+    return (features + 3) * (features + targets) + RESIDUALS + (targets + 1) * keeps_triangles
 
 
 @stage
@@ -93,47 +100,88 @@ def join_means(a: Vectors, b: Vectors, out: Vectors, between: Vectors, width: in
 
 
 @stage
-def join(job: Job, factor: Vectors, other: Vectors) -> None:
-    """Add `other` to `factor`. That spoils `other`."""
-    features, width = job.at.features, job.at.columns - 1
-    means = (features + 1) * width
-    join_means(factor + means, other + means, factor + means, other, width)
-    update_qr(other, features + 1, factor + width, factor + width, features, width)
+def join_residuals(windows: Windows, a: Vectors, b: Vectors, out: Vectors, below: Vectors, height: int) -> None:
+    """Those of two factors, with what their `update_qr` has left of the targets `below`; and the log weights."""
+    features, targets, width = windows.job.at.features, windows.job.at.targets, windows.job.at.columns - 1
+    first = (features + 3) * width + RESIDUALS
+    for k in range(targets):
+        size, left = a[first + k] + b[first + k] + SMALLEST_NORMAL, below + (features + k)
+        for i in range(height):
+            size += magnitude(left[i * width])
+        unit = power_of_two(size)  # so that the squares stay in range
+        scale = 1.0 / unit
+        of_a, of_b = a[first + k] * scale, b[first + k] * scale
+        squares = of_a * of_a + of_b * of_b
+        for i in range(height):
+            squares += (left[i * width] * scale) * (left[i * width] * scale)
+        out[first + k] = sqrt(squares) * unit
+    out[first + targets] = a[first + targets] + b[first + targets]
 
 
 @stage
-def add_row(job: Job, row: Vectors, source: Vectors, target: Vectors, scratch: Vectors) -> None:
-    """target = source with the tile's row that starts at `row`. `scratch` has a drift and a pair weight of zero."""
+def join(windows: Windows, factor: Vectors, other: Vectors, out: Vectors) -> None:
+    """`out`, which may be `factor`, gets the rows of both. That spoils `other`."""
+    features, width = windows.job.at.features, windows.job.at.columns - 1
+    means = (features + 1) * width
+    join_means(factor + means, other + means, out + means, other, width)
+    update_qr(other, features + 1, factor + width, out + width, features, width)
+    if windows.keeps_triangles:
+        join_residuals(windows, factor, other, out, other, features + 1)
+
+
+@stage
+def add_row(windows: Windows, row: Vectors, source: Vectors, target: Vectors, scratch: Vectors) -> None:
+    """target = source with the tile's row that starts at `row`. `scratch` has zeros where a row has no numbers."""
+    job = windows.job
     features, width, step, root = job.at.features, job.at.columns - 1, job.at.tile_step, row[0]
-    means, present, kept = (features + 1) * width, root != 0.0, float(job.intercept)
+    means, present = (features + 1) * width, root != 0.0
     own = scratch + means
     own[2 * width + WEIGHT], own[2 * width + COUNT] = root * root, where(present, 1.0, 0.0)
     for c in range(width):
-        own[c] = where(present, row[(c + 1) * step] * kept, 0.0)
+        value = row[(c + 1) * step]
+        own[c] = where(present, value if job.intercept else value - value, 0.0)
     join_means(source + means, own, target + means, scratch, width)
     if not job.intercept:
         for c in range(width):
             scratch[c] = where(present, row[(c + 1) * step] * root, 0.0)
     update_qr(scratch, 1, source + width, target + width, features, width)
+    if windows.keeps_triangles:
+        logs = scratch + (windows.size - 1)
+        logs[0] = splat(0.0)
+        for lane in range(LANES if any_lane(present & (root != 1.0)) else 0):
+            doubles(logs)[lane] = 2 * math.log(doubles(row)[lane]) if doubles(row)[lane] != 0 else 0.0
+        join_residuals(windows, source, scratch, target, scratch, 1)
 
 
 @stage
-def load(job: Job, address: int, places: Integers, factor: Vectors) -> None:
-    """Each lane gets its entry of an array of factors, stored from R on. A negative place stands for no rows."""
-    width = job.at.columns - 1
-    size = (job.at.features + 2) * width + TOTALS
+def fade(windows: Windows, factor: Vectors, roots: Vectors) -> None:
+    """Multiply the weights by the squares of `roots[0]`. Where none is left, R becomes 0 too."""
+    features, width, share = windows.job.at.features, windows.job.at.columns - 1, roots[0] * roots[0]
+    totals = factor + (features + 3) * width
+    totals[WEIGHT], totals[PAIRS] = totals[WEIGHT] * share, totals[PAIRS] * share
+    root = where(totals[WEIGHT] == 0.0, 0.0, roots[0])
+    for i in range(features):
+        for c in range(i, width):
+            factor[(i + 1) * width + c] *= root
+
+
+@stage
+def load(windows: Windows, places: Integers, factor: Vectors) -> None:
+    """Each lane gets its node of the tree, which is stored from R on. A negative place stands for no rows."""
+    width = windows.job.at.columns - 1
+    size, tree = windows.size - width, doubles(windows.tree)
     for i in range(width + size):
         factor[i] = splat(-0.0)
     for lane in range(LANES):
         for i in range(size if places[lane] >= 0 else 0):
-            doubles(factor + (width + i))[lane] = doubles(address)[places[lane] * size + i]
+            doubles(factor + (width + i))[lane] = tree[places[lane] * size + i]
 
 
 @stage
-def save(job: Job, address: int, places: Integers, factor: Vectors) -> None:
+def save(windows: Windows, places: Integers, factor: Vectors) -> None:
     """The reverse of `load`."""
-    width = job.at.columns - 1
-    size = (job.at.features + 2) * width + TOTALS
+    width = windows.job.at.columns - 1
+    size, tree = windows.size - width, doubles(windows.tree)
     for lane in range(LANES):
         for i in range(size if places[lane] >= 0 else 0):
-            doubles(address)[places[lane] * size + i] = doubles(factor + (width + i))[lane]
+            tree[places[lane] * size + i] = doubles(factor + (width + i))[lane]

@@ -12,13 +12,13 @@ from ..simd.job import RANK, RIDGE
 from ..simd.stage import stage
 from ..simd.vector import LANES, Doubles, Vectors, doubles, largest_lane, splat
 from .factors import COUNT, PAIRS, WEIGHT
-from .solve import Solver
+from .record import MIN_ROWS, Windows
 
 
 @stage
-def unpack(solver: Solver, factor: Doubles, R: Doubles, floors: Doubles) -> bool:
+def unpack(windows: Windows, factor: Doubles, R: Doubles, floors: Doubles) -> bool:
     """Copy one lane. Returns whether no square in R has underflowed or overflowed."""
-    features, width = solver.job.at.features, solver.job.at.columns - 1
+    features, width = windows.job.at.features, windows.job.at.columns - 1
     origin, totals = factor + (features + 1) * width * LANES, factor + (features + 3) * width * LANES
     in_range, root = 1 / RANGE < totals[WEIGHT * LANES] < RANGE, math.sqrt(totals[PAIRS * LANES])
     for c in range(width):
@@ -34,14 +34,15 @@ def unpack(solver: Solver, factor: Doubles, R: Doubles, floors: Doubles) -> bool
 
 
 @stage
-def solve_deficient(solver: Solver, work: Vectors, factor: Vectors, slopes: Vectors) -> None:
-    job, small, scratch = solver.job, solver.small, work + solver.scratch
+def solve_deficient(windows: Windows, work: Vectors, factor: Vectors, slopes: Vectors) -> None:
+    job, small, scratch = windows.job, windows.small, work + windows.scratch
     features, width, R = small.features, small.features + small.targets, doubles(scratch + small.size)
     floors, coef = R + features * width, R + features * (width + 1)
     rank, rows = doubles(work + (job.at.state + RANK)), doubles(factor + ((features + 3) * width + COUNT))
+    min_rows = doubles(work + (windows.own + MIN_ROWS))
     for lane in range(LANES):
-        if rank[lane] < 0 and rows[lane] >= solver.min_rows and unpack(solver, doubles(factor) + lane, R, floors):
+        if rank[lane] < 0 and rows[lane] >= min_rows[lane] and unpack(windows, doubles(factor) + lane, R, floors):
             most = features if doubles(work + (job.at.state + RIDGE))[lane] > 0 else int(rows[lane]) - job.intercept
-            rank[lane] = solve_small(small, scratch, R, width, floors, job.cutoff, solver.slack, most, coef, features)
+            rank[lane] = solve_small(small, scratch, R, width, floors, job.cutoff, windows.slack, most, coef, features)
             for i in range(small.targets * features):
                 doubles(slopes + i)[lane] = coef[i]

@@ -1,41 +1,23 @@
-"""Solve the running QR factors by back substitution, certify their rank, and write the `Solution`."""
+"""Solve the running QR factors by back substitution, certify their rank, and make the parts of a `Solution`.
 
-import ctypes
+`x - x` is NaN unless x is finite. Tracing would take `x * 0` for 0.
+"""
+
 import math
-from typing import Annotated, Any
 
 from ....problem.solution import UNSETTLED
 from ....problem.tolerances import RANGE, RANK_MARGIN
-from ..dense.record import EliminationRecord
-from ..simd.job import RANK, RIDGE, USABLE, JobRecord, integer_fields, record_type
+from ..simd.job import RANK, RIDGE, USABLE
 from ..simd.stage import call_at, stage
-from ..simd.vector import LANES, Integers, Vectors, any_lane, doubles, integers, singles, splat, to_single, where
+from ..simd.vector import Vectors, any_lane, splat, to_single, where
 from .factors import COUNT, WEIGHT
-
-
-class SolveRecord(ctypes.Structure):
-    """`results` lies in the work space, and holds the parts of a `Solution` for `depth` windows, part after part.
-    If the job has only some of the solution's `all_targets`, the depth is 1.
-
-    `low_rank` is that module's stage, which works from `scratch` on, or 0 to leave low rank unsettled.
-    `not_finite` is the rank that marks a window with a bad value.
-    """
-
-    _fields_ = [
-        ("job", JobRecord),
-        ("small", EliminationRecord),
-        *integer_fields("min_rows not_finite all_targets depth results low_rank scratch"),
-        ("slack", ctypes.c_double),
-    ]
-
-
-Solver = Annotated[Any, record_type(SolveRecord)]
+from .record import MIN_ROWS, Windows
 
 
 @stage
-def invert(solver: Solver, work: Vectors, factor: Vectors) -> None:
+def invert(windows: Windows, work: Vectors, factor: Vectors) -> None:
     """Put the diagonal of the inverse Gram matrix in `inverse`, given the reciprocals of R's in `centred`."""
-    at = solver.job.at
+    at = windows.job.at
     features, width, row = at.features, at.columns - 1, work + at.scratch
     for j in range(features):  # row j of R's inverse
         for c in range(j, features):
@@ -50,12 +32,12 @@ def invert(solver: Solver, work: Vectors, factor: Vectors) -> None:
 
 
 @stage
-def certify(solver: Solver, work: Vectors, factor: Vectors) -> bool:
-    """Put D in the RANK where that is surely the rank, and else UNSETTLED. Returns whether all that are wanted are.
+def certify(windows: Windows, work: Vectors, factor: Vectors) -> None:
+    """Put D in the RANK where that is surely the rank, and else UNSETTLED.
 
     It is `tolerances.judge_design`'s test, with the sum of D roots bounded by the root of D times the sum.
     """
-    job = solver.job
+    job = windows.job
     features, width, inverse = job.at.features, job.at.columns - 1, work + job.at.inverse
     origin, totals = factor + (features + 1) * width, factor + (features + 3) * width
     fragility, magnitude = splat(0.0), 1.0 / totals[WEIGHT]
@@ -67,15 +49,12 @@ def certify(solver: Solver, work: Vectors, factor: Vectors) -> bool:
     full_rank = fragility * (features * job.cutoff * job.cutoff) < RANK_MARGIN * RANK_MARGIN
     determined = (totals[COUNT] > features + job.intercept - 0.5) | (work[job.at.state + RIDGE] > 0.0)
     work[job.at.state + RANK] = where(full_rank & determined & (magnitude < RANGE), float(features), float(UNSETTLED))
-    return not any_lane((work[job.at.state + RANK] < 0.0) & (totals[COUNT] > solver.min_rows - 0.5))
 
 
 @stage
-def solve(solver: Solver, work: Vectors, factor: Vectors, slot: int, grown: bool) -> None:
-    """Find the slopes and the rank. If the window has only `grown`, the last inverse bounds the new one."""
-    at = solver.job.at
+def substitute(windows: Windows, work: Vectors, factor: Vectors, slopes: Vectors) -> None:
+    at = windows.job.at
     features, width, reciprocals = at.features, at.columns - 1, work + at.centred
-    slopes = work + (solver.results + slot * at.targets * features)
     for j in range(features):
         reciprocals[j] = 1.0 / factor[(j + 1) * width + j]
     for k in range(at.targets):
@@ -86,68 +65,56 @@ def solve(solver: Solver, work: Vectors, factor: Vectors, slot: int, grown: bool
             for c in range(features - 1, j, -1):
                 value -= R[c] * coef[c]
             coef[j] = value * reciprocals[j]
-    if grown and certify(solver, work, factor):
-        return
-    invert(solver, work, factor)
-    if not certify(solver, work, factor) and solver.low_rank:
-        call_at(solver.low_rank, (solver, work, factor, slopes))
 
 
 @stage
-def finish(solver: Solver, work: Vectors, factor: Vectors, slot: int) -> None:
-    """Fill in the other results, which are NaN with too few rows or with data that is not finite.
+def is_certified(windows: Windows, work: Vectors, factor: Vectors) -> bool:
+    """`certify`, and whether all the windows that need a fit have their rank."""
+    at = windows.job.at
+    certify(windows, work, factor)
+    enough = factor[(at.features + 3) * (at.columns - 1) + COUNT] >= work[windows.own + MIN_ROWS]
+    return not any_lane((work[at.state + RANK] < 0.0) & enough)
+
+
+@stage
+def solve(windows: Windows, work: Vectors, factor: Vectors, slopes: Vectors, grown: bool) -> None:
+    """Find the slopes and the rank. If the window has only `grown`, the last inverse bounds the new one."""
+    substitute(windows, work, factor, slopes)
+    if grown and is_certified(windows, work, factor):
+        return
+    invert(windows, work, factor)
+    if not is_certified(windows, work, factor) and windows.low_rank:
+        call_at(windows.low_rank, (windows, work, factor, slopes))
+
+
+@stage
+def finish(windows: Windows, work: Vectors, factor: Vectors, slopes: Vectors) -> None:
+    """Fill in the results after the slopes, which are NaN with too few rows or with data that is not finite.
 
     A lane's `accepted` becomes 0 if a target is unsettled, and its USABLE if one is not finite.
     """
-    job, depth = solver.job, solver.depth
+    job = windows.job
     features, targets, width = job.at.features, job.at.targets, job.at.columns - 1
     origin, totals, drift = factor + (features + 1) * width, factor + (features + 3) * width, work + job.at.raw
-    slopes = work + solver.results
-    intercepts = slopes + depth * targets * features
-    centres = intercepts + depth * targets
-    levels = centres + depth * features
-    counts, centre, poison = levels + 2 * depth * targets, centres + slot * features, totals[WEIGHT] * 0.0
+    intercepts, centre = slopes + targets * features, slopes + targets * (features + 1)
+    levels, counts, poison = centre + features, centre + (features + 2 * targets), totals[WEIGHT] - totals[WEIGHT]
     for j in range(features):
         centre[j] = to_single(origin[j]) if job.single else origin[j]
-        drift[j], poison = (origin[j] - centre[j]) + origin[width + j], poison + origin[j] * 0.0
-    enough, rank = totals[COUNT] > solver.min_rows - 0.5, work[job.at.state + RANK]
+        drift[j], poison = (origin[j] - centre[j]) + origin[width + j], poison + (origin[j] - origin[j])
+    enough, rank = totals[COUNT] >= work[windows.own + MIN_ROWS], work[job.at.state + RANK]
     for k in range(targets):
-        place, mean = slot * targets + k, origin[features + k]
-        coef, base = slopes + place * features, to_single(mean) if job.single else mean
+        mean = origin[features + k]
+        coef, base = slopes + k * features, to_single(mean) if job.single else mean
         offset, intercept = (mean - base) + origin[width + features + k], base
         for j in range(features):
             offset, intercept = offset - coef[j] * drift[j], intercept - coef[j] * centre[j]
-        finite = poison + mean * 0.0 == 0.0
+        finite = poison + (mean - mean) == 0.0
         wanted = enough & finite
-        found = where(wanted, where(offset * 0.0 == 0.0, rank, float(UNSETTLED)), 0.0)
+        found = where(wanted, where(offset - offset == 0.0, rank, float(UNSETTLED)), 0.0)
         blank = where(wanted & (found > -0.5), 1.0, math.nan)
         for j in range(features):
             coef[j] *= blank
-        intercepts[place], levels[2 * place], levels[2 * place + 1] = (intercept + offset) * blank, base, offset * blank
-        counts[2 * place], counts[2 * place + 1] = where(finite, found, float(solver.not_finite)), totals[COUNT]
+        intercepts[k], levels[2 * k], levels[2 * k + 1] = (intercept + offset) * blank, base, offset * blank
+        counts[2 * k], counts[2 * k + 1] = where(finite, found, float(windows.not_finite)), totals[COUNT]
         work[job.at.state + USABLE] = where(finite, work[job.at.state + USABLE], 0.0)
         work[job.at.accepted] = where(found < 0.0, 0.0, work[job.at.accepted])
-
-
-@stage
-def write(solver: Solver, work: Vectors, places: Integers, slots: Integers) -> None:
-    """Each lane's first `slots` results go to the `Solution`'s entries from its place on."""
-    job, values = solver.job, work + solver.results
-    features, targets = job.at.features, job.at.targets
-    addresses = job.out_coef, job.out_intercept, job.out_centre, job.out_level, job.out_counts
-    sizes = targets * features, targets, features, 2 * targets, 2 * targets
-    for part in range(5):
-        address, size = addresses[part], sizes[part]
-        step = size if part == 2 else size // targets * solver.all_targets
-        for lane in range(LANES):
-            own, first, length = doubles(values) + lane, places[lane] * step, slots[lane] * size
-            if part == 4:
-                for i in range(length):
-                    integers(address)[first + i] = own[i * LANES]
-            elif job.single:
-                for i in range(length):
-                    singles(address)[first + i] = own[i * LANES]
-            else:
-                for i in range(length):
-                    doubles(address)[first + i] = own[i * LANES]
-        values = values + solver.depth * size

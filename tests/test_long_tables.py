@@ -1,0 +1,96 @@
+"""Windows in a long table, by count, span and half-life: each is the fit of its own rows."""
+
+import pytest
+import torch
+
+import torchlinreg as tlr
+from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa: F401
+from tests.reference import F32, F64, INF, NAN, assert_close, randn
+from torchlinreg.kernels.cpu.launch import windows as launcher
+from torchlinreg.rolling.fitting import to_windows
+from torchlinreg.solvers import window_order, windows
+
+
+def table(rows=400):
+    """Groups of very different sizes that interleave, and times in bursts, with ties and long gaps."""
+    groups = (torch.rand(rows) ** 6 * 12).long()
+    times = (torch.rand(rows) ** 12 * 60).long().cumsum(0)[torch.randperm(rows)]
+    return randn(rows, 2) + 3, randn(rows, 2), groups, times
+
+
+def membership(groups, times=None, window=None, span=None, halflife=None):
+    """(N, N): which rows each entry fits, and their weights."""
+    order = torch.arange(len(groups)) if times is None else times.argsort(stable=True).argsort()
+    together = groups[:, None] == groups
+    place = (together & (order[:, None] > order)).sum(1)
+    rows_ago = place[:, None] - place
+    ago = rows_ago if times is None else times[:, None] - times
+    inside = together & ((rows_ago >= 0) & (rows_ago < window) if window else (ago >= 0) & (ago < (span or INF)))
+    return inside, (0.5 ** (ago.double() / (halflife or INF))).where(inside, 0.0)
+
+
+def refits(X, y, shares, min_rows, weights=1.0, **options):
+    model = tlr.fit(X[None], y[None], weights=shares * weights, **options)
+    short = model.n_rows < min_rows
+    model.coef.mT[short], model.intercept[short], model.rank[short] = NAN, NAN, 0
+    return model
+
+
+RULES = [
+    dict(window=5), dict(window=70), {}, dict(span=30), dict(span=700),
+    dict(halflife=300), dict(window=45, halflife=200), dict(span=900, halflife=400),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+@pytest.mark.parametrize("variant", ["plain", "no intercept", "gaps", "propagate", "ridge"])
+def test_each_window_is_a_fit_of_its_rows(on, rule, variant):
+    (X, y, groups, times), options = table(), dict(intercept=variant != "no intercept")
+    if variant in ("gaps", "propagate"):
+        X[300, 1] = y[5, 0] = y[200:210, 1] = NAN
+        options["nan_policy"] = "omit" if variant == "gaps" else "propagate"
+    elif variant == "ridge":
+        options |= dict(ridge=0.7, weights=torch.rand(400, dtype=F64) * (torch.rand(400) < 0.7))
+    model = on(tlr.fit_rolling)(X, y, groups=groups, times=times, min_rows=2, **rule, **options)
+    assert_same_fit(model, refits(X, y, membership(groups, times, **rule)[1], 2, **options), 1e-7)
+
+
+@pytest.mark.parametrize("rule", [dict(window=70), dict(span=700, halflife=400), {}], ids=str)
+@pytest.mark.parametrize("dtype, intercept", [(F32, True), (F64, False)])
+def test_the_unrolled_stages_agree(monkeypatch, rule, dtype, intercept):
+    from torchlinreg.kernels.cpu.windows import unrolled
+
+    X, y, groups, times = table()
+    X[100, 0], y[7, 1], X[groups == 1, 1] = NAN, INF, 0
+    options = dict(groups=groups if rule else None, times=times, intercept=intercept, nan_policy="propagate", **rule)
+    want, made, answer_for = tlr.fit_rolling(X.to(dtype), y.to(dtype), **options), [], unrolled.answer_for
+    monkeypatch.setattr(launcher, "MIN_UNROLLED_WINDOWS", 0)
+    monkeypatch.setattr(unrolled, "answer_for", lambda *shape: made.append(shape) or answer_for(*shape))
+    assert_same_fit(tlr.fit_rolling(X.to(dtype), y.to(dtype), **options), want, 1e-5 if dtype is F32 else 1e-9)
+    assert made
+
+
+@pytest.mark.parametrize("unit", [1, 1e-170])
+@pytest.mark.parametrize("rule", [dict(window=70), dict(span=700)], ids=str)
+def test_the_triangle_of_each_window(on, rule, unit):
+    (X, y, groups, times), weights = table(200), torch.rand(200, dtype=F64) * (torch.rand(200) < 0.8)
+    defaults = dict(window=None, span=None, halflife=None, min_rows=None, intercept=True, ridge=1.0, nan_policy="raise")
+
+    def squares(X, y, **options):
+        found = to_windows("this test", X, y, **options)
+        arranged = window_order.arrange(found.table, found.layout)
+        return described(map(arranged.by_row, windows.triangles(arranged.series, arranged.layout.rule)))
+
+    def described(fields):
+        factor, origin, drift, weight, pairs, rows, residual, logs = fields
+        products = (factor / unit).mT @ (factor[..., :2] / unit)
+        total = (factor[..., 2:] / unit).square().sum(1) + (residual / unit).square()
+        return torch.cat(
+            [products.flatten(1), (origin + drift) / unit, total, torch.stack([weight, pairs, rows, logs], 1)], 1
+        )
+
+    got = on(squares)(X * unit, y * unit, groups=groups, times=times, weights=weights, **defaults | rule)
+    each = membership(groups, times, **rule)[1] * weights
+    problem = tlr.inputs.arguments.to_problem(X[None] * unit, y[None] * unit, each)[0]
+    used = each.any(1)
+    assert_close(got[used], described(tlr.kernels.load("portable").triangle(problem))[used], 1e-10)
