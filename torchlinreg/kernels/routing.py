@@ -26,6 +26,10 @@ MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
 # With more features it needs this many targets for each.
 PROJECTED_RATIO = 200
 
+# On the CPU a rough factor pays from so many features and products on, with few targets or one for so many features.
+MIN_ROUGH_FEATURES, MIN_ROUGH_PRODUCTS = 320, 10**9
+FEW_ROUGH_TARGETS, ROUGH_TARGET_RATIO = 4, 64
+
 # More targets than this are predicted as a matrix product, and not one by one.
 MAX_DOT_TARGETS = 5
 # Rows this short would leave much of a vector idle. Enough of them are worth a stage for their length.
@@ -53,6 +57,16 @@ def is_wide(problem: Problem) -> bool:
 def is_dual(problem: Problem) -> bool:
     """Whether the normal equations go to the N x N side. Without a ridge the other is singular."""
     return problem.is_wide and (problem.features > NARROW or not problem.penalty.has_ridge)
+
+
+def is_rough(problem: Problem) -> bool:
+    """Whether to try float32 products first."""
+    rows, features, targets = problem.rows, problem.features, problem.targets
+    if features < MIN_ROUGH_FEATURES or problem.is_wide or problem.on_gpu or shares_design(problem):
+        return False
+    return rows * features**2 >= MIN_ROUGH_PRODUCTS and targets <= max(
+        FEW_ROUGH_TARGETS, features // ROUGH_TARGET_RATIO
+    )
 
 
 def is_deflated(problem: Problem) -> bool:

@@ -1,5 +1,6 @@
 """The closed form. Each problem climbs only as far as it must:
 
+0. `rough`, for a large problem with many features only: a float32 factor and conjugate gradients, with a bound;
 1. `normal_equations`: Cholesky, with a certificate of its accuracy;
 2. `deflation`, for a large wide problem only: the same, once its dependent rows are filled in;
 3. `orthogonal`: QR, the rank rule, then the solution of the triangle or the answer of least norm.
@@ -22,7 +23,7 @@ from ...inputs.faults import raise_first_fault
 from ...kernels import routing
 from ...problem import Omit, Problem, spans
 from ...problem.solution import UNSETTLED, Solution, solve_uploaded
-from . import deflation, normal_equations, orthogonal, projection, refinement, regrouping, ridges
+from . import deflation, normal_equations, orthogonal, projection, refinement, regrouping, ridges, rough
 
 SOLVERS = ("auto", "lstsq", "pinv", "cholesky")
 
@@ -63,6 +64,8 @@ def _arrange_on_gpu(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if shared := regrouping.shared_axes(problem):
         return regrouping.as_targets(problem, shared, partial(_arrange_on_gpu, solver=solver))
     may_have_gaps = problem.omit is Omit.IN_X_OR_Y and problem.targets > 1  # such a target stays unsettled
+    if solver == "auto" and routing.is_rough(problem) and not may_have_gaps:
+        return _climb(problem, solver)
     first, settled = _arrange(replace(problem, omit=Omit.IN_X) if may_have_gaps else problem, "cholesky")
     if settled or int(first.rank.amin()) != UNSETTLED:
         return first, True
@@ -118,6 +121,16 @@ def _by_runs(problem: Problem, runs: list[slice], solver: str) -> Solution:
 
 
 def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
+    if not (solver == "auto" and routing.is_rough(problem)):
+        return _climb_in_float64(problem, solver)
+    solution, settled = rough.solve(problem, kernels.backend_for(problem))
+    if settled:
+        return solution, True
+    _check_ridge(problem)
+    return _retry(problem, solution, partial(_climb_in_float64, solver=solver))
+
+
+def _climb_in_float64(problem: Problem, solver: str) -> tuple[Solution, bool]:
     backend = kernels.backend_for(problem)
     # QR would hold a wide problem whole, so one that exceeds the work space tries the first rung anyway.
     if solver in ("lstsq", "pinv") and not (problem.is_wide and problem.rows * problem.features > problem.work_space):

@@ -3,9 +3,8 @@
 A few rows at a time are read twice, first for their residuals and then, from the cache, for their products.
 """
 
-import ctypes
 from functools import cache
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from numba.core import cgutils
@@ -13,27 +12,15 @@ from numba.extending import intrinsic, register_jitable
 
 from ..simd.copying import reader_for
 from ..simd.gather import prefetch
-from ..simd.job import VECTOR_BYTES, integer_fields, record_type
 from ..simd.places import clear, locate
-from ..simd.stage import call_at, stage, variant_name
-from ..simd.vector import LANES, VECTOR, CursorType, Vectors, address_of, doubles, integers, splat, sum_lanes, vector
-from .record import DenseRecord
-from .rows import load_columns, load_tile, load_weights
+from ..simd.stage import stage, variant_name
+from ..simd.vector import LANES, VECTOR, CursorType, Vectors, doubles, integers, splat, sum_lanes, vector
+from .long_rows import LongRows, visit_tile
 
 # The rows that are read together, and the most targets: each pair has a sum in a register.
 BLOCK_ROWS, MAX_TARGETS = 4, 4
 # So many rows are summed by themselves before they join the total, which bounds the rounding.
 RUN_ROWS = 128
-
-
-class ResidualsRecord(ctypes.Structure):
-    """`add_rows` is a stage of `add_rows_for`. It reads X `in_place`, or else from the tile."""
-
-    _anonymous_ = ("dense",)
-    _fields_ = [("dense", DenseRecord), *integer_fields("add_rows in_place at_shift at_fit at_sums at_present")]
-
-
-Residuals = Annotated[Any, record_type(ResidualsRecord)]
 
 
 @intrinsic
@@ -45,7 +32,7 @@ def _registers(_: Any) -> Any:
 
 @cache
 def add_rows_for(dtype: torch.dtype, targets: int) -> Any:
-    """The stage that adds the products of the `rows` listed at `at_present`, where any row fills up the last block.
+    """The stage for `visit_tile` that adds the rows' products to the sums.
 
     In the shift, the fit and the sums, a line of `coef_step` vectors ends with one that is for y or the constant.
     """
@@ -66,8 +53,10 @@ def add_rows_for(dtype: torch.dtype, targets: int) -> Any:
             line = sums + (k * step + v)
             line[0] = line[0] + a * r[k] + b * r[targets + k] + c * r[2 * targets + k] + d * r[3 * targets + k]
 
-    def add_rows(record: Residuals, work: Vectors, base: int, row_step: int, rows: int) -> None:
+    def add_rows(record: LongRows, work: Vectors, base: int, row_step: int, row: int, rows: int) -> None:
         dense, present, held = record.dense, integers(work + record.at_present), _registers()
+        for n in range(rows, rows + BLOCK_ROWS):  # these fill up the last block, with the weight 0
+            present[n] = present[0]
         shift, fit, sums, step = work + record.at_shift, work + record.at_fit, work + record.at_sums, dense.coef_step
         (whole, rest), last, ahead = divmod(dense.features, LANES), step - 1, BLOCK_ROWS * row_step
         y, weights = doubles(work + dense.at_tile) + dense.y_at, doubles(work + dense.at_weights)
@@ -101,7 +90,7 @@ def add_rows_for(dtype: torch.dtype, targets: int) -> Any:
 
 
 @stage
-def load_fit(record: Residuals, work: Vectors, problem: int) -> None:
+def load_fit(record: LongRows, work: Vectors, problem: int) -> None:
     dense, features, targets, step = record.dense, record.dense.features, record.dense.targets, record.dense.coef_step
     given, shift = doubles(dense.in_shift) + problem * (features + targets), work + record.at_shift
     clear(shift, step)
@@ -116,27 +105,7 @@ def load_fit(record: Residuals, work: Vectors, problem: int) -> None:
 
 
 @stage
-def add_tile(record: Residuals, work: Vectors, row: int, rows: int) -> None:
-    dense, job, tile = record.dense, record.dense.job, work + record.dense.at_tile
-    bases, present = integers(work + job.at.bases), integers(work + record.at_present)
-    if record.in_place:
-        load_weights(dense, work, row, rows, work + dense.at_weights)
-        load_columns(job.y, bases[LANES], row, rows, 0, dense.targets, tile, dense.step, dense.y_at)
-        base, row_step = bases[0] + row * job.x.row_step, job.x.row_step
-    else:
-        load_tile(dense, work, row, rows, 0, dense.targets, doubles(work + dense.at_scratch))
-        base, row_step = address_of(tile), dense.step * VECTOR_BYTES
-    count = 0
-    for n in range(rows):
-        present[count] = n
-        count += doubles(work + dense.at_weights)[n] != 0.0
-    for n in range(count, count + BLOCK_ROWS):
-        present[n] = present[0]
-    call_at(record.add_rows, (record, work, base, row_step, count))
-
-
-@stage
-def sum_residuals(record: Residuals, work: Vectors, task: int, fresh: bool) -> None:
+def sum_residuals(record: LongRows, work: Vectors, task: int, fresh: bool) -> None:
     """A task is a segment of one problem's rows, and has its own products in `out_products`."""
     dense, features, step = record.dense, record.dense.features, record.dense.coef_step
     problem, segment = divmod(task, dense.segments)
@@ -149,7 +118,7 @@ def sum_residuals(record: Residuals, work: Vectors, task: int, fresh: bool) -> N
     for start in range(segment * dense.segment_length, stop, RUN_ROWS):
         clear(sums, dense.targets * step)
         for row in range(start, min(start + RUN_ROWS, stop), dense.tile_rows):
-            add_tile(record, work, row, min(dense.tile_rows, stop - row))
+            visit_tile(record, work, row, min(dense.tile_rows, stop - row))
         for k in range(dense.targets):
             total, line = out + k * (1 + features), doubles(sums + k * step)
             total[0] += line[(step - 1) * LANES]

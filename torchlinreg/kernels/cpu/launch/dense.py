@@ -77,11 +77,6 @@ class Dense:
     def adding(self, refinement: int) -> Phase:
         return "gram.add_segments", self.record.bands * (self.record.segments > 1), refinement
 
-    def allot_tile(self, rows: int, y_at: int, step: int) -> None:
-        """Place what `rows.load_tile` needs, for a kernel that has no phases. `rows` is a multiple of LANES."""
-        self.record.tile_rows, self.record.y_at, self.record.step, self.record.job = rows, y_at, step, self.job
-        self.allot(dict(weights=rows // LANES, roots=rows // LANES, tile=rows * step, scratch=1), {})
-
     def allot(self, work: dict[str, int], state: dict[str, int]) -> None:
         """Place more parts, whose sizes are in vectors."""
         self.work_size = place(self.record, self.work_size, {f"at_{name}": size for name, size in work.items()})

@@ -1,6 +1,7 @@
 """Launch a kernel for `Backend.residual_products`. None needs room for a Gram matrix."""
 
-import torch
+from functools import partial
+
 from torch import Tensor
 
 from ....problem import CHUNK, Problem
@@ -8,7 +9,7 @@ from ....runtime import threads
 from ... import routing
 from ..simd.job import round_up
 from ..simd.vector import LANES
-from .dense import Dense
+from .long_rows import COPIED_ROWS, lay_out
 from .prepared import Prepared, remembered
 from .schedule import Launch, new_doubles
 from .sizes import place, residuals_cost, vectors
@@ -16,8 +17,6 @@ from .tall import SEGMENT_TILES, one_pass, summing
 
 # Long rows of a few targets have a kernel of their own. Others are a matrix product on a tile.
 MIN_FEATURES, MAX_TARGETS = 96, 4
-# Long rows that must be copied fill a tile of this many, which is a cache line of each column.
-COPIED_ROWS = 16
 
 
 def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated: bool = False) -> Tensor:
@@ -31,11 +30,6 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated
     return out.sum(1) if out.shape[1] > 1 else out[:, 0]
 
 
-def reads_in_place(problem: Problem) -> bool:
-    """Whether long rows need no copy."""
-    return problem.X.stride(-1) == 1 and not problem.omit
-
-
 @remembered
 def _prepare_by_tiles(problem: Problem, compensated: bool) -> Prepared:
     dense = summing(problem, solving=False, compensated=compensated, gram=False)
@@ -44,25 +38,18 @@ def _prepare_by_tiles(problem: Problem, compensated: bool) -> Prepared:
 
 @remembered
 def _prepare_by_rows(problem: Problem) -> Prepared:
-    from ..dense.residuals import BLOCK_ROWS, RUN_ROWS, ResidualsRecord, add_rows_for
+    from ..dense.residuals import BLOCK_ROWS, RUN_ROWS, add_rows_for
 
-    count, rows, targets, width = problem.count, problem.rows, problem.targets, vectors(problem.features)
-    dense, in_place = Dense(problem, residuals_cost(problem)), reads_in_place(problem)
-    if in_place:
-        dense.allot_tile(RUN_ROWS, 0, 1)
-    else:
-        dense.allot_tile(COPIED_ROWS, width * LANES, (width + 1) | 1)
-    record = ResidualsRecord(dense.record, in_place=in_place)
-    record.add_rows = add_rows_for(problem.X.dtype if in_place else torch.float64, targets).address
-    record.coef_step = step = (width + 1) | 1
+    count, rows, targets, cost = problem.count, problem.rows, problem.targets, residuals_cost(problem)
+    job, record, size = lay_out(problem, RUN_ROWS, partial(add_rows_for, targets=targets))
+    record.coef_step = step = (record.x_width + 1) | 1
     sizes = dict(at_shift=step, at_fit=targets * step, at_sums=targets * step)
-    size = place(record, dense.work_size, sizes | dict(at_present=vectors(RUN_ROWS + BLOCK_ROWS)))
+    size = place(record, size, sizes | dict(at_present=vectors(RUN_ROWS + BLOCK_ROWS)))
 
-    tasks = max(min(4 * threads.available(), count * dense.cost // routing.THREAD_COST), 1)
-    wanted = max(-(-tasks // count), -(-rows // (SEGMENT_TILES * RUN_ROWS)), 4 * dense.cost // routing.SLICE_COST)
+    tasks = max(min(4 * threads.available(), count * cost // routing.THREAD_COST), 1)
+    wanted = max(-(-tasks // count), -(-rows // (SEGMENT_TILES * RUN_ROWS)), 4 * cost // routing.SLICE_COST)
     segments = min(wanted, max(1, 4 * CHUNK // (count * targets * step * LANES)))
-    record.segment_length = round_up(-(-rows // segments), 2 * COPIED_ROWS)
+    record.segment_length = round_up(-(-rows // segments), COPIED_ROWS)
     record.segments = -(-rows // record.segment_length)
-    cost = dense.cost / record.segments
-    launch = Launch("dense.residuals.sum_residuals", count * record.segments, cost, size * LANES)
-    return Prepared(problem, dense.job, record, launch)
+    launch = Launch("dense.residuals.sum_residuals", count * record.segments, cost / record.segments, size * LANES)
+    return Prepared(problem, job, record, launch)
