@@ -10,6 +10,7 @@ from tests.reference import F32, F64, NAN, assert_close, randn
 from tests.runtime.test_process import run_python
 from torchlinreg import kernels
 from torchlinreg.inputs.arguments import to_problem
+from torchlinreg.kernels.cpu.launch import rough_gram
 
 
 def awkward(rows, features, targets, dtype, kind, device="cpu"):
@@ -53,9 +54,37 @@ def test_residual_products_need_no_room_for_a_gram_matrix(targets, compensated):
     assert (kernels.load("cpu").residual_products(to_problem(X, y)[0], shift, fit, compensated) == 3).all()
 
 
+def check_rough_gram(backend, problem, data, weights, may_merge):
+    """The rough products and the true ones, with unit columns."""
+    terms, shift = 1 + problem.features, data[:, 0, 1:].to(problem.dtype).double().clone()
+    data[..., 1:] -= shift[:, None]
+    found, wanted = backend.rough_gram(problem, shift.to(problem.device), may_merge), (weights * data).mT @ data
+    assert_close(found.sums, wanted[:, 0], 1e-11)
+    assert_close(found.squares, wanted.diagonal(0, 1, 2), 1e-11)
+    assert found.rows.tolist() == weights.count_nonzero((1, 2)).tolist() and not found.products.triu(1).any()
+    norms = wanted.diagonal(0, 1, 2).sqrt()
+    return (t.cpu()[..., :terms] / norms[..., None] / norms[:, None, :terms] for t in (found.products, wanted))
+
+
+@pytest.mark.parametrize("kind", ["plain", "weights", "omit", "columns"])
+@pytest.mark.parametrize("sizes", [(33, 1, 1, F32), (2101, 94, 1, F64), (301, 95, 1, F32), (77, 131, 11, F32)])
+def test_rough_gram(launched, sizes, kind):
+    found, wanted = check_rough_gram(kernels.load("cpu"), *awkward(*sizes, kind), False)
+    assert_close(found, wanted.tril(), 2e-3)  # each row has a factor near 1
+    assert "multiply_panels" in launched
+
+
+@pytest.mark.parametrize("kind", ["plain", "weights"])
+def test_merged_rows_keep_their_products_on_average(monkeypatch, kind):
+    monkeypatch.setattr(rough_gram, "rows_to_merge", lambda problem: 5)
+    found, wanted = check_rough_gram(kernels.load("cpu"), *awkward(20_003, 9, 1, F32, kind), True)
+    assert 2e-3 < (found - wanted.tril()).abs().max() < 0.1
+
+
 LONG_ROWS = """
     from torchlinreg import kernels
     from torchlinreg.inputs.arguments import to_problem
+    kernels.load("cpu").launch.rough_gram.rows_to_merge = lambda problem: 3
     shapes, cpu = [(1, 1, 96, 1), (2, 131, 101, 1), (1, 1030, 143, 3)], kernels.load("cpu")
     for at_end, shape, by_columns in itertools.product((0, 1), shapes, (False, True)):
         batch, rows, features, targets = shape
@@ -64,6 +93,7 @@ LONG_ROWS = """
         shift = X.new_empty(batch, features + targets).uniform_()
         fit = X.new_empty(batch, targets, 1 + features).uniform_()
         assert cpu.residual_products(problem, shift, fit).isfinite().all()
+        assert all(cpu.rough_gram(problem, shift, merge).products.isfinite().all() for merge in (False, True))
     print("done")
 """
 

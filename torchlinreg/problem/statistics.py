@@ -23,14 +23,14 @@ class Moments(NamedTuple):
 class RoughMoments(NamedTuple):
     """What `Moments` has, for the same columns, but with products that are only good enough to precondition.
 
-    Before their rounding, the products are at most `merged` times the true ones, as positive semidefinite matrices.
+    Before their rounding, the products are at most `excess` times the true ones, as positive semidefinite matrices.
     """
 
     products: Tensor  # (b, 1 + D + K, 1 + D), float32 or float64; zero above the diagonal
     sums: Tensor  # (b, 1 + D + K), in float64 and of all the rows; the first is the weight
     squares: Tensor  # (b, 1 + D + K), likewise
     rows: Tensor  # (b,)
-    merged: int  # so many rows were added into one, with random signs, before they were multiplied
+    excess: float  # about 1, or the number of rows that were added into one, with random signs, to save products
     noise: float  # the relative rounding of the products
 
 

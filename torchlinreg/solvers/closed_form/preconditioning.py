@@ -31,7 +31,7 @@ class RoughFactor:
 
     Where it is `usable`, it comes with two bounds: L L^T <= `excess` G, and `least` I <= G.
 
-    The rough products S are at most `merged` G, and rounding and factoring them adds an error whose norm is at most
+    The rough products S are at most a known multiple of G, and rounding and factoring them adds an error whose norm is at most
     e. So if S - t I can be factored, then (t - e) I <= S. That is tried for t = 2 e, or for a t near the least
     eigenvalue if the bounds have to be sharp. Each entry rounds by `noise` of its size. Even if all those errors
     line up, e is no more than `noise` times the Frobenius norm of S.
@@ -54,7 +54,7 @@ class RoughFactor:
             diagonal[:, 0] = 1.0
         error = vector_norm(gram, dim=(1, 2))[:, None].double().clamp(min=math.sqrt(terms)) * (moments.noise * 2**0.5)
 
-        is_long = moments.merged == 1 and problem.rows >= MIN_SHARP_RATIO * problem.features
+        is_long = moments.excess < 2 and problem.rows >= MIN_SHARP_RATIO * problem.features
         is_sharp, lowered = is_long or problem.dtype is torch.float64, 2 * error
         self.usable = (self.squares.log().abs() < math.log(SINGLE_RANGE)).all(1, keepdim=True)
         if is_sharp:
@@ -64,8 +64,8 @@ class RoughFactor:
             diagonal -= lowered
             proof = self._factor(gram)
             self.upper = self.upper if is_sharp else proof
-        self.least = (lowered - error) / moments.merged
-        self.excess = lowered / self.least if is_sharp else moments.merged
+        self.least = (lowered - error) / moments.excess
+        self.excess = lowered / self.least if is_sharp else moments.excess
 
     def solve(self, right: Tensor) -> Tensor:
         """Roughly `right @ inv(G)`, in the columns' own units. Without an intercept the first entry is 0."""

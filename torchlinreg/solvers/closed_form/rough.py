@@ -20,6 +20,8 @@ from .preconditioning import RoughFactor, conjugate_gradients
 BOUND = {torch.float32: 8e-7, torch.float64: 6e-14}
 # The passes that a GPU takes before the host first asks it, and the most that any problem gets.
 GPU_PASSES, MAX_PASSES = {torch.float32: 2, torch.float64: 4}, 60
+# A target's squares about the shift may be so many times those about its mean, or too few digits of those are left.
+MAX_OFF_CENTRE = 100
 
 
 def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
@@ -50,6 +52,7 @@ class _Passes:
         scales = self.centred.addcmul(self.weight, self.origin[:, :features].square())
         fragility = (scales / factor.squares[:, 1:]).sum(1, keepdim=True) / factor.least
         self.usable = factor.usable & (fragility * problem.cutoff**2 < RANK_MARGIN**2)
+        self.usable = self.usable & (y_squares <= MAX_OFF_CENTRE * self.y_centred)
 
     def solve(self) -> tuple[Solution, bool]:
         problem, factor = self.problem, self.factor
@@ -86,7 +89,7 @@ class _Passes:
         trusted = judge_residual(contraction, self.y_centred, size, ACCURACY[torch.float64] / 2)
         if last is not None and not (problem.on_gpu and passes < GPU_PASSES[torch.float64] - 1):
             floor = size * BOUND[torch.float64] ** 2 + (contraction / 3).square() * self.y_centred
-            self.compensated = bool((self.usable & ~trusted & (error / last * error <= floor)).any())
+            self.compensated = bool((self.usable & ~trusted & (error * error <= floor * last.maximum(error))).any())
         return trusted
 
     def _solution(self, fit: Tensor, accepted: Tensor) -> Solution:

@@ -9,6 +9,9 @@ from ..simd.vector import LANES, Vectors, address_of, doubles, integers
 from .record import DenseRecord
 from .rows import load_columns, load_tile, load_weights
 
+# The stages read so many rows side by side.
+BLOCK_ROWS = 4
+
 
 class LongRowsRecord(ctypes.Structure):
     """For the kernels of `residuals` and `rough`. X is read `in_place`, or else from the tile."""
@@ -19,7 +22,7 @@ class LongRowsRecord(ctypes.Structure):
         *integer_fields("visit in_place at_present"),
         *integer_fields("at_shift at_fit at_sums"),  # the work space of `residuals`
         # For `rough`: the problem and the rows of its sketch that are in hand, and three addresses.
-        *integer_fields("problem merged sketch_rows first depth panel_step sketch out_sums out_gram"),
+        *integer_fields("problem sketch_rows first depth panel_step sketch out_sums out_gram"),
     ]
 
 
@@ -30,7 +33,8 @@ LongRows = Annotated[Any, record_type(LongRowsRecord)]
 def visit_tile(record: LongRows, work: Vectors, row: int, rows: int) -> None:
     """Call `visit(record, work, address of the row, step to the next, row, count of the rows that have a weight)`.
 
-    The positions of those are listed at `at_present`. Their weights and targets are in the work space.
+    The positions of those are listed at `at_present`, and then a block of repeats. Their weights and targets are in
+    the work space.
     """
     dense, job, tile = record.dense, record.dense.job, work + record.dense.at_tile
     bases, present = integers(work + job.at.bases), integers(work + record.at_present)
@@ -45,4 +49,6 @@ def visit_tile(record: LongRows, work: Vectors, row: int, rows: int) -> None:
     for n in range(rows):
         present[count] = n
         count += doubles(work + dense.at_weights)[n] != 0.0
+    for n in range(count, count + BLOCK_ROWS):
+        present[n] = present[0]
     call_at(record.visit, (record, work, base, row_step, row, count))

@@ -15,10 +15,10 @@ from ..simd.gather import prefetch
 from ..simd.places import clear, locate
 from ..simd.stage import stage, variant_name
 from ..simd.vector import LANES, VECTOR, CursorType, Vectors, doubles, integers, splat, sum_lanes, vector
-from .long_rows import LongRows, visit_tile
+from .long_rows import BLOCK_ROWS, LongRows, visit_tile
 
-# The rows that are read together, and the most targets: each pair has a sum in a register.
-BLOCK_ROWS, MAX_TARGETS = 4, 4
+# Each row of a block has a sum in a register for each target.
+MAX_TARGETS = 4
 # So many rows are summed by themselves before they join the total, which bounds the rounding.
 RUN_ROWS = 128
 
@@ -55,8 +55,6 @@ def add_rows_for(dtype: torch.dtype, targets: int) -> Any:
 
     def add_rows(record: LongRows, work: Vectors, base: int, row_step: int, row: int, rows: int) -> None:
         dense, present, held = record.dense, integers(work + record.at_present), _registers()
-        for n in range(rows, rows + BLOCK_ROWS):  # these fill up the last block, with the weight 0
-            present[n] = present[0]
         shift, fit, sums, step = work + record.at_shift, work + record.at_fit, work + record.at_sums, dense.coef_step
         (whole, rest), last, ahead = divmod(dense.features, LANES), step - 1, BLOCK_ROWS * row_step
         y, weights = doubles(work + dense.at_tile) + dense.y_at, doubles(work + dense.at_weights)

@@ -18,8 +18,8 @@ from ..simd.gather import prefetch
 from ..simd.matmul import WIDTH, multiply_block
 from ..simd.places import clear, locate
 from ..simd.stage import stage, variant_name
-from ..simd.vector import LANES, Vectors, doubles, integers, lowered, singles, splat, vector, vectors
-from .long_rows import LongRows, visit_tile
+from ..simd.vector import LANES, Doubles, Vectors, doubles, integers, lowered, singles, vector, vectors
+from .long_rows import BLOCK_ROWS, LongRows, visit_tile
 
 # A vector holds twice as many float32 numbers.
 SINGLES = 2 * LANES
@@ -53,22 +53,26 @@ def random_factor(row: int) -> float:
     return (1 + DITHER * ((mixed >> 14 & 0xFFFF) / 0x8000 - 1)) * (1 - 2 * (mixed >> 30))
 
 
+@register_jitable
+def entry(i: int, base: int, row_step: int, present: Any, rows: int, weights: Doubles, factors: Doubles) -> Any:
+    """The address of a listed row, its place in a panel, its weight and its factor. A repeat adds nothing."""
+    n = present[i]
+    return base + n * row_step, n * SPAN, weights[n] * (i < rows), factors[n] * (i < rows)
+
+
 @cache
 def add_rows_for(dtype: torch.dtype) -> Any:
     """The stage for `visit_tile` that adds the rows to the sketch, and their sums and squares to those of its task."""
     read, run = reader_for(dtype), dtype.itemsize * LANES
 
     @register_jitable(forceinline=True)
-    def add_columns(tile: Any, offset: int, count: int, shift: Any, out: Any) -> Any:
-        base, row_step, ahead, present, rows, weights, factors = tile
-        total, squares = splat(0.0), splat(0.0)
-        for i in range(rows):
-            n = present[i]
-            prefetch(base + n * row_step + offset + ahead)
-            z = read(base + n * row_step + offset, count) - shift
-            total, squares = total + z * weights[n], squares + z * weights[n] * z
-            add_singles(out + n * SPAN, z * factors[n])
-        return total, squares
+    def add_columns(block: Any, v: int, count: int, shift: int, out: Any, sums: Vectors, squares: Vectors) -> None:
+        about, total, square = read_doubles(shift + 8 * LANES * v, count), sums[v], squares[v]
+        for address, line, weight, factor in block:
+            z = read(address + v * run, count) - about
+            total, square = total + z * weight, square + z * weight * z
+            add_singles(out + line, z * factor)
+        sums[v], squares[v] = total, square
 
     def add_rows(record: LongRows, work: Vectors, base: int, row_step: int, row: int, rows: int) -> None:
         dense, features, targets = record.dense, record.dense.features, record.dense.targets
@@ -78,17 +82,18 @@ def add_rows_for(dtype: torch.dtype) -> Any:
             factors[present[i]] = math.sqrt(weights[present[i]]) * random_factor(row + present[i])
         sums = vectors(record.out_sums) + line // TASK_ROWS * 2 * dense.coef_step
         squares, sketch = sums + dense.coef_step, singles(record.sketch) + line * SPAN
-        shift = dense.in_shift + 8 * record.problem * (features + targets)
-        following = row + record.sketch_rows
-        following = following if following < dense.job.rows else row % record.sketch_rows + dense.tile_rows
-        tile = base, row_step, (following - row) * row_step * record.in_place, present, rows, weights, factors
-        for v in range(dense.x_width):
-            count, out = features - v * LANES, sketch + (v * LANES // SPAN * record.panel_step + v * LANES % SPAN)
-            if count >= LANES:
-                found = add_columns(tile, v * run, LANES, read_doubles(shift + 8 * LANES * v, LANES), out)
-            else:
-                found = add_columns(tile, v * run, count, read_doubles(shift + 8 * LANES * v, count), out)
-            sums[v], squares[v] = sums[v] + found[0], squares[v] + found[1]
+        shift, (whole, rest) = dense.in_shift + 8 * record.problem * (features + targets), divmod(features, LANES)
+        for i in range(0, rows, BLOCK_ROWS):
+            tile = base, row_step, present, rows, weights, factors
+            block = entry(i, *tile), entry(i + 1, *tile), entry(i + 2, *tile), entry(i + 3, *tile)
+            out, column, ahead = sketch, 0, BLOCK_ROWS * row_step
+            for v in range(whole):
+                for address, _, _, _ in block:
+                    prefetch(address + ahead + v * run)
+                add_columns(block, v, LANES, shift, out + column, sums, squares)
+                out, column = (out, column + LANES) if column + LANES < SPAN else (out + record.panel_step, 0)
+            if rest:
+                add_columns(block, whole, rest, shift, out + column, sums, squares)
         for c in range(features, features + targets + 1):
             y = doubles(work + dense.at_tile) + (dense.y_at + c - features)
             for i in range(rows):
@@ -108,9 +113,8 @@ def write_sketch(record: LongRows, work: Vectors, task: int, fresh: bool) -> Non
     locate(dense.job, work, record.problem, 0)
     for panel in range((dense.features + dense.targets) // SPAN + 1):
         clear(vectors(singles(record.sketch) + panel * record.panel_step) + task * TASK_ROWS * WIDTH, TASK_ROWS * WIDTH)
-    for line in range(start, min(start + TASK_ROWS, record.sketch_rows), dense.tile_rows):
-        for row in range(line, dense.job.rows, record.sketch_rows):
-            visit_tile(record, work, row, min(dense.tile_rows, record.sketch_rows - line, dense.job.rows - row))
+    for row in range(start, dense.job.rows, record.sketch_rows):
+        visit_tile(record, work, row, min(TASK_ROWS, record.sketch_rows - start, dense.job.rows - row))
 
 
 @stage

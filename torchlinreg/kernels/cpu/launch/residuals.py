@@ -12,7 +12,7 @@ from ..simd.vector import LANES
 from .long_rows import COPIED_ROWS, lay_out
 from .prepared import Prepared, remembered
 from .schedule import Launch, new_doubles
-from .sizes import place, residuals_cost, vectors
+from .sizes import place, residuals_cost
 from .tall import SEGMENT_TILES, one_pass, summing
 
 # Long rows of a few targets have a kernel of their own. Others are a matrix product on a tile.
@@ -38,13 +38,12 @@ def _prepare_by_tiles(problem: Problem, compensated: bool) -> Prepared:
 
 @remembered
 def _prepare_by_rows(problem: Problem) -> Prepared:
-    from ..dense.residuals import BLOCK_ROWS, RUN_ROWS, add_rows_for
+    from ..dense.residuals import RUN_ROWS, add_rows_for
 
     count, rows, targets, cost = problem.count, problem.rows, problem.targets, residuals_cost(problem)
     job, record, size = lay_out(problem, RUN_ROWS, partial(add_rows_for, targets=targets))
     record.coef_step = step = (record.x_width + 1) | 1
-    sizes = dict(at_shift=step, at_fit=targets * step, at_sums=targets * step)
-    size = place(record, size, sizes | dict(at_present=vectors(RUN_ROWS + BLOCK_ROWS)))
+    size = place(record, size, dict(at_shift=step, at_fit=targets * step, at_sums=targets * step))
 
     tasks = max(min(4 * threads.available(), count * cost // routing.THREAD_COST), 1)
     wanted = max(-(-tasks // count), -(-rows // (SEGMENT_TILES * RUN_ROWS)), 4 * cost // routing.SLICE_COST)

@@ -20,14 +20,14 @@ from ..simd.matmul import WIDTH
 from ..simd.vector import LANES
 from .long_rows import lay_out, reads_in_place
 from .schedule import Launch, new_doubles
-from .sizes import place, vectors
+from .sizes import vectors
 
 # So many rows of the sketch are held at a time, which keeps a panel in the cache.
 DEPTH = 1024
 # A sketch of fewer rows for each feature would be a poor preconditioner, and might miss rare values.
 MIN_SKETCH_RATIO = 5
 # A pass over a float32 row takes as long as its products with so many features for each lane of a vector,
-PASS_COST = 4
+PASS_COST = 3.5
 # and so many times as long if it is copied first. More threads than this do not make it any faster.
 COPY_COST, MEMORY_THREADS = 3, 4
 # The logarithm of the factor by which conjugate gradients must shrink the error.
@@ -36,16 +36,14 @@ CONVERGENCE = {torch.float32: 19, torch.float64: 33}
 
 @never_compiled
 def rough_gram(problem: Problem, shift: Tensor, may_merge: bool) -> RoughMoments:
-    from ..dense.rough import CHAIN, SPAN, TASK_ROWS, add_rows_for
+    from ..dense.rough import CHAIN, DITHER, SPAN, TASK_ROWS, add_rows_for
 
     merged, columns = rows_to_merge(problem) if may_merge else 1, problem.features + problem.targets + 1
     rows, panels = -(-problem.rows // merged), -(-columns // SPAN)
     depth = min(DEPTH, round_up(min(rows, 8 * CHUNK // columns + 1), TASK_ROWS))
-    job, record, size = lay_out(problem, LANES, add_rows_for)
-    record.merged, record.sketch_rows, record.panel_step = merged, rows, depth * SPAN
-    record.coef_step, size = vectors(columns + 1), place(record, size, dict(at_present=vectors(record.tile_rows)))
-
-    shift, sketch = shift.contiguous(), new_doubles(panels, depth, SPAN // 2)
+    job, record, size = lay_out(problem, TASK_ROWS, add_rows_for)
+    shift, sketch = shift.contiguous(), new_doubles(panels, depth + TASK_ROWS + 1, SPAN // 2)  # spread over the cache
+    record.sketch_rows, record.panel_step, record.coef_step = rows, sketch.shape[1] * SPAN, vectors(columns + 1)
     gram = on_huge_pages(shift.new_empty(problem.count, columns + 1, columns + 1, dtype=torch.float32)).zero_()
     by_task = new_doubles(depth // TASK_ROWS, 2, record.coef_step * LANES)
     totals = new_doubles(problem.count, *by_task.shape[1:])
@@ -67,7 +65,7 @@ def rough_gram(problem: Problem, shift: Tensor, may_merge: bool) -> RoughMoments
     sums, squares = totals[..., :columns].roll(1, 2).unbind(1)
     noise = summation_noise((CHAIN / 64) ** 2 + depth / CHAIN + rows / depth) * EPS32 / EPS64
     products = gram[:, :-1, : 1 + problem.features]
-    return RoughMoments(products, sums, squares, totals[:, 0, columns].long(), merged, noise)
+    return RoughMoments(products, sums, squares, totals[:, 0, columns].long(), merged * (1 + DITHER) ** 2, noise)
 
 
 def rows_to_merge(problem: Problem) -> int:
