@@ -14,7 +14,7 @@ import torchlinreg as tlr
 from tests.other_shapes import assert_same_fit, on_each_back_end  # noqa: F401
 from tests.reference import DATA, F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 from torchlinreg.solvers import triangles
-from torchlinreg.solvers.streams import gram, stream
+from torchlinreg.solvers.streams import gram, stream, tree
 
 
 @pytest.fixture(params=["waiting", "reduced"])
@@ -112,7 +112,7 @@ def test_a_large_batch_refuses_a_bad_piece_and_stays_as_it_was(pieces):
 
 
 def test_a_long_stream_stays_small_and_exact(monkeypatch):
-    monkeypatch.setattr(stream, "MAX_FAN", 4)
+    monkeypatch.setattr(tree, "MAX_FAN", 4)
     monkeypatch.setattr(stream, "FEW_NUMBERS", 10)
     X, y = torch.tensor([[0.1, 0.3], [0.2, 0.6], [0.7, 0.7 * 3]], dtype=F64), randn(3)
     accumulator = tlr.Accumulator().update(X, y)
@@ -278,7 +278,9 @@ def test_a_stream_keeps_its_residuals_and_log_weights(on, pieces, dtype, noise, 
         first, second = (tlr.Accumulator(intercept=intercept) for _ in range(2))
         first.update(X[:5], y[:5], weights[:5]).update(X[5:600], y[5:600], weights[5:600])
         second.update(X[600:1000], y[600:1000], weights[600:1000]).update(X[1000:], y[1000:])
-        return torch.cat(errors_and_logs(copy.copy(first).merge(second)))
+        merged = copy.copy(first).merge(second)
+        summary = merged.summarize().to(F64)
+        return torch.cat([summary.residual_std.square() * summary.df_resid, errors_and_logs(merged)[1]])
 
     model = tlr.fit(X.double(), y.double(), weights=weights, intercept=intercept)
     errors = weights.double() @ model.residuals(X.double(), y.double()).square()

@@ -15,7 +15,8 @@ from tests.inference.test_summary import COVS, options, peer
 from tests.inputs.test_integers import NOW, clocks
 from tests.reference import DATA, F32, F64, NAN, array, assert_close, exact, randn, rational
 from tests.solvers.test_properties import seeded
-from torchlinreg.inference import estimate, leverage
+from torchlinreg.inference import leverage
+from torchlinreg.inference import rows as by_rows
 
 ROBUST = COVS[1:]
 GOODNESS = "r2", "adj_r2", "fvalue", "f_pvalue"
@@ -203,7 +204,7 @@ def test_the_rounding_of_a_row_that_the_fit_passes_through_does_not_count():
 
 @pytest.mark.parametrize("cov", COVS)
 def test_healthy_rows_are_not_read_again(cov, device, monkeypatch):
-    monkeypatch.delattr(estimate, "measured")
+    monkeypatch.delattr(by_rows, "measured")
     assert tlr.summarize(torch.randn(9, 50, 3).to(device) + 99, torch.randn(9, 50).to(device), **options(cov, 50))
 
 

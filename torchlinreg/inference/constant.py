@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ..problem import Omit, Problem
 from ..problem.solution import Predictor, Solution
 from ..solvers.closed_form import ladder
 from ..solvers.whitening import Whitening
-from .rounding import Rounding, bounded, measured
+from .rounding import Rounding, Sizes, bounded, measured, sizes_of_rows
 
 # A tall design is tried on so many rows for each term first, which clears most without another pass.
 HEAD_ROWS = 4
@@ -30,11 +31,20 @@ def find_constant(designs: Problem, design: Whitening, rounding: Rounding) -> Te
     head = HEAD_ROWS * (problem.features + 1)
     if problem.rows > 2 * head and (_fit(problem.row_range(slice(head)))[1] > MAX_MSE).all():
         return None
-    (solution, mse), rounding = _fit(problem), rounding._replace(y=rounding.x.new_zeros(1, 1))
-    residuals = bounded(problem, solution, design, mse.sqrt() * design.weight[..., 0].sqrt(), rounding)
+    solution, mse = _fit(problem)
+    norm = mse.sqrt() * design.weight[..., 0].sqrt()
+    return exact_fits(problem, solution, design, norm, rounding, partial(sizes_of_rows, design))
+
+
+def exact_fits(
+    ones: Problem, solution: Solution, design: Whitening, norm: Tensor, rounding: Rounding, sizes: Sizes
+) -> Tensor | None:
+    """What `find_constant` returns, from the fits of a target of ones and the norms of their residuals."""
+    residuals = bounded(ones, solution, design, norm, rounding.of_ones())
     if not residuals.are_doubtful.any():
         return None
-    return solution.coef.where(measured(problem, solution, design, residuals, rounding).are_noise[..., None], 0.0)
+    residuals = measured(ones, solution, design, residuals, rounding.of_ones(), sizes)
+    return solution.coef.where(residuals.are_noise[..., None], 0.0)
 
 
 def _fit(problem: Problem) -> tuple[Solution, Tensor]:

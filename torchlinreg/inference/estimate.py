@@ -1,12 +1,9 @@
 """`summarize`: fit, whiten the design, sum up the residuals, and make the statistics of those."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
-from torch import Tensor
 
 from ..derivatives import refuse
 from ..inputs import origins
@@ -19,13 +16,12 @@ from ..problem import Omit, Problem
 from ..problem.solution import Solution
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
-from ..solvers.whitening import Whitening, by_cholesky, whiten
-from . import leverage
-from .constant import find_constant
-from .options import Covariance, to_covariance
-from .rounding import Rounding, bounded, measured
-from .sandwich import LEVERAGE_POWERS, sum_residuals
-from .statistics import Estimates, Goodness, from_factor
+from ..solvers.streams.precision import eps_of_columns
+from . import families
+from .options import Options, to_options, with_ridge
+from .records import Analysis
+from .rounding import Rounding
+from .rows import count_rows, from_rows
 from .summary import Summary
 
 
@@ -40,10 +36,14 @@ def summarize(
     cov: str = "classical",
     clusters: ArrayLike = None,
     lags: int | None = None,
+    frequencies: ArrayLike = None,
+    ridge: ArrayLike = 0.0,
+    family: str = "gaussian",
+    offset: ArrayLike = None,
 ) -> Summary:
-    """Fit by least squares, with standard errors, tests and intervals for every problem of a batch.
+    """Fit, with standard errors, tests and intervals for every problem of a batch.
 
-    Each problem minimises `sum(weights * (X @ coef + intercept - y)²)`, as in `fit`. The statistics
+    By default each problem minimises `sum(weights * (X @ coef + intercept - y)²)`, as in `fit`. The statistics
     are those of statsmodels' `WLS` with `use_t=True`, on the rows that are present.
 
     Args:
@@ -54,6 +54,15 @@ def summarize(
             correlated within `clusters`; or "HAC" for errors correlated over up to `lags` rows.
         clusters: (N,) or (B, N) labels: numbers, strings, dates or categories.
         lags: the width of Bartlett's kernel. An index of times that decreases is then refused.
+        frequencies: (B, N) whole numbers. The result is that of repeating each row so often.
+        ridge: as in `fit`. The errors are then those of the posterior under a Gaussian prior, and classical only.
+        family: "logistic" or "poisson" for the fit of `fit_logistic` or `fit_poisson`, with the statistics of
+            statsmodels' `GLM`. Those have no HC2, HC3 or HAC.
+        offset: (B, N) or a number, which is added to the log-odds or to the logarithm of the mean.
+
+    Raises:
+        ConvergenceError: if a logistic or Poisson problem has no minimum. The error's `model` is the summary, which
+            is NaN there.
 
     Example:
         >>> import torchlinreg as tlr
@@ -61,98 +70,58 @@ def summarize(
         >>> s.params, s.stderr
         (tensor([0.7000, 2.2000], dtype=torch.float64), tensor([0.7937, 0.4243], dtype=torch.float64))
     """
-    (X, y, weights, clusters), axes, indexes = align(X=X, y=y, weights=weights, clusters=clusters)
+    aligned, axes, indexes = align(X=X, y=y, weights=weights, clusters=clusters, frequencies=frequencies, offset=offset)
+    X, y, weights, clusters, frequencies, offset = aligned
     problem, many_targets = to_problem(X, y, weights, intercept=intercept, nan_policy=nan_policy)
+    refuse(problem, "summarize")
+    problem, options = to_options(problem, cov, clusters, lags, frequencies, family, offset)
+    problem = with_ridge(problem, ridge, many_targets, axes)
     if many_targets:
         warn_if_feature_axis_is_missing(problem)
-    covariance = to_covariance(problem, cov, clusters, lags)
     if lags:
         check_time_order(indexes, 'cov="HAC"')
-    refuse(problem, "summarize")
-    _check_room(problem, robust=cov != "classical")
+    kind, rounding = options.kind(problem), Rounding.of(problem, eps_of_columns(problem, y))
+    is_plain = cov == "classical" and kind.family == "gaussian" and not kind.penalised
+    sharing = math.prod(problem.batch[axis] for axis in regrouping.shared_axes(problem))
+    check_summary(problem, problem.count, problem.count // sharing if is_plain else None)
 
-    rounding = Rounding.of(problem, y)
-    problem, origin = origins.subtract(problem)
-    # The statistics need the fit in float64, as its residuals may be as small as the rounding of float32.
-    solution = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
-    model = LinearModel(origin.restore(solution), many_targets, axes)
-    has_gaps = bool(problem.omit and problem.y.numel() and problem.y.amax().isnan())
-    if has_gaps:  # each target has its own rows
-        problem, covariance = problem.target_by_target(), covariance.target_by_target()
-        solution, rounding = solution.targets_apart(), rounding.target_by_target()
+    problem, origin = origins.subtract(problem, targets=kind.family == "gaussian")
+    if kind.family == "gaussian":
+        solution, analysis = least_squares(problem, options, rounding, nan_policy)
+        model = LinearModel(origin.restore(solution), many_targets, axes)
+        return Summary(model, problem.dtype, kind, *analysis.with_origin(origin))
+    (solution, analysis, outcomes), make_model = families.fit(problem, options, rounding, nan_policy)
+    model = make_model(origin.restore(solution), many_targets, axes)
+    summary = Summary(model, problem.dtype, kind, *analysis.with_origin(origin))
+    families.check(outcomes, summary)
+    return summary
+
+
+def least_squares(problem: Problem, options: Options, rounding: Rounding, nan_policy: str) -> tuple[Solution, Analysis]:
+    """The fit is float64, as its residuals may be as small as the rounding of float32."""
+    solution = own = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
+    if apart := has_targets_apart(problem):
+        problem, options, rounding = problem.target_by_target(), options.target_by_target(), rounding.target_by_target()
+        own = solution.targets_apart()
     elif problem.omit:
         problem = replace(problem, omit=Omit.IN_X)
-    estimates, goodness = _analyse(problem, solution, covariance, rounding, on_trust=problem.on_gpu)
-    if has_gaps:
-        estimates, goodness = estimates.targets_rejoined(), partial(_rejoined, goodness)
-    return Summary(model, problem.dtype, _with_origin(estimates, origin), goodness, cov, problem.intercept)
+    rows, log_weights = count_rows(problem, options)
+    if rows is not None:
+        own.counts[..., 1] = rows
+    analysis = from_rows(problem, own, options, rounding)
+    if log_weights is not None:
+        analysis = analysis.with_log_terms(log_weights)
+    return solution, analysis.targets_rejoined() if apart else analysis
 
 
-def _analyse(
-    problem: Problem, solution: Solution, covariance: Covariance, rounding: Rounding, on_trust: bool
-) -> tuple[Estimates, Callable[[], Goodness]]:
-    """Only fits that may be exact or have a leverage near 1 are read again.
-
-    `on_trust`, the Cholesky factor is used before its certificate is read, so one wait for the GPU serves both.
-    """
-    designs, power = _distinct_designs(problem), LEVERAGE_POWERS.get(covariance.name, 0)
-    on_trust = on_trust and bool(problem.features and problem.count) and not problem.is_wide
-    design, certified = _by_cholesky(designs) if on_trust else (whiten(designs, full_rank=not problem.is_wide), None)
-    norm, sandwich = sum_residuals(problem, solution, design, covariance)
-    residuals = bounded(problem, solution, design, norm, rounding)
-    doubtful = residuals.are_doubtful
-    if sandwich and power:
-        doubtful |= (has_high_rows := sandwich.blind.flatten(-2).any(-1))
-    if sandwich:
-        sandwich = sandwich._replace(blind=sandwich.blind[..., :0, :0])
-    clear = not doubtful.any() if certified is None else bool((certified > doubtful).all())
-    if not clear:
-        if certified is not None and not (certified | residuals.std.isnan()).all():
-            return _analyse(problem, solution, covariance, rounding, on_trust=False)
-        residuals = measured(problem, solution, design, residuals, rounding)
-        if sandwich and power and (which := (has_high_rows & (residuals.std > residuals.noise)).any(-1)).any():
-            blind, influence = leverage.refit(problem, solution, design, which, power)
-            sandwich = sandwich._replace(blind=blind, influence=influence / sandwich.unit[..., None, None])
-    constant = find_constant(designs, design, rounding)
-    return from_factor(problem, solution, design, residuals, sandwich, constant, has_exact_fits=not clear)
+def has_targets_apart(problem: Problem) -> bool:
+    """Whether each target has rows or a ridge of its own."""
+    return problem.penalty.per_target or bool(problem.omit and problem.y.numel() and problem.y.amax().isnan())
 
 
-def _by_cholesky(designs: Problem) -> tuple[Whitening, Tensor]:
-    """With the certificates (B, 1), which it does not wait for."""
-    found, certified = by_cholesky(designs)
-    design = Whitening(*(t.reshape(*designs.batch, *t.shape[1:]) for t in (*found, found.factor[..., :0])))
-    return design, certified.view(*designs.batch, 1)
-
-
-def _with_origin(estimates: Estimates, origin: origins.Origin) -> Estimates:
-    if origin.x is None and origin.y is None:
-        return estimates
-    both = torch.zeros_like(estimates.params)
-    both[..., :1], both[..., 1:] = 0.0 if origin.y is None else origin.y.mT, 0.0 if origin.x is None else origin.x
-    return estimates._replace(origin=both)
-
-
-def _check_room(problem: Problem, robust: bool) -> None:
-    sharing = math.prod(problem.batch[axis] for axis in regrouping.shared_axes(problem))
-    terms, fits = problem.features + 1, problem.count * problem.targets
-    matrices = 2 * problem.count + fits if robust else 2 * problem.count // sharing
-    size = 8 * (matrices * terms**2 + fits * (3 * terms + 12))
+def check_summary(problem: Problem, count: int, designs: int | None) -> None:
+    """For `count` problems. Classical errors keep matrices only for the distinct `designs`."""
+    terms, fits = problem.features + 1, count * problem.targets
+    matrices = 2 * count + fits if designs is None else 2 * designs
+    size = 8 * (matrices * terms**2 + fits * (4 * terms + 12))
     check_room("the summary", size, problem.device, X=problem.X, y=problem.y)
-
-
-def _distinct_designs(problem: Problem) -> Problem:
-    """The batch without the dimensions along which only y varies, and with a single target."""
-    if problem.omit is Omit.IN_X_OR_Y:
-        return problem
-    shared = regrouping.shared_axes(problem)
-    if problem.targets == 1 and not shared:
-        return problem
-    first = tuple(slice(1 if axis in shared else None) for axis in range(len(problem.batch)))
-    batch = tuple(1 if axis in shared else size for axis, size in enumerate(problem.batch))
-    y = problem.y[first][..., :1] if problem.targets else problem.y.new_zeros(*batch, problem.rows, 1)
-    weights = None if problem.weights is None else problem.weights[first]
-    return replace(problem.with_targets(y), X=problem.X[first], weights=weights, batch=batch)
-
-
-def _rejoined(goodness: Callable[[], Goodness]) -> Goodness:
-    return Goodness(*(part.squeeze(-1) for part in goodness()))

@@ -32,9 +32,14 @@ def _whitened(part: Problem, design: Whitening, X: Tensor, weights: Tensor) -> T
     return torch.cat([weight.rsqrt().expand(*X.shape[:2], 1)] * part.intercept + [u], -1).mul_(weights.sqrt())
 
 
-def refit(problem: Problem, solution: Solution, design: Whitening, which: Tensor, power: int) -> tuple[Tensor, Tensor]:
-    """`blind` and `influence` of `Estimates`, before the division by the scale. `which` (B) have such rows."""
-    problems, rows, u, is_blind = _high_rows(problem, design, which.flatten().nonzero()[:, 0])
+def refit(
+    problem: Problem, once: Problem, solution: Solution, design: Whitening, which: Tensor, power: int
+) -> tuple[Tensor, Tensor]:
+    """`blind` and `influence` of `Estimates`, before the division by the scale. `which` (B) have such rows.
+
+    `once` has a single copy of each row. One that has several has a leverage of at most a half.
+    """
+    problems, rows, u, is_blind = _high_rows(once, design, which.flatten().nonzero()[:, 0])
     slots = torch.arange(len(problems), device=u.device) - torch.searchsorted(problems, problems)
     size, terms = int(slots.max()) + 1 if len(slots) else 0, u.shape[1]
     moves, pending = u.new_zeros(len(u), problem.targets, terms), (~is_blind).nonzero()[:, 0]

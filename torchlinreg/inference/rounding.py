@@ -5,14 +5,14 @@ the errors. A bound that reads no rows clears nearly every fit, and the noise of
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from ..inputs import columns
-from ..inputs.containers import ArrayLike
 from ..problem import Problem
 from ..problem.solution import Solution
 from ..problem.statistics import HIGH_LEVERAGE, column_norms
@@ -27,29 +27,32 @@ SOLVER_ERROR = 8 * EPS64
 # Unless the residuals are this far above the bound, it is too coarse to judge a robust variance by.
 MARGIN = 8
 
+# From some problems of a batch, the sizes (b, D + K) of their columns, as `sizes_of_rows` has them.
+Sizes = Callable[[Problem], Tensor]
+
 
 class Rounding(NamedTuple):
-    """The relative error of each column's numbers. Both are on the host."""
+    """The relative error of each column's numbers. It is on the host."""
 
     x: Tensor  # (1, D)
     y: Tensor  # (B, 1, K), with size 1 along B
+    most: float  # the largest of x and the largest of y, added up
 
     @staticmethod
-    def of(problem: Problem, y: ArrayLike) -> "Rounding":
-        """`y` is the caller's, whose columns may have dtypes of their own."""
-        of_x, of_y = _eps(problem.X, problem.coarse), _eps(problem.y, columns.describe("y", y, problem.y)[0])
+    def of(problem: Problem, eps: Sequence[float]) -> "Rounding":
+        """`eps` is that of the dtypes of the D + K columns."""
+        x, y = np.split(np.array(eps, np.float64), [problem.features])
         # Besides X itself, the sum that made an exact y of it was rounded, in float32 at worst.
-        of_x = (of_x + of_x.clamp(max=EPS32) * math.sqrt(problem.features + 1)) / 3
-        return Rounding(of_x[None], TARGET_EPS * of_y[(None,) * (len(problem.batch) + 1)])
+        x, y = (x + x.clip(max=EPS32) * math.sqrt(problem.features + 1)) / 3, TARGET_EPS * y
+        most = float(x.max(initial=0) + y.max(initial=0))
+        return Rounding(torch.from_numpy(x[None]), torch.from_numpy(y[(None,) * (len(problem.batch) + 1)]), most)
 
     def target_by_target(self) -> "Rounding":
         return self._replace(y=self.y.mT.unsqueeze(-1))
 
-
-def _eps(data: Tensor, coarse: tuple[bool, ...] | None) -> Tensor:
-    own = torch.finfo(data.dtype).eps if data.is_floating_point() else EPS64
-    each = torch.full(data.shape[-1:], own, dtype=torch.float64, device="cpu")
-    return each.masked_fill_(torch.tensor(coarse, device="cpu"), EPS32) if coarse else each
+    def of_ones(self) -> "Rounding":
+        """For a target of ones, which is exact."""
+        return self._replace(y=self.x.new_zeros(1, 1))
 
 
 class Residuals(NamedTuple):
@@ -69,21 +72,23 @@ class Residuals(NamedTuple):
         return self.std <= self.noise
 
 
-def bounded(problem: Problem, solution: Solution, design: Whitening, norm: Tensor, rounding: Rounding) -> Residuals:
-    """The residuals of this weighted `norm`, with a bound in place of their noise."""
-    rank, rows = solution.counts.unbind(-1)
-    df = torch.sub(rows, rank, out=torch.empty_like(norm)).sub_(int(problem.intercept)).clamp_(min=0)
+def bounded(
+    problem: Problem, solution: Solution, design: Whitening, norm: Tensor, rounding: Rounding, df: Tensor | None = None
+) -> Residuals:
+    """The residuals of this weighted `norm`, with a bound in place of their noise. Only a ridge needs to give `df`."""
+    if df is None:
+        rank, rows = solution.counts.unbind(-1)
+        df = torch.sub(rows, rank, out=torch.empty_like(norm)).sub_(int(problem.intercept)).clamp_(min=0)
     per_df = threshold(df, 0.0, math.nan).rsqrt_()
     size = torch.einsum("...kj,...j->...k", solution.coef.abs(), design.scales[..., 0, :])
     if problem.intercept:
         size.addcmul_(solution.level[..., 0].abs(), design.weight[..., 0].sqrt())
-    share = sum(max(each.flatten().tolist(), default=0.0) for each in rounding)
-    noise = (size * SOLVER_ERROR).addcmul_(size, per_df, value=share)
+    noise = (size * SOLVER_ERROR).addcmul_(size, per_df, value=rounding.most)
     return Residuals(norm, df, norm * per_df, noise)
 
 
 def measured(
-    problem: Problem, solution: Solution, design: Whitening, residuals: Residuals, rounding: Rounding
+    problem: Problem, solution: Solution, design: Whitening, residuals: Residuals, rounding: Rounding, sizes: Sizes
 ) -> Residuals:
     """The same with the noise itself, wherever the bound leaves a doubt."""
     noise = residuals.noise.reshape(problem.count, problem.targets).clone()
@@ -91,16 +96,16 @@ def measured(
     numbers_each = (problem.features + problem.targets + 1) * (problem.features + 1 + 4 * problem.rows)
     for place, part in problem.select(doubtful).chunks(numbers_each):
         coef, df, std = (part.take(t) for t in (solution.coef, residuals.df[..., None], residuals.std[..., None]))
-        found = SOLVER_ERROR * (coef.abs() * _norms(part.take(design.factor))[:, None]).sum(-1)
+        found = SOLVER_ERROR * (coef.abs() * norms(part.take(design.factor))[:, None]).sum(-1)
         if (is_open := std[..., 0] > found).any():
-            x, y = _sizes(part, design)[:, None].tensor_split([problem.features], 2)
+            x, y = sizes(part)[:, None].tensor_split([problem.features], 2)
             terms = torch.cat([coef * x * part.take(rounding.x), (y * part.take(rounding.y)).mT], -1)
-            found += (_norms(terms.mT) / df[..., 0].sqrt()).where(is_open, 0.0)
+            found += (norms(terms.mT) / df[..., 0].sqrt()).where(is_open, 0.0)
         noise[doubtful[place]] = found
     return residuals._replace(noise=noise.view_as(residuals.noise))
 
 
-def _sizes(part: Problem, design: Whitening) -> Tensor:
+def sizes_of_rows(design: Whitening, part: Problem) -> Tensor:
     """(b, D + K): the weighted norms of the columns, as far as their rounding reaches the residuals.
 
     The fit follows a row by its leverage, so that of a very heavy row does not. Dummies are not rounded.
@@ -113,5 +118,6 @@ def _sizes(part: Problem, design: Whitening) -> Tensor:
     return sizes
 
 
-def _norms(matrix: Tensor) -> Tensor:
+def norms(matrix: Tensor) -> Tensor:
+    """`column_norms`, also of an empty matrix."""
     return column_norms(matrix) if matrix.numel() else matrix.sum(1)

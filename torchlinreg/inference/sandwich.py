@@ -17,7 +17,7 @@ from ..problem.solution import Predictor, Solution
 from ..problem.statistics import ScoreSums, WhitenedFit
 from ..problem.tolerances import RANGE
 from ..solvers.whitening import Whitening
-from .options import Covariance
+from .options import Options
 from .statistics import Sandwich, whitened_slopes
 
 # These divide each squared residual by a power of 1 - leverage.
@@ -29,24 +29,24 @@ COPIES = 4
 
 
 def sum_residuals(
-    problem: Problem, solution: Solution, design: Whitening, covariance: Covariance
+    problem: Problem, solution: Solution, design: Whitening, options: Options
 ) -> tuple[Tensor, Sandwich | None]:
     """The weighted norm of the residuals (B, K), and the sandwich unless the errors are classical."""
-    unit, robust = _unit(problem, solution, design), covariance.name != "classical"
+    unit, robust = _unit(problem, solution, design), options.cov != "classical"
     if not robust and (norm := _norm_from_mse(problem, solution, design, unit)) is not None:
         return norm, None
     fit = WhitenedFit(
         solution.coef, solution.centre, solution.level, unit[..., None],
         design.origin, design.drift, design.weight, design.inverse,
     )  # fmt: skip
-    sums, clusters = _sums(problem, fit, covariance)
+    sums, clusters = _sums(problem, fit, options)
     errors, meat, blind = (t.reshape(*problem.batch, *t.shape[1:]) for t in sums)
     clusters = None if clusters is None else clusters.reshape(*problem.batch, 1)
-    norm = errors.sqrt() * unit
+    norm = errors.sqrt() * unit if _may_leave_range(problem) else errors.sqrt()
     if not robust:
         return norm, None
     meat, blind = (t if problem.intercept else t[..., 1:, 1:] for t in (meat, blind))
-    if covariance.name in ("HC1", "cluster"):
+    if options.cov in ("HC1", "cluster"):
         rank, rows = solution.counts.double().unbind(-1)
         factor = rows if clusters is None else (rows - 1) * clusters / (clusters - 1)
         meat *= (factor / (rows - rank - int(problem.intercept)))[..., None, None]
@@ -81,15 +81,16 @@ def _norm_from_mse(problem: Problem, solution: Solution, design: Whitening, unit
     return mse.sqrt() * weight.sqrt()
 
 
-def _sums(problem: Problem, fit: WhitenedFit, covariance: Covariance) -> tuple[ScoreSums, Tensor | None]:
+def _sums(problem: Problem, fit: WhitenedFit, options: Options) -> tuple[ScoreSums, Tensor | None]:
     """With the number of clusters (count,), if there are any. It takes as many fits at a time as there is room for."""
     count, targets, terms = problem.count, problem.targets, problem.features + 1
-    length = min(problem.rows, LONG_RUN + covariance.lags) if covariance.lags or covariance.clusters else 0
-    for_each_fit = terms * (COPIES * (terms + length) + covariance.clusters)
+    is_written = options.lags or options.clusters or options.frequencies is not None
+    length = min(problem.rows, LONG_RUN + options.lags) if is_written else 0
+    for_each_fit = terms * (COPIES * (terms + length) + options.clusters)
     if 0 < count * targets * for_each_fit <= problem.work_space:
-        return _sum_piece(problem, fit, covariance)
+        return _sum_piece(problem, fit, options)
     whole = ScoreSums.zeros(count, problem.features, targets, problem.device)
-    clusters = None if covariance.codes is None else whole.errors.new_zeros(count)
+    clusters = None if options.codes is None else whole.errors.new_zeros(count)
     for some in spans(targets, for_each_fit, problem.work_space):
         group, centre = (
             problem.some_targets(some),
@@ -97,20 +98,42 @@ def _sums(problem: Problem, fit: WhitenedFit, covariance: Covariance) -> tuple[S
         )
         own = WhitenedFit(fit.coef[..., some, :], centre, fit.level[..., some, :], fit.unit[..., some, :], *fit[4:])
         for place, part in group.chunks(group.targets * for_each_fit):
-            sums, counted = _sum_piece(part, own, covariance)
+            sums, counted = _sum_piece(part, own, options)
             whole.errors[place, some], whole.meat[place, some], whole.blind[place] = sums
             if clusters is not None and counted is not None:
                 clusters[place] = counted
     return whole, clusters
 
 
-def _sum_piece(part: Problem, fit: WhitenedFit, covariance: Covariance) -> tuple[ScoreSums, Tensor | None]:
+def _sum_piece(part: Problem, fit: WhitenedFit, options: Options) -> tuple[ScoreSums, Tensor | None]:
     fit = WhitenedFit(*(part.take(t).expand(part.count, -1, -1) for t in fit))
-    if covariance.codes is not None:
-        return _clustered(part, fit, covariance.codes, covariance.clusters)
-    if covariance.lags:
-        return _autocorrelated(part, fit, covariance.lags), None
-    return kernels.backend_for(part).sum_scores(part, fit, LEVERAGE_POWERS.get(covariance.name, 0)), None
+    if options.codes is not None:
+        return _clustered(part, fit, options.codes, options.clusters)
+    if options.lags:
+        return _autocorrelated(part, fit, options.lags), None
+    power = LEVERAGE_POWERS.get(options.cov, 0)
+    if options.frequencies is not None and options.cov != "classical":
+        return _repeated(part, fit, options.frequencies, power), None
+    return kernels.backend_for(part).sum_scores(part, fit, power), None
+
+
+def single_copies(problem: Problem, frequencies: Tensor | None) -> Problem:
+    """With the weights as they were before they were multiplied by the `frequencies`."""
+    if frequencies is None or problem.weights is None:
+        return problem
+    return replace(problem, weights=problem.weights / frequencies.clamp(min=1))
+
+
+def _repeated(part: Problem, fit: WhitenedFit, frequencies: Tensor, power: int) -> ScoreSums:
+    """Each copy of a row has a score and a leverage of its own."""
+    backend, shape = kernels.backend_for(part), (part.targets, 1 + part.features)
+    _, meat, blind = ScoreSums.zeros(part.count, part.features, part.targets, part.device)
+    for rows in spans(part.rows, COPIES * part.count * shape[0] * shape[1], part.work_space):
+        run = single_copies(part.row_range(rows), frequencies[..., rows, :])
+        scores = meat.new_empty(part.count, run.rows, *shape)
+        blind += backend.sum_scores(run, fit, power, scores).blind
+        meat += _products(scores.flatten(2).mul_(part.take(frequencies[..., rows, :]).sqrt()), part)
+    return ScoreSums(backend.sum_scores(part, fit, 0).errors, meat, blind)
 
 
 def _runs_of_scores(part: Problem, fit: WhitenedFit, errors: Tensor) -> Iterator[tuple[slice, Tensor, Tensor | None]]:

@@ -64,6 +64,30 @@ def triangulate(data: Tensor, features: int) -> Tensor:
     return factorise(data, features)[0]
 
 
+def inverse(R: Tensor) -> Tensor:
+    """Of upper triangles (b, D, D). A singular one gives numbers that are not finite."""
+    return torch.linalg.solve_triangular(R, torch.eye(R.shape[-1], dtype=R.dtype, device=R.device), upper=True)
+
+
+def about_zero(rows: Triangle, features: int) -> Triangle:
+    """For a fit without an intercept: the triangles of the same rows, no longer centred. Their mean becomes a row."""
+    mean = ((rows.origin + rows.drift) * rows.weight.sqrt()[:, None]).where(rows.weight[:, None] != 0, 0.0)
+    zeros, factor = torch.zeros_like(rows.origin), torch.cat([mean[:, None], rows.factor], 1)
+    rows = rows._replace(factor=factor, origin=zeros, drift=zeros)
+    return rows if factor.shape[1] < features else reduced(rows, features, factorise)
+
+
+def scaled(rows: Triangle, root: Tensor) -> Triangle:
+    """The same rows, with their weights multiplied by the square of `root` (b,)."""
+    return rows._replace(
+        factor=rows.factor * root[:, None, None],
+        weight=rows.weight * root * root,
+        pair_weight=rows.pair_weight * root * root,
+        residual=rows.residual * root[:, None],
+        log_weight=rows.log_weight + torch.xlogy(2 * rows.rows, root),
+    )
+
+
 def merged(parts: Sequence[Triangle], features: int) -> Triangle:
     """`problem.triangle.merge` by the back end's QR, for parts that each have one triangle a problem."""
     count = len(parts[0].weight)

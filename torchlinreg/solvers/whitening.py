@@ -1,5 +1,7 @@
 """Coordinates in which a weighted, centred design Z has orthonormal columns, under the rank rule."""
 
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch.nn.functional import pad
 from .. import kernels
 from ..problem import Problem
 from ..problem.formulas import power_of_two
+from ..problem.penalty import NO_PENALTY
 from ..problem.statistics import GramFactor, column_norms
 from ..problem.triangle import Triangle
 from . import triangles
@@ -60,9 +63,34 @@ def by_cholesky(problem: Problem) -> tuple[GramFactor, Tensor]:
     return found, verdicts[0] if len(verdicts) == 1 else torch.cat(verdicts)
 
 
+def of_triangles(
+    rows: Triangle, problem: Problem, low_rank: Tensor | None = None, evened: orthogonal.Evened | None = None
+) -> Whitening:
+    """Of square triangles, without their targets and with the ridge of `problem`, whose data is not read.
+
+    Those that are not of `low_rank` (b,) are simply inverted.
+    """
+    features = problem.features
+    rows = rows._replace(factor=rows.factor[..., :features])
+    if problem.penalty.has_ridge:
+        rows, evened = orthogonal.penalised(rows, problem.ridges(), features), None
+    R, (origin, drift), weight = rows.factor, (t[:, None, :features] for t in rows[1:3]), rows.weight[:, None, None]
+    scales = R.abs().sum(1, keepdim=True).addcmul_(origin.abs(), weight.sqrt())  # at least their norms
+    whole = Whitening(origin, drift, weight, scales, R, triangles.inverse(R), R[..., :0])
+    if features and low_rank is not None and len(some := low_rank.nonzero()[:, 0]):
+        even = evened and (lambda: (found := evened()) and triangles.pick(found, some))
+        found = _of_any_rank(triangles.pick(rows, some), replace(problem, penalty=NO_PENALTY), even)
+        whole = whole._replace(null=torch.zeros_like(R))
+        whole.scales[some], whole.inverse[some], whole.null[some] = found.scales, found.inverse, found.null
+    return whole
+
+
 def _by_qr(problem: Problem) -> Whitening:
+    return _of_any_rank(triangles.shortest(problem), problem, orthogonal.evened_rows(problem))
+
+
+def _of_any_rank(rows: Triangle, problem: Problem, even_rows: orthogonal.Evened | None) -> Whitening:
     features, backend = problem.features, kernels.backend_for(problem)
-    rows = triangles.shortest(problem)
     origin, drift = rows.origin[:, None, :features], rows.drift[:, None, :features]
     R = rows.factor[..., :features]
     if not features:
@@ -78,10 +106,7 @@ def _by_qr(problem: Problem) -> Whitening:
             factor=some.factor[..., :features] / scales, origin=some.origin[:, :features] / scales[:, 0]
         )
 
-    scaled, evened = (
-        in_units(rows),
-        orthogonal.evened_rows(problem, lambda: in_units(triangles.shortest(problem.evened()))),
-    )
+    scaled, evened = in_units(rows), even_rows and cache(lambda: (found := even_rows()) and in_units(found))
     inverse, rank = orthogonal.pseudo_inverse(scaled, problem, "auto", backend, evened)
     low, null = (rank < features).any(1)[:, None, None], R.new_zeros(())
     if low.any():  # solving for R's own columns is accurate where the product G R would not be

@@ -1,5 +1,6 @@
 """`Accumulator`: a fit of data that comes in pieces, or lies on several machines."""
 
+import numbers
 import os
 import threading
 from typing import Any, Self
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 
 from .. import derivatives
+from ..inference.streams import summarize_contents
+from ..inference.summary import Summary
 from ..inputs.alignment import align
 from ..inputs.arguments import NAN_POLICIES, check_choice, to_problem
 from ..inputs.axes import NO_AXES
@@ -19,6 +22,7 @@ from ..problem import Problem
 from ..runtime.devices import CPU
 from ..runtime.transforms import never_compiled, refuse_tracing
 from ..solvers.streams.contents import Contents, Layout
+from ..solvers.streams.precision import Precision
 from .fitting import fit_contents
 
 
@@ -60,10 +64,22 @@ class Accumulator:
             held = self._contents
             (X, y, weights), axes, _ = align(held.axes if held else NO_AXES, X=X, y=y, weights=weights)
             piece, layout = self._checked(X, y, weights)
+            precision = Precision.of_piece(piece, y)
             if held:
-                self._contents = held.with_piece(piece, axes, self.nan_policy)
+                self._contents = held.with_piece(piece, precision, axes, self.nan_policy)
             else:
-                self._contents = Contents.of_piece(piece, layout, axes, self.nan_policy)
+                self._contents = Contents.of_piece(piece, precision, layout, axes, self.nan_policy)
+        return self
+
+    @never_compiled
+    def decay(self, factor: float) -> Self:
+        """Multiply the weights of all the rows so far by `factor`, which is above 0 and at most 1."""
+        if not isinstance(factor, numbers.Real) or isinstance(factor, bool):
+            raise TypeError(f"factor must be a number, got {type(factor).__name__}; for a tensor pass float(factor)")
+        if not 0 < float(factor) <= 1:
+            raise ValueError(f"factor must be above 0 and at most 1, such as 0.99; got {factor!r}")
+        with self._lock:
+            self._contents = self._contents and self._contents.decayed(float(factor))
         return self
 
     @never_compiled
@@ -115,10 +131,18 @@ class Accumulator:
         min_rows: int = 1,
     ) -> LinearModel:
         """The model of all the rows so far. The arguments are those of `torchlinreg.fit`. More rows may follow."""
-        held = self._contents
-        if held is None:
-            raise ValueError("this accumulator has seen no data; call update(X, y) first")
-        return fit_contents(held, self.intercept, self.nan_policy, ridge, lasso, penalty_weights, bounds, min_rows)
+        return fit_contents(
+            self._held(), self.intercept, self.nan_policy, ridge, lasso, penalty_weights, bounds, min_rows
+        )
+
+    @never_compiled
+    def summarize(self, ridge: ArrayLike = 0.0) -> Summary:
+        """What `torchlinreg.summarize` gives for all the rows so far, with classical errors. More rows may follow.
+
+        Raises:
+            ValueError: if rows have decayed, or came from a state that was saved without the sums for a summary.
+        """
+        return summarize_contents(self._held(), self.intercept, ridge)
 
     @never_compiled
     def state_dict(self) -> dict[str, Any]:
@@ -152,6 +176,11 @@ class Accumulator:
     def _lock(self) -> threading.RLock:
         """Held from reading the contents to replacing them. A forked process has its own: the holder is not there."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _held(self) -> Contents:
+        if (held := self._contents) is None:
+            raise ValueError("this accumulator has seen no data; call update(X, y) first")
+        return held
 
     def _state(self, held: Contents | None) -> dict[str, Any]:
         settings = {"format_version": FORMAT_VERSION, "intercept": self.intercept, "nan_policy": self.nan_policy}

@@ -41,21 +41,30 @@ class Contents(NamedTuple):
     precision: Precision
     has_rows: bool  # until it has a usable row, its precision says nothing
     stream: Stream
+    has_decayed: bool = False
 
     @staticmethod
-    def of_piece(piece: Problem, layout: Layout, axes: Axes, nan_policy: str) -> "Contents":
-        stream = Stream(piece.features, piece.intercept, False)
-        empty = Contents(layout, axes, piece.device, Precision.of_piece(piece), _has_usable_row(piece), stream)
-        return empty._with_rows(piece, nan_policy)
+    def of_piece(piece: Problem, precision: Precision, layout: Layout, axes: Axes, nan_policy: str) -> "Contents":
+        stream = Stream(piece.features, False)
+        return Contents(layout, axes, piece.device, precision, _has_usable_row(piece), stream)._with_rows(
+            piece, nan_policy
+        )
 
-    def with_piece(self, piece: Problem, axes: Axes, nan_policy: str) -> "Contents":
+    def with_piece(self, piece: Problem, precision: Precision, axes: Axes, nan_policy: str) -> "Contents":
         """A piece without a usable row is checked, but its dtype does not count."""
         if not self.has_rows:
-            return Contents.of_piece(piece, self.layout, axes, nan_policy)
-        precision = self.precision.joined(Precision.of_piece(piece))
+            return Contents.of_piece(piece, precision, self.layout, axes, nan_policy)
+        if axes is self.axes and precision == self.precision:
+            return self._with_rows(piece, nan_policy)
+        precision = self.precision.joined(precision)
         counts = precision == self.precision or _has_usable_row(piece)
         added = self._with_rows(piece, nan_policy)
         return added._replace(axes=axes, precision=precision) if counts else self._replace(axes=axes)
+
+    def decayed(self, factor: float) -> "Contents":
+        if factor == 1 or not self.has_rows:
+            return self
+        return self._replace(stream=self.stream.decayed(factor), has_decayed=True)
 
     def merged(self, other: "Contents") -> "Contents":
         if self.layout != other.layout:
@@ -63,11 +72,12 @@ class Contents(NamedTuple):
         other = other._in_order_of(self.axes).to(self.device)
         if not (self.has_rows and other.has_rows):
             return self._replace(axes=other.axes) if self.has_rows else other
-        mine = self._holding(self._totals(True), True) if other.stream.apart and not self.stream.apart else self
+        mine = self._holding(self.totals(True), True) if other.stream.apart and not self.stream.apart else self
         return mine._replace(
             axes=other.axes,
             precision=mine.precision.joined(other.precision),
-            stream=mine.stream.with_totals(*other._totals(mine.stream.apart)),
+            stream=mine.stream.with_totals(*other.totals(mine.stream.apart)),
+            has_decayed=mine.has_decayed or other.has_decayed,
         )
 
     def to(self, device: torch.device) -> "Contents":
@@ -80,7 +90,7 @@ class Contents(NamedTuple):
             for prefix, rows in zip(PREFIXES, self.stream.totals(), strict=False)
             for name, field in rows._asdict().items()
         }
-        precision = self.precision._asdict() | dict(apart=self.stream.apart)
+        precision = self.precision._asdict() | dict(apart=self.stream.apart, has_decayed=self.has_decayed)
         return self.layout._asdict() | totals | self.axes.to_state() | precision
 
     @staticmethod
@@ -102,9 +112,11 @@ class Contents(NamedTuple):
         count, own = (math.prod(layout.batch) * targets, 1) if state["apart"] else (math.prod(layout.batch), targets)
         like = triangles.empty((count,), layout.features, own, torch.device("meta"))
         totals = [_stored_triangle(state, prefix, stored, like) for prefix in prefixes]
-        rows, stream = totals[0], Stream(layout.features, bool(state["intercept"]), state["apart"]).with_totals(*totals)
-        precision = Precision.from_state(state), bool(rows.rows.any())
-        return Contents(layout, Axes.from_state(state), rows.weight.device, *precision, stream)
+        rows, stream = totals[0], Stream(layout.features, state["apart"]).with_totals(*totals)
+        precision = Precision.from_state(state, targets), bool(rows.rows.any())
+        return Contents(
+            layout, Axes.from_state(state), rows.weight.device, *precision, stream, state.get("has_decayed", False)
+        )
 
     def _with_rows(self, piece: Problem, nan_policy: str) -> "Contents":
         """Targets that omit different rows get a statistic each."""
@@ -115,10 +127,10 @@ class Contents(NamedTuple):
             elif not (held.stream.levels or held.stream.summed or held.stream.waiting):
                 held = held._replace(stream=held.stream._replace(apart=True))
             else:
-                held = held._holding(held._totals(True), True)
+                held = held._holding(held.totals(True), True)
         return held._replace(stream=held.stream.with_rows(piece, nan_policy))
 
-    def _totals(self, apart: bool) -> list[Triangle]:
+    def totals(self, apart: bool) -> list[Triangle]:
         """`Stream.totals`, and with `apart` a triangle for each target."""
         totals = self.stream.totals()
         if apart == self.stream.apart:
@@ -128,7 +140,7 @@ class Contents(NamedTuple):
 
     def _holding(self, totals: list[Triangle], apart: bool) -> "Contents":
         """With these in place of its own."""
-        stream = Stream(self.layout.features, self.stream.intercept, apart).with_totals(*totals)
+        stream = Stream(self.layout.features, apart).with_totals(*totals)
         return self._replace(stream=stream, device=totals[0].weight.device)
 
     def _in_order_of(self, axes: Axes) -> "Contents":
@@ -151,7 +163,8 @@ class Contents(NamedTuple):
         sizes = [*zip(batch_roles(len(batch)), batch, strict=True), *[("target", targets or 1)] * apart]
         for role, size in sizes:
             problems = (problems[:, None] * size + arranged(role, size)).flatten()
-        y_columns = problems.new_zeros(1) if apart else arranged("target", 1 if targets is None else targets)
+        order_of_y = arranged("target", 1 if targets is None else targets)
+        y_columns = problems.new_zeros(1) if apart else order_of_y
         columns = torch.cat([arranged("feature", features), features + y_columns])
 
         def in_order(rows: Triangle) -> Triangle:
@@ -165,7 +178,7 @@ class Contents(NamedTuple):
             is_short = rows.factor.shape[1] < features  # then it need not be triangular
             return rows if is_short else reduced(rows, features, triangles.factorise)
 
-        precision = self.precision.in_order(columns[:features].tolist())
+        precision = self.precision.in_order(columns[:features].tolist(), order_of_y.tolist())
         held = self._holding([in_order(rows) for rows in self.stream.totals()], apart)
         return held._replace(axes=Axes.of_roles(known), precision=precision)
 

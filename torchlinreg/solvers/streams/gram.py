@@ -63,17 +63,17 @@ def of_piece(piece: Problem, backend: Backend) -> Sums | None:
     of_weights = _sum_weights(piece) if weighted else None
     if weighted and of_weights is None:
         return None
-    moments = backend.moments(replace(piece, dtype=torch.float64))  # for float64 the shift is chosen with more care
-    return Sums(moments, of_weights) if _is_accurate(moments, piece.intercept) else None
+    moments = backend.moments(replace(piece, dtype=torch.float64, intercept=True))  # float64 gets a better shift
+    return Sums(moments, of_weights) if _is_accurate(moments) else None
 
 
-def to_triangle(pieces: Sequence[Sums], intercept: bool) -> Triangle:
+def to_triangle(pieces: Sequence[Sums]) -> Triangle:
     """Of all the pieces' rows."""
     count, features = len(pieces[0].moments.rows), pieces[0].moments.products.shape[2] - 1
     fields = zip(*(piece.moments[:4] for piece in pieces), strict=True)
     products, squares, shift, rows = (torch.stack(field, 1).flatten(0, 1) for field in fields)
     weight, sums = products[:, 0, 0], products[:, 1:, 0]
-    mean = (sums / weight[:, None]).where(weight[:, None] != 0, 0.0) if intercept else torch.zeros_like(sums)
+    mean = (sums / weight[:, None]).where(weight[:, None] != 0, 0.0)
     of_weights = torch.stack([(weight - 1).clamp(min=0), torch.zeros_like(weight)], 1).unflatten(0, (count, -1))
     for place, piece in enumerate(pieces):
         if piece.of_weights is not None:
@@ -91,12 +91,12 @@ def to_triangle(pieces: Sequence[Sums], intercept: bool) -> Triangle:
     return means._replace(factor=factor, residual=residual)
 
 
-def _is_accurate(moments: Moments, intercept: bool) -> bool:
+def _is_accurate(moments: Moments) -> bool:
     """Whether all is finite, and centring cancels little. On arrays this small NumPy is much quicker than torch."""
     products = moments.products.numpy()
     squares = np.concatenate([products.diagonal(0, 1, 2)[:, 1:], moments.squares.numpy()], 1)
     with np.errstate(all="ignore"):
-        spare = squares * products[:, :1, 0] - products[:, 1:, 0] ** 2 * (intercept / MAX_CANCELLED)
+        spare = squares * products[:, :1, 0] - products[:, 1:, 0] ** 2 / MAX_CANCELLED
     return bool(spare.min() >= 0 and spare.max() < math.inf)
 
 

@@ -2,7 +2,7 @@
 
 A piece becomes a `Triangle`, as QR's accuracy cannot be had from moments without a second look at the rows. Only
 float32 needs no more than float64 moments (`gram`). Small pieces wait until together they are worth either.
-Triangles are merged in a tree, so that rounding grows with the logarithm of the number of pieces.
+The triangles are those of the centred data even without an intercept, as a summary needs the means.
 Once the weights have been uneven, a second stream takes the same rows with equal weights; see `rank_rule.RowSpace`.
 """
 
@@ -17,21 +17,19 @@ from ... import kernels
 from ...inputs import origins
 from ...inputs.faults import raise_first_fault
 from ...inputs.screening import check_values
-from ...problem import Problem, work_space_of
+from ...problem import Problem, rank_rule
 from ...problem.double_double import two_sum
 from ...problem.rank_rule import WEIGHT_RANGE, has_real_weights
 from ...problem.solution import Solution, solve_in_chunks
 from ...problem.triangle import Triangle
 from ...runtime.pages import on_huge_pages
-from .. import triangles
-from ..closed_form import orthogonal
-from . import gram
+from .. import triangles, whitening
+from ..penalised import small
+from . import gram, tree
 from .precision import Columns
 
 # The moments of at most this many pieces are factored together.
 MAX_SUMMED = 64
-# At most this many triangles wait at each level of the tree.
-MAX_FAN = 16
 # A piece waits if it has few numbers, or few rows for each feature. Waiting ends at FULL times either.
 FEW_NUMBERS, FEW_ROWS, FULL = 2**13, 2, 4
 # What a problem costs beside its rows, counted as so many more features.
@@ -44,9 +42,8 @@ class Stream(NamedTuple):
     """It never changes, so a piece that fails half way leaves no trace, and streams can share parts."""
 
     features: int
-    intercept: bool
     apart: bool  # whether each target is a problem of its own, because they omit different rows
-    levels: tuple[tuple[Triangle, ...], ...] = ()  # of the tree, from the leaves up
+    levels: tree.Levels = ()
     summed: tuple[gram.Sums, ...] = ()
     waiting: tuple[Problem, ...] = ()  # checked copies of pieces of one form
     waiting_rows: int = 0
@@ -54,6 +51,7 @@ class Stream(NamedTuple):
     # None while all weights are 0 or 1.
     weight_range: Tensor | None = None
     even: "Stream | None" = None  # all rows but those that wait, with their weights evened out
+    is_determined: bool = False  # whether the weighted rows are known to determine all slopes with a wide margin
 
     def with_rows(self, piece: Problem, nan_policy: str) -> "Stream":
         """A small `piece` waits for more rows. It is then changed to hold copies of its tensors."""
@@ -80,15 +78,18 @@ class Stream(NamedTuple):
             stream = stream._replace(even=stream.even._with_triangle(even or _with_mean_weight_one(rows)))
         return stream._with_triangle(rows)
 
+    def decayed(self, factor: float) -> "Stream":
+        """With the weights of all its rows multiplied by `factor`. The evened rows stay as they are."""
+        stream = self._flushed()
+        if stream.summed:
+            stream = stream._replace(summed=())._with_triangle(gram.to_triangle(stream.summed))
+        known = _log_means(stream._merged()) if stream.weight_range is None else stream.weight_range
+        return stream._replace(
+            levels=tree.aged(stream.levels, -math.log(factor)), weight_range=known + math.log(factor)
+        )
+
     def _with_triangle(self, rows: Triangle) -> "Stream":
-        """A level that becomes full is merged into one triangle of the next."""
-        levels = [*self.levels, ()]
-        for height, level in enumerate(levels):
-            levels[height] = level = (*level, rows)
-            if len(level) < max(2, min(MAX_FAN, work_space_of(rows.factor.device) // max(1, rows.factor.numel()))):
-                break
-            levels[height], rows = (), triangles.merged(level, self.features)
-        return self._replace(levels=tuple(levels if levels[-1] else levels[:-1]))
+        return self._replace(levels=tree.with_leaf(self.levels, rows, self.features))
 
     def all_rows(self) -> Problem | None:
         """The rows themselves, as long as they all still wait."""
@@ -101,8 +102,7 @@ class Stream(NamedTuple):
 
     def _merged(self) -> Triangle:
         """Of all rows but those that wait."""
-        summed = [gram.to_triangle(self.summed, self.intercept)] if self.summed else []
-        return triangles.merged(summed + [rows for level in self.levels for rows in level], self.features)
+        return tree.total(self.levels, [gram.to_triangle(self.summed)] if self.summed else [], self.features)
 
     def _flushed(self) -> "Stream":
         if not self.waiting:
@@ -116,7 +116,7 @@ class Stream(NamedTuple):
             sums = gram.of_piece(problem, kernels.backend_for(problem))
         found, stream = sums or self._triangle_of(piece, nan_policy, origin), self
         if has_real_weights(piece) or self.weight_range is not None:
-            stream = self._noting_weights(found)
+            stream = self._noting_weights(found)._noting_light_rows(found, problem)
         if stream.even:  # then moments would lose the light rows
             found = self._triangle_of(piece, nan_policy, origin) if sums else found
             evened = replace(piece, weights=None if piece.weights is None else piece.weights != 0)
@@ -126,11 +126,12 @@ class Stream(NamedTuple):
         summed = (*stream.summed, found)
         if len(summed) < min(MAX_SUMMED, problem.work_space // found.moments.products.numel()):
             return stream._replace(summed=summed)
-        return stream._replace(summed=())._with_triangle(gram.to_triangle(summed, self.intercept))
+        return stream._replace(summed=())._with_triangle(gram.to_triangle(summed))
 
     def _triangle_of(self, piece: Problem, nan_policy: str, origin: origins.Origin) -> Triangle:
         """Of large integers, from which `origin` was subtracted, its origin and drift together hold the exact mean."""
-        rows = triangles.shortest(piece.target_by_target() if self.apart else piece)
+        centred = piece if piece.intercept else replace(piece, intercept=True)
+        rows = triangles.shortest(centred.target_by_target() if self.apart else centred)
         _check_finite(rows, piece, nan_policy)
         if origin is origins.NO_ORIGIN:
             return rows
@@ -153,8 +154,35 @@ class Stream(NamedTuple):
             least, most = least.fmin(known[0]), most.fmax(known[1])
         if not (uneven or (most - least > math.log(WEIGHT_RANGE)).any()):
             return self._replace(weight_range=torch.stack([least, most]))
-        even = Stream(self.features, self.intercept, self.apart)
-        return self._replace(even=even._with_triangle(_with_mean_weight_one(self._merged())) if has_rows else even)
+        return self._with_even()
+
+    def _noting_light_rows(self, new: Triangle | gram.Sums, piece: Problem) -> "Stream":
+        """Begin the evened stream if a few light rows of the `piece`, which the means miss, may determine a slope."""
+        if self.even or self.is_determined or not has_real_weights(piece):
+            return self
+        if (self.levels or self.summed) and not rank_rule.uneven(piece).any():
+            return self
+        both = self._with_triangle(new) if isinstance(new, Triangle) else self._replace(summed=(*self.summed, new))
+        if _is_determined(both._merged(), piece):
+            return self._replace(is_determined=True)
+        return self._with_even() if rank_rule.uneven(piece).any() else self
+
+    def _with_even(self) -> "Stream":
+        """The rows so far stand in for their evened selves."""
+        even = Stream(self.features, self.apart)
+        if self.levels or self.summed:
+            even = even._with_triangle(_with_mean_weight_one(self._merged()))
+        return self._replace(even=even)
+
+
+def _is_determined(rows: Triangle, piece: Problem) -> bool:
+    """Whether every problem would have full rank even under a cut-off that is `WEIGHT_RANGE` times as large."""
+    rows = rows if piece.intercept else triangles.about_zero(rows, piece.features)
+    if rows.factor.shape[1] < piece.features:
+        return False
+    design = whitening.of_triangles(rows, piece)
+    fragility = torch.linalg.vector_norm(design.inverse * design.scales.mT, dim=2).sum(1)
+    return bool((fragility < 1 / (piece.cutoff * WEIGHT_RANGE)).all())
 
 
 def _log_means(rows: Triangle | gram.Sums) -> Tensor:
@@ -164,15 +192,7 @@ def _log_means(rows: Triangle | gram.Sums) -> Tensor:
 
 
 def _with_mean_weight_one(rows: Triangle) -> Triangle:
-    mean = (rows.weight / rows.rows).where(rows.rows > 0, 1.0)
-    root = mean.sqrt()[:, None]
-    return rows._replace(
-        factor=rows.factor / root[..., None],
-        weight=rows.weight / mean,
-        pair_weight=rows.pair_weight / mean,
-        residual=rows.residual / root,
-        log_weight=rows.log_weight - rows.rows * mean.log(),
-    )
+    return triangles.scaled(rows, (rows.rows.double().sqrt() / rows.weight.sqrt()).where(rows.rows > 0, 1.0))
 
 
 def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact: Columns) -> Solution:
@@ -181,6 +201,8 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact
     The `exact` features are measured from their mean, as their distance from zero has cost them no digits.
     """
     features, backend, totals = problem.features, kernels.backend_for(problem), stream.totals()
+    if not problem.intercept:
+        totals = [triangles.about_zero(rows, features) for rows in totals]
     split = not stream.apart and problem.penalty.per_target
     if stream.apart or split:
         problem, batch = problem.target_by_target(), (*batch, problem.targets)
@@ -191,7 +213,7 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact
         if exact:
             start = some[0].origin * torch.tensor([*exact, *[False] * part.targets], device=part.device)
             some = [rows._replace(origin=rows.origin - start) for rows in some]
-        found = orthogonal.solution_of(some[0], part, backend, evened=(lambda: some[1]) if some[1:] else None)
+        found = small.solution_of(some[0], part, backend, evened=(lambda: some[1]) if some[1:] else None)
         return origins.Origin(start[:, None, :features]).restore(found) if exact else found
 
     def solve(part: Problem) -> Solution:

@@ -1,0 +1,120 @@
+"""`summarize_groups`: the groups of a long table become padded batches, and each is summarised like any batch."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..derivatives import refuse
+from ..glm.offsets import screen
+from ..groups import GroupModel, refuse_batch
+from ..inputs import origins
+from ..inputs.alignment import align, check_time_order
+from ..inputs.arguments import to_problem
+from ..inputs.axes import Axis
+from ..inputs.containers import ArrayLike
+from ..inputs.labels import encode
+from ..problem import Problem
+from ..runtime.transforms import never_compiled
+from ..solvers.groups import map_groups
+from ..solvers.streams.precision import eps_of_columns
+from . import families
+from .estimate import check_summary, least_squares
+from .families import Fitted
+from .options import Options, to_options, with_ridge
+from .records import collect
+from .rounding import Rounding
+from .summary import Summary
+
+
+@never_compiled
+def summarize_groups(
+    X: ArrayLike,
+    y: ArrayLike,
+    groups: ArrayLike,
+    *,
+    intercept: bool = True,
+    weights: ArrayLike = None,
+    nan_policy: str = "raise",
+    cov: str = "classical",
+    clusters: ArrayLike = None,
+    lags: int | None = None,
+    frequencies: ArrayLike = None,
+    ridge: ArrayLike = 0.0,
+    family: str = "gaussian",
+    offset: ArrayLike = None,
+) -> Summary:
+    """`summarize` for the rows of each label.
+
+    By default each group minimises `sum(weights * (X @ coef + intercept - y)²)` over its rows.
+
+    Args:
+        X, y, groups, ridge: as for `fit_groups`: (N, D), (N,) or (N, K), and (N,) labels or a frame of key columns.
+        intercept, weights, nan_policy, cov, clusters, lags, frequencies, family, offset: as for `summarize`, without
+            batch dimensions. Clusters are counted, and lags taken, within each group.
+
+    Returns:
+        A summary with a batch of G fits, in the order of its sorted `labels`. Its `model` is a `GroupModel`, which for
+        another family gives the log-odds or the logarithm of the rate.
+
+    Example:
+        >>> import torchlinreg as tlr
+        >>> X, y = [[0], [1], [2], [3]] * 2, [1.0, 3.0, 4.0, 8.0, 0.0, 1.0, 0.0, 1.0]
+        >>> s = tlr.summarize_groups(X, y, ["b"] * 4 + ["a"] * 4)
+        >>> s.labels.tolist(), s.loc["b"].stderr
+        (['a', 'b'], tensor([0.7937, 0.4243], dtype=torch.float64))
+    """
+    by_row = dict(weights=weights, groups=groups, clusters=clusters, frequencies=frequencies, offset=offset)
+    (X, y, weights, groups, clusters, frequencies, offset), axes, indexes = align(X=X, y=y, **by_row)
+    table, many_targets = to_problem(X, y, weights, intercept=intercept, nan_policy=nan_policy)
+    refuse(table, "summarize_groups")
+    table, options = to_options(table, cov, clusters, lags, frequencies, family, offset)
+    refuse_batch(table)
+    labels, codes = encode("groups", groups, table.rows, table.device)
+    if lags:
+        check_time_order(indexes, 'cov="HAC"', codes)
+    count = len(labels)
+    by_group = with_ridge(
+        replace(table, batch=(count,)), ridge, many_targets, axes._replace(batch=(Axis(None, labels),))
+    )
+    if by_group.batch != (count,):
+        raise ValueError(f"ridge has {by_group.count} values, but groups has one label; pass one for all groups")
+    table.penalty = by_group.penalty
+    kind, rounding = options.kind(table), Rounding.of(by_group, eps_of_columns(table, y))
+    check_summary(table, count, count if cov == "classical" else None)
+
+    first_rows = partial(origins.first_rows_of_groups, codes=codes, groups=count)
+    table, origin = origins.subtract(table, first_rows, targets=kind.family == "gaussian")
+    if kind.family == "poisson" or options.offset is not None:  # while a row still has the caller's number
+        table, offset = screen(table, options.offset, nan_policy)
+        options = options._replace(offset=offset)
+    of_batch = partial(_of_batch, options, rounding, nan_policy)
+    parts, _ = map_groups(_with_options(table, options), codes, count, nan_policy, False, of_batch)
+    solution, analysis, outcomes = collect(parts if len(parts) > 1 else [(slice(count), parts[0][1])], (count,))
+    model = GroupModel(origin.restore(solution), many_targets, axes, labels)
+    summary = Summary(model, table.dtype, kind, *analysis.with_origin(origin))
+    if kind.family != "gaussian":
+        families.check(outcomes, summary)
+    return summary
+
+
+def _with_options(table: Problem, options: Options) -> Problem:
+    """The options' numbers for each row as further targets, so that they are gathered with the rest."""
+    if not options.by_row:
+        return table
+    return table.with_targets(torch.cat([values.double() for values in (table.y, *options.by_row.values())], -1))
+
+
+def _of_batch(
+    options: Options, rounding: Rounding, nan_policy: str, batch: Problem, members: Tensor
+) -> tuple[Tensor, Fitted]:
+    if names := list(options.by_row):
+        y, *others = batch.y.split([batch.targets - len(names)] + [1] * len(names), -1)
+        batch, options = batch.with_targets(y), options._replace(**dict(zip(names, others, strict=True)))
+    if options.codes is not None:
+        options = options.with_codes(options.codes, options.clusters)
+    if options.family != "gaussian":
+        return members, families.fit(batch, options, rounding, nan_policy)[0]
+    solution, analysis = least_squares(batch, options, rounding, nan_policy)
+    return members, Fitted(solution, analysis, solution.counts[:, :0, 0])
