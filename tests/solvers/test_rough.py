@@ -11,7 +11,7 @@ from torchlinreg import kernels
 from torchlinreg.inputs.arguments import to_problem
 from torchlinreg.kernels import routing
 from torchlinreg.kernels.cpu.launch import rough_gram
-from torchlinreg.solvers.closed_form import rough
+from torchlinreg.solvers.closed_form import ladder, rough
 from torchlinreg.solvers.closed_form.preconditioning import RoughFactor
 
 ROWS, FEATURES = 4002, 101
@@ -89,6 +89,7 @@ def test_it_takes_what_fit_takes(ranks, monkeypatch, kind, dtype):
         given = X.T.contiguous().T if kind == "columns" else X.repeat_interleave(2, 1)[:, ::2]
     if kind == "portable":
         monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
+        monkeypatch.setattr(ladder, "_tries_rough", lambda *_: True)
     model = tlr.fit(given, y, **options)
     assert_promised(model, X, y, coef, weights, options["intercept"])
     assert ranks == [FEATURES] and model.n_rows == weights.count_nonzero()

@@ -1,6 +1,7 @@
 """Every size at which one way of computing takes over from another. Measured with `make bench`."""
 
 from ..problem import CHUNK, Omit, Problem
+from ..runtime import devices
 
 # Up to this many features a wide problem is treated like any other: D² is small anyway.
 NARROW = 32
@@ -29,6 +30,10 @@ PROJECTED_RATIO = 200
 # On the CPU a rough factor pays from so many features and products on, with few targets or one for so many features.
 MIN_ROUGH_FEATURES, MIN_ROUGH_PRODUCTS = 320, 10**9
 FEW_ROUGH_TARGETS, ROUGH_TARGET_RATIO = 4, 64
+# These compute capabilities multiply float64 at 1/64 of their float32 rate. The others need no rough factor.
+SLOW_FLOAT64_CARDS = (8, 6), (8, 7), (8, 9), (10, 3), (11, 0), (12, 0), (12, 1)
+# By a count of operations, it pays there from so many features on, with so many rows for each.
+MIN_GPU_ROUGH_FEATURES, MIN_GPU_ROUGH_RATIO = 48, 8
 
 # More targets than this are predicted as a matrix product, and not one by one.
 MAX_DOT_TARGETS = 5
@@ -60,13 +65,15 @@ def is_dual(problem: Problem) -> bool:
 
 
 def is_rough(problem: Problem) -> bool:
-    """Whether to try float32 products first."""
+    """Whether to try float32 products first, if the back end has a kernel for them."""
     rows, features, targets = problem.rows, problem.features, problem.targets
-    if features < MIN_ROUGH_FEATURES or problem.is_wide or problem.on_gpu or shares_design(problem):
+    if problem.on_gpu:
+        pays = features >= MIN_GPU_ROUGH_FEATURES and rows >= MIN_GPU_ROUGH_RATIO * features
+        return pays and targets <= FEW_ROUGH_TARGETS and devices.capability(problem.device) in SLOW_FLOAT64_CARDS
+    if features < MIN_ROUGH_FEATURES or problem.is_wide or shares_design(problem):
         return False
-    return rows * features**2 >= MIN_ROUGH_PRODUCTS and targets <= max(
-        FEW_ROUGH_TARGETS, features // ROUGH_TARGET_RATIO
-    )
+    few_targets = targets <= max(FEW_ROUGH_TARGETS, features // ROUGH_TARGET_RATIO)
+    return few_targets and rows * features**2 >= MIN_ROUGH_PRODUCTS
 
 
 def is_deflated(problem: Problem) -> bool:

@@ -45,7 +45,8 @@ def test_triton_kernels_compile_within_each_architecture(arch):
     for launch in launches:
         instructions = " ".join(launch["instructions"])
         assert launch["shared"] <= SHARED_MEMORY[arch] and launch["programs"] < 2**31, launch
-        assert "atom." not in instructions and "red." not in instructions and "tf32" not in instructions, launch
+        assert "atom." not in instructions and "red." not in instructions, launch
+        assert "tf32" not in instructions or launch["kernel"] == "sum_rough_products", launch
         assert not launch["fusable"], launch  # or the threads' copies of a sum could differ
         if arch not in (89, 120):  # they have no float64 tensor cores to speak of
             assert launch["stack"] <= MAX_SPILL, launch

@@ -64,7 +64,7 @@ def _arrange_on_gpu(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if shared := regrouping.shared_axes(problem):
         return regrouping.as_targets(problem, shared, partial(_arrange_on_gpu, solver=solver))
     may_have_gaps = problem.omit is Omit.IN_X_OR_Y and problem.targets > 1  # such a target stays unsettled
-    if solver == "auto" and routing.is_rough(problem) and not may_have_gaps:
+    if _tries_rough(problem, solver) and not may_have_gaps:
         return _climb(problem, solver)
     first, settled = _arrange(replace(problem, omit=Omit.IN_X) if may_have_gaps else problem, "cholesky")
     if settled or int(first.rank.amin()) != UNSETTLED:
@@ -121,13 +121,18 @@ def _by_runs(problem: Problem, runs: list[slice], solver: str) -> Solution:
 
 
 def _climb(problem: Problem, solver: str) -> tuple[Solution, bool]:
-    if not (solver == "auto" and routing.is_rough(problem)):
+    if not _tries_rough(problem, solver):
         return _climb_in_float64(problem, solver)
     solution, settled = rough.solve(problem, kernels.backend_for(problem))
     if settled:
         return solution, True
     _check_ridge(problem)
     return _retry(problem, solution, partial(_climb_in_float64, solver=solver))
+
+
+def _tries_rough(problem: Problem, solver: str) -> bool:
+    pays = solver == "auto" and routing.is_rough(problem)
+    return pays and kernels.backend_for(problem).rough_gram is not kernels.load("portable").rough_gram
 
 
 def _climb_in_float64(problem: Problem, solver: str) -> tuple[Solution, bool]:

@@ -31,10 +31,10 @@ class RoughFactor:
 
     Where it is `usable`, it comes with two bounds: L L^T <= `excess` G, and `least` I <= G.
 
-    The rough products S are at most a known multiple of G, and rounding and factoring them adds an error whose norm is at most
-    e. So if S - t I can be factored, then (t - e) I <= S. That is tried for t = 2 e, or for a t near the least
-    eigenvalue if the bounds have to be sharp. Each entry rounds by `noise` of its size. Even if all those errors
-    line up, e is no more than `noise` times the Frobenius norm of S.
+    The rough products S are at most a known multiple of G. Rounding and factoring them adds an error whose norm is at
+    most e. So if S - t I can be factored, then (t - e) I <= S. That is tried for t = 2 e, or for a t near the least
+    eigenvalue if the bounds have to be sharp. Each entry rounds by `noise` of its size. Even if all those errors line
+    up, e is no more than `noise` times the Frobenius norm of S.
     """
 
     def __init__(self, problem: Problem, backend: Backend, may_merge: bool = True) -> None:

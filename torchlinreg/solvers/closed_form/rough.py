@@ -14,7 +14,7 @@ from ...kernels import Backend
 from ...problem import Problem
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.tolerances import ACCURACY, EPS64, RANGE, RANK_MARGIN, judge_residual, judge_step
-from .preconditioning import RoughFactor, conjugate_gradients
+from .preconditioning import SHIFT_ROWS, RoughFactor, conjugate_gradients
 
 # The most that the bound may be. Being no estimate, it needs only leave room for the rounding.
 BOUND = {torch.float32: 8e-7, torch.float64: 6e-14}
@@ -34,7 +34,9 @@ def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
         return solution
 
     columns = 1 + problem.features + problem.targets
-    return solve_in_chunks(problem, columns * (problem.features + 128), solve_chunk), all(verdicts)
+    return solve_in_chunks(problem, columns * (problem.features + min(problem.rows, SHIFT_ROWS)), solve_chunk), all(
+        verdicts
+    )
 
 
 class _Passes:
