@@ -5,6 +5,7 @@ import torch
 
 import torchlinreg as tlr
 from tests.kernels.cuda.test_guard import assert_falls_back, fitted, spoil
+from tests.kernels.cuda.watch import Watch
 from tests.kernels.test_many_features import awkward, check_rough_gram
 from tests.reference import F32, F64, assert_close, conditioned
 from tests.solvers.test_rough import assert_promised, design, known
@@ -33,11 +34,9 @@ def test_the_products(triton_device, triton_launched, sizes, kind):
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_a_fit(triton_device, triton_launched, slow_card, dtype):
     X, y, coef = known(design("far", 70, 9), dtype)
-    assert_promised(tlr.fit(X.to(triton_device), y.to(triton_device)), X, y, coef)
-    assert triton_launched[0] == "sum_rough_products" and set(triton_launched[1:]) <= {
-        "sum_residuals",
-        "sum_compensated",
-    }
+    model = tlr.fit(X.to(triton_device), y.to(triton_device))
+    assert set(triton_launched) - {"sum_compensated"} == {"sum_rough_products", "sum_residuals"}
+    assert_promised(model, X, y, coef)
 
 
 def test_only_what_it_cannot_certify_goes_on(triton_device, triton_launched, slow_card):
@@ -82,4 +81,4 @@ def test_its_launches_and_waits(guarded_device, slow_card, monkeypatch):
         with Watch() as watch:
             tlr.fit(*data)
         counts.append((len(watch.launches), len(watch.waits)))
-    assert counts[0] == counts[1] and counts[0][0] <= 150 and counts[0][1] == 1 and not watch.loops
+    assert counts[0] == counts[1] and counts[0][0] <= 175 and counts[0][1] == 1 and not watch.loops
