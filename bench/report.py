@@ -1,4 +1,4 @@
-"""Derive the tables and the plot in `docs/benchmarks.md` from `bench/results`, or print one suite's."""
+"""Derive the tables and the plots in `docs` from `bench/results`, or print one suite's."""
 
 import re
 import sys
@@ -94,6 +94,11 @@ def sweep_table(_):
     return table(["Call", "Speed", "Range", "Slower in"], lines)
 
 
+def digits_table(_):
+    rows = [{k: v for k, v in row.items() if k not in ("hardware", "software")} for row in results.read("digits")]
+    return table(["Problem", *list(rows[0])[1:]], [list(row.values()) for row in rows])
+
+
 def plot():
     cases = {
         name.removesuffix(", float32"): rows
@@ -113,10 +118,11 @@ def plot():
 
 def main():
     """Fill in each `<!-- floors: suite -->` ... `<!-- end -->`, and likewise the other kinds."""
-    makers = dict(floors=floors_table, times=times_table, machine=machine, resources=resources_table, sweep=sweep_table)
-    page = DOCS / "benchmarks.md"
+    makers = dict(floors=floors_table, times=times_table, machine=machine)
+    makers |= dict(resources=resources_table, sweep=sweep_table, digits=digits_table)
     pattern = re.compile(r"(<!-- (\w+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(pattern.sub(lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page.read_text()))
+    for page in DOCS.glob("*.md"):
+        page.write_text(pattern.sub(lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page.read_text()))
     plot()
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 CPU = torch.device("cpu")
 # The device types that queue their work, so that reading a result on the host stalls both.
 GPU_TYPES = {"cuda"}
+# Those that cannot hold float64, so that the CPU computes for them.
+WITHOUT_FLOAT64 = {"mps"}
 
 
 def is_gpu(device: torch.device) -> bool:
