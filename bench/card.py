@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 DESCRIBE_CARD = "import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)"
 # Most of a test's time goes into compiling its kernels, which several processes share.
 PARALLEL = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal", "-p", "no:benchmark"]
-ON_THE_GPU = ["-k", "(cuda or triton) and not test_triton_compiles"]
+ON_THE_GPU = ["-k", "(cuda or triton) and not test_compiles"]
 AGREEMENT = "tests/kernels/cuda/test_agreement.py"
 # These use torch's scatters and running sums, or ask for the same bits, where deterministic mode could hide a fault.
 AS_USERS_RUN = [
