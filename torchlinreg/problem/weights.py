@@ -70,4 +70,6 @@ def rescaled(problem: Problem, scale: Tensor | None) -> Problem:
     penalty = problem.penalty
     if penalty.has_ridge:
         penalty = penalty._replace(ridge=scaled_ridge(penalty.ridge, scale))
+    if penalty.lasso is not None:
+        penalty = penalty._replace(lasso=scaled_ridge(penalty.lasso, scale))
     return replace(problem, weights=problem.weights * scale, penalty=penalty)
