@@ -250,7 +250,7 @@ def test_saved_models_open():
     [
         (lambda fit, X, y: fit(X, y + 1), "y holds the label 2"),
         (lambda fit, X, y: fit(X, torch.arange(30) % 3 - 1), "both -1 and 0"),
-        (lambda fit, X, y: fit(X.requires_grad_(), y), "X requires grad"),
+        (lambda fit, X, y: tlr.fit_perceptron(X.requires_grad_(), y), "X requires grad"),
         (lambda fit, X, y: fit(X, y).error(X, y + 0.5), "y holds the label"),
         (lambda fit, X, y: fit(X, y).error(X * NAN, y), "X holds NaN"),
         (lambda fit, X, y: fit(X, y).predict(X * NAN), "use decision_function"),

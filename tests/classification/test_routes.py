@@ -16,12 +16,12 @@ from tests.solvers.test_properties import seeded
 from torchlinreg import kernels
 from torchlinreg.classification.labels import negative_label
 from torchlinreg.inputs.arguments import to_problem
-from torchlinreg.solvers import reweighting
+from torchlinreg.solvers.reweighting import newton
 
 
 @pytest.fixture
 def no_safeguards(monkeypatch):
-    monkeypatch.delattr(reweighting, "_safeguarded_steps")
+    monkeypatch.delattr(newton, "_safeguarded_steps")
 
 
 @pytest.mark.parametrize("shape", [(19, 43), (2, 203), (1, 3001)])

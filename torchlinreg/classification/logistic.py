@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-import torch
-
-from ..derivatives import refuse
+from ..glm.arguments import to_penalised_problem
+from ..glm.derivative import detached
 from ..glm.minimum import Minimum, Planes
+from ..glm.offsets import screen_offset, to_offset
 from ..inputs import origins
 from ..inputs.alignment import align
-from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
+from ..inputs.penalties import Bounds
 from ..problem import Problem
 from ..problem.loss import Logistic
 from ..problem.solution import Predictor
@@ -36,21 +36,24 @@ def fit_logistic(
     intercept: bool = True,
     weights: ArrayLike = None,
     ridge: ArrayLike = 0.0,
+    lasso: ArrayLike = 0.0,
+    penalty_weights: ArrayLike = None,
+    bounds: Bounds = None,
     nan_policy: str = "raise",
 ) -> LogisticModel:
     """Fit one logistic regression, or a batch of them, by Newton's method.
 
-    Each problem minimises `sum(weights * cross_entropy) + ridge / 2 * sum(coef²)`. Where that leaves
+    Each problem minimises `sum(weights * cross_entropy)` plus the penalty of `fit`. Where that leaves
     `coef` open, it is the one of least norm.
 
     Args:
-        X, intercept, weights, nan_policy: as in `fit`.
+        X, intercept, weights, lasso, penalty_weights, bounds, nan_policy: as in `fit`.
         y: (B, N), or (B, N, K) for K separate questions. Labels are 0 and 1, -1 and +1, or bool.
         ridge: a number, (B,) or (B, K); scikit-learn's `1 / C`.
 
     Raises:
         ConvergenceError: if a problem has no minimum, because its classes are separable and there is
-            no ridge, or because it has one class. The error's `model` has the answers of all other
+            no penalty, or because it has one class. The error's `model` has the answers of all other
             problems, and `model.converged` says which those are.
 
     Example:
@@ -60,10 +63,8 @@ def fit_logistic(
         (tensor([0.3333, 0.7500], dtype=torch.float64), tensor([0, 1]))
     """
     (X, y, weights), axes, _ = align(X=X, y=y, weights=weights)
-    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
-    if many_targets:
-        warn_if_feature_axis_is_missing(problem)
-    refuse(problem, "fit_logistic")
+    terms = ridge, lasso, penalty_weights, bounds
+    problem, many_targets = to_penalised_problem(X, y, weights, axes, intercept, nan_policy, *terms)
     problem, origin = origins.subtract(problem, targets=False)
     minimum, negative = minimise_logistic(problem, nan_policy)
     solution = origin.restore(minimum.solution())
@@ -72,11 +73,10 @@ def fit_logistic(
     return model
 
 
-@torch.no_grad()
-def minimise_logistic(problem: Problem, nan_policy: str) -> tuple[Minimum, int]:
-    """The minimum, and the caller's negative label."""
+def minimise_logistic(problem: Problem, nan_policy: str, offset: ArrayLike = None) -> tuple[Minimum, int]:
+    """The minimum, and the caller's negative label. `offset` is the caller's, once it has been through `align`."""
+    problem, offsets = (problem, None) if offset is None else screen_offset(*to_offset(offset, problem), nan_policy)
+    data, _ = detached(problem, loss := Logistic(offsets))
     # At zero every row has the curvature 1/4, so Newton's first step is twice this regression.
-    # The curvature is nowhere larger, so that step needs no safeguard.
-    penalty = problem.penalty._replace(ridge=4 * problem.penalty.ridge)
-    ((coef, centre, level), counts), negative = regress(replace(problem, penalty=penalty), nan_policy)
-    return Minimum.find(problem, Logistic(), Planes(Predictor(2 * coef, centre, 2 * level), counts)), negative
+    ((coef, centre, level), counts), negative = regress(replace(data, penalty=data.penalty.times(4.0)), nan_policy)
+    return Minimum.find(problem, loss, Planes(Predictor(2 * coef, centre, 2 * level), counts)), negative

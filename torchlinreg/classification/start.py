@@ -8,6 +8,7 @@ import torch
 from ..glm.minimum import Planes, apart
 from ..problem import Problem
 from ..problem.loss import label_signs
+from ..problem.penalty import Penalty
 from ..problem.solution import Predictor
 from ..solvers import runs
 from .labels import negative_label
@@ -16,7 +17,9 @@ from .labels import negative_label
 def regress(problem: Problem, nan_policy: str) -> tuple[Planes, int]:
     """The planes, and the caller's negative label."""
     (coef, centre, level), counts = Planes.of_regression(problem, nan_policy)
-    problem = replace(apart(problem), dtype=torch.float64, compensated=False)
+    problem = replace(
+        apart(problem), penalty=Penalty(apart(problem).penalty.ridge), dtype=torch.float64, compensated=False
+    )
     negative = negative_label(problem)
     if negative == 0 and problem.intercept:  # the signs are 2 y - 1
         coef, level = 2 * coef, 2 * level

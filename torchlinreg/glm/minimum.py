@@ -9,14 +9,15 @@ from torch import Tensor
 
 from ..inputs.faults import name_problem
 from ..inputs.memory import check_room
+from ..inputs.penalties import check_penalty
 from ..model import ConvergenceError, LinearModel
 from ..problem import Problem
 from ..problem.loss import Loss
+from ..problem.penalty import Penalty
 from ..problem.solution import Predictor, Solution
-from ..solvers import reweighting
-from ..solvers.closed_form import ladder
-from ..solvers.reweighting import Outcome
-from .derivative import newton_regression
+from ..solvers import penalised, reweighting
+from ..solvers.reweighting import Outcome, Result
+from .derivative import detached, newton_regression, with_gradients
 
 
 class Planes(NamedTuple):
@@ -27,12 +28,21 @@ class Planes(NamedTuple):
 
     @staticmethod
     def of_regression(problem: Problem, nan_policy: str) -> "Planes":
-        """Least squares, to start from. It finds whatever `nan_policy` forbids, and is NaN where there is no answer."""
+        """Least squares with the ridge alone, to start from.
+
+        It finds whatever `nan_policy` forbids, and is NaN where there is no answer.
+        """
         size = 8 * problem.count * problem.targets * (2 * problem.features + 8)
         check_room("the model", size, problem.device, X=problem.X, y=problem.y, weights=problem.weights)
-        regression = replace(problem, dtype=torch.float64, compensated=False)
-        found = ladder.solve(regression, "auto", nan_policy).targets_apart().flat()
+        if problem.on_gpu:  # where the terms have not been checked yet
+            check_penalty(problem.penalty)
+        smooth = Penalty(problem.penalty.ridge, weights=problem.penalty.weights if problem.penalty.has_ridge else None)
+        regression = replace(problem, penalty=smooth, dtype=torch.float64, compensated=False)
+        found = penalised.solve(regression, "auto", nan_policy).targets_apart().flat()
         return Planes(Predictor(found.coef, found.centre, found.level), found.counts[:, 0])
+
+    def to_start(self) -> Result:
+        return Result.start(self.predictor, self.counts[:, 0])
 
     def solution(self, problem: Problem) -> Solution:
         """With the batch, targets and dtype of the caller's problem."""
@@ -57,9 +67,21 @@ class Minimum(NamedTuple):
 
     @staticmethod
     def find(problem: Problem, loss: Loss, start: Planes) -> "Minimum":
-        own_loss = loss if problem.targets == 1 else loss.target_by_target()
-        predictor, outcomes = reweighting.solve(apart(problem), own_loss, start.predictor, start.counts[:, 0])
-        return Minimum(problem, loss, Planes(predictor, start.counts), outcomes.view(*problem.batch, problem.targets))
+        data, own = detached(problem, loss)
+        result = reweighting.solve(apart(data), own if data.targets == 1 else own.target_by_target(), start.to_start())
+        return Minimum.of(problem, loss, start, result)
+
+    @staticmethod
+    def of(problem: Problem, loss: Loss, start: Planes, result: Result) -> "Minimum":
+        counts, flat = start.counts, apart(problem)
+        if not problem.penalty.is_smooth:  # the rank is that of the free columns, which are independent
+            coef, penalty = result.predictor.coef.mT, flat.penalty.map(flat.take)
+            free = coef.nan_to_num(0.0) != 0
+            for bound in penalty.lower, penalty.upper:
+                free = free if bound is None else free & (coef != bound)
+            counts = torch.stack([free.sum((1, 2)), counts[:, 1]], 1)
+        planes = Planes(result.predictor, counts)
+        return Minimum(problem, loss, planes, result.outcomes.view(*problem.batch, problem.targets))
 
     @property
     def converged(self) -> Tensor:
@@ -73,7 +95,8 @@ class Minimum(NamedTuple):
         return Predictor(*(part.reshape(*shape, part.shape[-1]) for part in self.planes.predictor))
 
     def solution(self) -> Solution:
-        return self.planes.solution(self.problem)
+        """Autograd follows it."""
+        return with_gradients(self.planes.solution(self.problem), self.problem, self.loss, self.predictor)
 
     def regression(self) -> Problem:
         """See `derivative.newton_regression`."""

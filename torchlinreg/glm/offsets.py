@@ -1,16 +1,16 @@
-"""Check the counts and the offset of a Poisson regression."""
+"""Check the offset of a generalised linear model, and the counts of a Poisson regression."""
 
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from ..inputs.arguments import broadcast_batches, with_batch_dims
+from ..inputs.arguments import with_batch_dims
 from ..inputs.containers import ArrayLike, to_tensor
 from ..inputs.faults import name_problem
 from ..inputs.origins import usable_rows
 from ..problem import Problem, unravel
+from .arguments import widened
 
 
 def to_offset(value: ArrayLike, problem: Problem) -> tuple[Problem, Tensor]:
@@ -24,31 +24,28 @@ def to_offset(value: ArrayLike, problem: Problem) -> tuple[Problem, Tensor]:
     if offset.ndim and offset.device != home:
         raise ValueError(f'offset is on {offset.device}, but the other data on {home}; pass offset.to("{home}")')
     offset = offset.unsqueeze(-1) if offset.ndim else offset.to(home).reshape(1, 1)
-    batch = broadcast_batches(X=problem.X, y=problem.y, weights=problem.weights, offset=offset)
-    if batch:  # the penalty may have widened it already
-        batch = tuple(torch.broadcast_shapes(batch, problem.batch))
-
-    def widened(tensor: Tensor) -> Tensor:
-        return with_batch_dims(tensor, batch)
-
-    X, y, weights = widened(problem.X), widened(problem.y), problem.weights
-    weights, penalty = None if weights is None else widened(weights), problem.penalty.map(widened)
-    return replace(problem, X=X, y=y, weights=weights, penalty=penalty, batch=batch), widened(offset)
+    problem = widened(problem, offset=offset)
+    return problem, with_batch_dims(offset, problem.batch)
 
 
 def screen(problem: Problem, offset: Tensor | None, nan_policy: str) -> tuple[Problem, Tensor | None]:
-    """Refuse a negative count, and an offset that `nan_policy` forbids. Any other bad offset becomes a NaN in y."""
+    """`screen_offset` for a Poisson regression, which also refuses a negative count."""
+    problem, offset = (problem, None) if offset is None else screen_offset(problem, offset, nan_policy)
     y = problem.y
-    negative = y.dtype.is_signed and bool((y < 0).any())
-    if negative:
-        _refuse(problem, "y", y, (y < 0) & (y > -math.inf), "counts must be at least 0")
-    if offset is None or offset.isfinite().all():
+    if y.dtype.is_signed and y.numel() and not y.amin() >= 0:
+        _refuse(problem, "y", y, y < 0, "counts must be at least 0")
+    return problem, offset
+
+
+def screen_offset(problem: Problem, offset: Tensor, nan_policy: str) -> tuple[Problem, Tensor]:
+    """Refuse a value that `nan_policy` forbids. Any other that is not finite becomes a NaN in y."""
+    if offset.isfinite().all():
         return problem, offset
     if nan_policy != "propagate":
         cure = 'give the row weight 0, as one without exposure, or drop a NaN with nan_policy="omit"'
         _refuse(problem, "offset", offset, offset.isinf() if problem.omit else ~offset.isfinite(), cure)
     known = offset.isfinite()
-    return replace(problem, y=y.double().where(known, math.nan)), offset.where(known, 0.0)
+    return replace(problem, y=problem.y.double().where(known, math.nan)), offset.where(known, 0.0)
 
 
 def _refuse(problem: Problem, name: str, values: Tensor, bad: Tensor, cure: str) -> None:

@@ -7,12 +7,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..derivatives import refuse
 from ..inputs import origins
 from ..inputs.alignment import align
-from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.axes import Axes
 from ..inputs.containers import ArrayLike
+from ..inputs.penalties import Bounds
 from ..kernels.portable import scores
 from ..model import prediction, scoring
 from ..problem import Problem, edits
@@ -20,6 +19,8 @@ from ..problem.loss import Poisson
 from ..problem.solution import Solution
 from ..runtime.transforms import never_compiled
 from ..solvers.reweighting import MAX_STEPS, Outcome
+from .arguments import to_penalised_problem
+from .derivative import detached
 from .minimum import Minimum, Planes
 from .model import IteratedModel
 from .offsets import screen, to_offset
@@ -110,6 +111,9 @@ def fit_poisson(
     intercept: bool = True,
     weights: ArrayLike = None,
     ridge: ArrayLike = 0.0,
+    lasso: ArrayLike = 0.0,
+    penalty_weights: ArrayLike = None,
+    bounds: Bounds = None,
     nan_policy: str = "raise",
 ) -> PoissonModel:
     """Fit one Poisson regression, or a batch of them, by Newton's method.
@@ -134,10 +138,8 @@ def fit_poisson(
         tensor([ 2.0000,  6.0000, 18.0000], dtype=torch.float64)
     """
     (X, y, weights, offset), axes, _ = align(X=X, y=y, weights=weights, offset=offset)
-    problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
-    if many_targets:
-        warn_if_feature_axis_is_missing(problem)
-    refuse(problem, "fit_poisson")
+    terms = ridge, lasso, penalty_weights, bounds
+    problem, many_targets = to_penalised_problem(X, y, weights, axes, intercept, nan_policy, *terms)
     problem, origin = origins.subtract(problem, targets=False)
     minimum = minimise_poisson(problem, offset, nan_policy)
     model = PoissonModel(origin.restore(minimum.solution()), many_targets, axes, minimum.converged, offset is not None)
@@ -149,12 +151,14 @@ def minimise_poisson(problem: Problem, offset: ArrayLike, nan_policy: str) -> Mi
     """`offset` is the caller's, once it has been through `align`."""
     problem, offsets = (problem, None) if offset is None else to_offset(offset, problem)
     problem, offsets = screen(problem, offsets, nan_policy)
-    with torch.no_grad():
-        y = problem.y.double()
-        used = y.where(origins.usable_rows(problem, y)[..., None], math.nan) if problem.is_weighted else y
-        typical = used.nanmean(-2, keepdim=True) if problem.is_weighted else used.mean(-2, keepdim=True)
-        typical = typical.where((typical > 0) & (typical < math.inf), 1.0)
-        # The start is a regression on log(y + 1/2). Small rates get less than 1/2, so that their units do not matter.
-        logs = (y + typical.clamp(max=1.0) / 2).log_()
-        start = Planes.of_regression(replace(problem, y=logs if offsets is None else logs - offsets), nan_policy)
-        return Minimum.find(problem, Poisson(offsets, log_typical=typical.log()), start)
+    data, loss = detached(problem, Poisson(offsets))
+    y = data.y.double()
+    if problem.is_weighted:
+        typical = y.where(origins.usable_rows(data, y)[..., None], math.nan).nanmean(-2, keepdim=True)
+    else:
+        typical = y.mean(-2, keepdim=True)
+    typical = typical.where((typical > 0) & (typical < math.inf), 1.0)
+    # The start is a regression on log(y + 1/2). Small rates get less than 1/2, so that their units do not matter.
+    logs = (y + typical.clamp(max=1.0) / 2).log_()
+    start = Planes.of_regression(replace(data, y=logs if loss.parameter is None else logs - loss.parameter), nan_policy)
+    return Minimum.find(problem, Poisson(offsets, log_typical=typical.log()), start)

@@ -68,4 +68,4 @@ def error_ratio(errors: Any, divisor: Any) -> Any:
 
 def rebound(formula: Callable[..., Any], **names: Any) -> Any:
     """A copy of a formula that sees other values under these global names, such as a compiler's own `where`."""
-    return types.FunctionType(formula.__code__, globals() | names)
+    return types.FunctionType(formula.__code__, formula.__globals__ | names)

@@ -8,19 +8,21 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor, exp, ones_like, where
+from torch import Tensor, exp, where
 from torch.nn.functional import logsigmoid
 
 from .tolerances import EPS64
 
 # Exponents are cut off here, so that the product of the result with a large number is still finite.
 MAX_EXPONENT = 660.0
-# Added to a mean that may have underflowed.
+# Added to an exponential that may have underflowed, so that no row loses all of its weight.
 TINY = 1e-300
 # The rounding of a score, as a share of its size.
 SCORE_ROUNDING = 8 * EPS64
 # Huber's steps do not shrink quadratically as the other losses' do, so its changes count this many times as much.
 HUBER_CAUTION = 1e4
+# An outlier's working target lies so many deltas away. A longer reach would cost the regression its digits.
+HUBER_REACH = 1e8
 
 
 def at_most(value: Any, limit: Any) -> Any:
@@ -40,12 +42,12 @@ class Loss:
 
     parameter: Tensor | None = None  # of the formulas
     # No row's own Newton step is longer than this. That adds a little curvature, and leaves the gradient exact.
-    reach: Tensor | float = 1e10
+    # It is a whole number.
+    reach: float = 1e10
+    first_reaches: tuple[float, ...] = ()  # shorter ones for the first steps, which start far from the minimum
 
-    # Shorter reaches for the first steps, which start far from the minimum.
-    FIRST_REACHES: ClassVar[tuple[float, ...]] = ()
-    # A Newton step whose `change` is at most this is certain to lower the loss: the curvature stays within a factor e.
-    SAFE_CHANGE: ClassVar[float] = 1.0
+    # A Newton step whose `change` is at most this needs no line search, as the curvature changes little.
+    SAFE_CHANGE: ClassVar[float] = 0.5
 
     @staticmethod
     def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
@@ -67,7 +69,11 @@ class Loss:
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         """How far the score lies towards that side. The row's gradient is then about exp(-margin)."""
-        return scores * self.sides(y)
+        return self.with_offset(scores) * self.sides(y)
+
+    def with_offset(self, scores: Tensor) -> Tensor:
+        """For a likelihood, whose parameter is the offset."""
+        return scores if self.parameter is None else scores + self.parameter
 
     def deviances(self, scores: Tensor, y: Tensor) -> Tensor:
         """For a likelihood: twice the loss, less the least that it can be for this `y`."""
@@ -80,6 +86,12 @@ class Loss:
     def changes(self, scores: Tensor, previous: Tensor, y: Tensor) -> Tensor:
         """The `change` for this loss's fields."""
         return self.change(scores, previous, y, self.parameter, self.reach)
+
+    @property
+    def parameter_steps(self) -> tuple[int, int]:
+        """From one problem to the next and from one row to the next, in the contiguous parameter of a flat batch."""
+        problems, rows, _ = (1, 1, 1) if self.parameter is None else self.parameter.shape
+        return rows * (problems > 1), int(rows > 1)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """With `function` applied to each tensor among the fields."""
@@ -97,14 +109,14 @@ def label_signs(labels: Tensor) -> Tensor:
 
 
 class Logistic(Loss):
-    """-log p, where p = sigmoid(sign * score) is the chance of the true label.
+    """-log p, where p = sigmoid(sign * (score + parameter)) is the chance of the true label.
 
     With q = 1 - p, its derivatives are -sign * q and p * q.
     """
 
     @staticmethod
     def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
-        odds = exp(at_most(0.0 - score * y, MAX_EXPONENT))  # q / p
+        odds = exp(at_most(0.0 - (score + parameter) * y, MAX_EXPONENT)) + TINY  # q / p
         length = at_most(odds + 1.0, reach)
         return y * length, odds / ((odds + 1.0) * length)
 
@@ -115,7 +127,7 @@ class Logistic(Loss):
         return y
 
     def deviances(self, scores: Tensor, y: Tensor) -> Tensor:
-        return -2 * logsigmoid(scores * y)
+        return -2 * logsigmoid(self.with_offset(scores) * y)
 
 
 @dataclass(frozen=True)
@@ -123,8 +135,7 @@ class Poisson(Loss):
     """mean - y log(mean), where mean = exp(score + parameter). Its derivatives are mean - y and mean."""
 
     log_typical: Tensor | float = 0.0  # of the counts, beside which a mean is judged to be negligible
-
-    FIRST_REACHES = (2.0,)
+    first_reaches: tuple[float, ...] = (2.0,)
 
     @staticmethod
     def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
@@ -136,33 +147,31 @@ class Poisson(Loss):
         return (y == 0).double().neg_()
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
-        return super().margins(self._logs(scores) - self.log_typical, y)
+        return super().margins(scores - self.log_typical, y)
 
     def deviances(self, scores: Tensor, y: Tensor) -> Tensor:
-        logs, counted = self._logs(scores), y > 0
+        logs, counted = self.with_offset(scores), y > 0
         gap = (logs - y.where(counted, 1.0).log()).where(counted, 0.0)  # in this form huge counts do not cancel
         return 2 * (y * (gap.expm1() - gap)).where(counted, logs.where(~counted, 0.0).exp())
-
-    def _logs(self, scores: Tensor) -> Tensor:
-        return scores if self.parameter is None else scores + self.parameter
 
 
 @dataclass(frozen=True)
 class Huber(Loss):
     """r² / 2 for a residual r up to delta, the parameter, and linear beyond. The reach is in units of delta."""
 
-    # An outlier's working target lies so many deltas away. A longer reach would cost the regression its digits.
-    reach: Tensor | float = 1e8
+    reach: float = HUBER_REACH
+    first_reaches: tuple[float, ...] = (1.0, 3.0)
 
-    FIRST_REACHES = (8.0,)
-    SAFE_CHANGE = 0.0
+    SAFE_CHANGE = 1e-2
 
     @staticmethod
     def parabola(score: Any, y: Any, parameter: Any, reach: Any) -> Any:
         residual = y - score
         pull = at_least(at_most(residual, parameter), 0.0 - parameter)
-        inside = pull == residual
-        return where(inside, pull, pull * reach), where(inside, ones_like(pull), 1.0 / reach)
+        # Under a short reach a far outlier aims at its own y, as in the classical reweighting by delta / |r|.
+        length = at_least(at_most(abs(residual) / parameter, HUBER_REACH), reach)
+        length = where(pull == residual, 1.0, length)
+        return pull * length, 1.0 / length
 
     @staticmethod
     def change(score: Any, previous: Any, y: Any, parameter: Any, reach: Any) -> Any:

@@ -6,7 +6,8 @@ from ...runtime.transforms import never_compiled
 
 __all__ = [
     "evaluate", "fit_windows", "fused_fit", "gather", "held_out_errors", "least_norm", "matmul", "moments",
-    "pocket_steps", "project", "residual_products", "row_gradients", "solve_gram", "sum_scores", "triangle",
+    "pocket_steps", "project", "residual_products", "reweight",
+    "row_gradients", "solve_gram", "sum_scores", "triangle",
 ]  # fmt: skip
 
 # With the compiler switched off it has none of these, so `kernels.load` gives it the portable ones.
@@ -21,6 +22,7 @@ if not config.DISABLE_JIT:
     from .launch.orthogonal import least_norm, triangle
     from .launch.projection import project
     from .launch.residuals import residual_products
+    from .launch.reweighting import reweight
     from .launch.rows import row_gradients, sum_scores
     from .launch.tall import moments
     from .launch.windows import fit_windows

@@ -1,19 +1,21 @@
 """Some problems with their current planes, and the regression that is Newton's step from there."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ... import kernels
 from ...problem import Problem
 from ...problem.loss import Loss
+from ...problem.penalty import Penalty
 from ...problem.solution import Predictor, Solution
-from .. import runs
+from .. import penalised, runs
 
 
 class Run(NamedTuple):
@@ -51,6 +53,13 @@ class Iterate(NamedTuple):
         scores = None if self.scores is None else runs.predict(self.problem, predictor)
         return self._replace(predictor=predictor, scores=scores)
 
+    def penalty(self) -> Penalty:
+        """With a flat batch."""
+        return self.problem.penalty.map(self.problem.take)
+
+    def within_bounds(self, predictor: Predictor) -> "Iterate":
+        return self.at(predictor._replace(coef=self.penalty().clamp(predictor.coef.mT).mT))
+
     def select(self, positions: Tensor) -> "Iterate":
         """`positions` ascend, and there is at least one."""
         if self.scores is None or len(positions) == self.problem.count:
@@ -80,11 +89,24 @@ class Iterate(NamedTuple):
                 changes.append(change)
                 yield replace(run, y=y, weights=weights)
 
-        return runs.fit(self.problem, regressions, solver), largest(changes)
+        return regress(self.problem, regressions, solver, self.predictor.coef), largest(changes)
 
     def largest_margin(self) -> Tensor:
         """(b,), of the rows that are used."""
         return largest(run.of_used(run.margins(), -math.inf).amax((1, 2)) for run in self.by_run())
+
+
+def regress(
+    problem: Problem, rows: Callable[[], Iterable[Problem]], solver: str, start: Tensor | None = None
+) -> Solution:
+    """`runs.fit` for any penalty."""
+    if problem.penalty.is_plain:
+        return runs.fit(problem, rows, solver)
+    whole, *others = parts = list(rows())
+    if others:
+        y, weights = (torch.cat([getattr(part, name) for part in parts], 1) for name in ("y", "weights"))
+        whole = replace(whole, X=problem.only(problem.X), y=y, weights=weights, rows=problem.rows)
+    return penalised.solve(whole, start=start)
 
 
 def _of_rows(loss: Loss, rows: slice) -> Loss:
@@ -103,5 +125,16 @@ def select(predictor: Predictor, which: slice | Tensor) -> Predictor:
     return Predictor(*(part[which] for part in predictor))
 
 
+def between(old: Predictor, new: Predictor, share: Tensor) -> Predictor:
+    """The planes that lie this `share` (b,) of the way from `old` to `new`, at the new centre."""
+    level, share = old.level + pad(((new.centre - old.centre) * old.coef).sum(2, True), (1, 0)), share[:, None, None]
+    return Predictor(old.coef.lerp(new.coef, share), new.centre, level.lerp(new.level, share))
+
+
 def choose(condition: Tensor, yes: Predictor, no: Predictor) -> Predictor:
     return Predictor(*(mine.where(condition[:, None, None], other) for mine, other in zip(yes, no, strict=True)))
+
+
+def put(results: Iterable[Tensor], positions: Tensor, values: Iterable[Tensor]) -> None:
+    for result, some in zip(results, values, strict=True):
+        result[positions] = some

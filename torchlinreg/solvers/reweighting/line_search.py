@@ -1,44 +1,49 @@
-"""Shorten a step until it lowers the objective.
+"""Choose how much of a step to take, so that it lowers the objective.
 
 It looks at the objective's slope along the step, and never at its value, of which one gross outlier leaves no digits.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ...problem.solution import Predictor
-from .iterate import Iterate
+from .iterate import Iterate, between
 
-# The share of a step is found by halving this range of its binary logarithm so many times, which leaves 2%.
-LOG_RANGE, HALVINGS = 128.0, 12
+# The share's binary logarithm lies in a range of this length from this on. Halving that so many times leaves 2%.
+LOWEST_LOG, LOG_RANGE, HALVINGS = -122.0, 128.0, 12
 
 
 def best_share(slope: Callable[[Tensor], Tensor], is_safe: Tensor) -> Tensor:
     """The shares (b,) to take of steps along which a convex objective has this `slope` at each share.
 
-    It is 1 where that is sure to lower the objective, or `is_safe` says so, and else just short of the minimum.
+    It is 1 where `is_safe` says so, or where that surely lowers the objective and is at least half of the best share.
+    Otherwise it is just short of the best.
     """
     whole = torch.ones_like(is_safe, dtype=torch.float64)
-    if is_safe.all() or (is_safe := is_safe | (slope(whole / 2) + slope(whole) <= 0)).all():
+    if is_safe.all():
         return whole
-    share = whole * 2**-LOG_RANGE
+    is_safe = is_safe | ((slope(whole / 2) + slope(whole) <= 0) & (slope(whole * 2) >= 0))
+    if is_safe.all():
+        return whole
+    share = whole * 2**LOWEST_LOG
     for halving in range(1, HALVINGS + 1):
         further = share * 2 ** (LOG_RANGE / 2**halving)
-        share = further.where(slope(further) <= 0, share)
+        share = further.where(slope(further) < 0, share)
     return whole.where(is_safe, share)
 
 
-def search(old: Iterate, new: Iterate, is_safe: Tensor) -> tuple[Iterate, Tensor]:
-    """A plane on the way from `old` to `new`, and its share (b,) of that way."""
-    (coef, centre, level), ahead = old.predictor, new.predictor
-    ridges, turn = old.problem.ridges(), ahead.coef - coef
+def search(old: Iterate, new: Iterate, is_safe: Tensor) -> Iterate:
+    """A plane on the line from `old` through `new`. Both are within the bounds."""
+    penalty, coef, ahead = old.penalty(), old.predictor.coef.mT, new.predictor.coef.mT
+    ridges, lassos = (penalty.by_feature(strength, coef) for strength in (penalty.ridge, penalty.lasso))
 
     def slope(share: Tensor) -> Tensor:
         share = share[:, None, None]
-        total = (coef.lerp(ahead.coef, share) * ridges[:, None, None] * turn).sum((1, 2))
+        slopes = coef.lerp(ahead, share)
+        of_penalty = (ridges * slopes + lassos * slopes.sign()) * (ahead - coef)
+        total = of_penalty.where((share <= 1) | (penalty.clamp(slopes) == slopes), math.inf).sum((1, 2))
         for run, after in zip(old.by_run(), new.by_run(), strict=True):
             move, weights = after.scores - run.scores, run.problem.weights
             steps, curvatures = run.loss.step(run.scores.addcmul(move, share), run.problem.y)
@@ -47,8 +52,4 @@ def search(old: Iterate, new: Iterate, is_safe: Tensor) -> tuple[Iterate, Tensor
         return total
 
     share = best_share(slope, is_safe)
-    if (share == 1).all():
-        return new, share
-    level = level + pad(((ahead.centre - centre) * coef).sum(2, keepdim=True), (1, 0))  # at the new centre
-    kept = share[:, None, None]
-    return new.at(Predictor(coef.lerp(ahead.coef, kept), ahead.centre, level.lerp(ahead.level, kept))), share
+    return new if (share == 1).all() else new.within_bounds(between(old.predictor, new.predictor, share))

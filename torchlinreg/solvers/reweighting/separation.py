@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
-from .. import runs
-from .iterate import Iterate, largest
+from ...problem.loss import Huber
+from ...problem.penalty import NO_PENALTY, Penalty
+from .iterate import Iterate, largest, regress
 
 # Past this margin a row's gradient is below 1e-10, and is soon lost in the rounding of the others'.
 SURE_MARGIN = 23.0
@@ -20,9 +21,10 @@ CLEAR_MARGIN = 1e-4
 def is_beyond_doubt(iterate: Iterate) -> Tensor | bool:
     """(b,): whether a short step from here proves that there is a minimum."""
     penalty = iterate.problem.penalty
-    if penalty.has_ridge and not penalty.tensors:
+    if isinstance(iterate.loss, Huber) or (penalty.has_ridge and not penalty.tensors):
         return True
-    return (iterate.problem.ridges() > 0) | (iterate.largest_margin() <= SURE_MARGIN)
+    unsure = iterate.largest_margin() <= SURE_MARGIN
+    return unsure | _is_held(iterate).all((1, 2)) if penalty.tensors else unsure
 
 
 def has_one_side(iterate: Iterate) -> Tensor:
@@ -37,21 +39,37 @@ def has_one_side(iterate: Iterate) -> Tensor:
 def is_separable(iterate: Iterate, rank: Tensor, thoroughly: Tensor) -> Tensor:
     """(b,): whether the plane separates all rows or, tested `thoroughly` only, is free to move away from some.
 
-    It is free if there is no ridge, and the rows of which it is not yet sure have a lower rank than all rows.
+    It is free if the rows of which it is not yet sure have a lower rank than all rows, in the columns that nothing
+    holds back.
     """
-    unpenalised = iterate.problem.ridges() == 0
-    if not unpenalised.any():
-        return unpenalised
+    held = _is_held(iterate)
+    if (all_held := held.all((1, 2))).all():
+        return ~all_held
     wrong = (run.of_used(-run.scores * run.loss.sides(run.problem.y), -math.inf) for run in iterate.by_run())
-    separable = unpenalised & (largest(values.amax((1, 2)) for values in wrong) < -CLEAR_MARGIN)
-    doubtful = (unpenalised & thoroughly & ~separable & (iterate.largest_margin() > SURE_MARGIN)).nonzero()[:, 0]
+    separable = ~held.any((1, 2)) & (largest(values.amax((1, 2)) for values in wrong) < -CLEAR_MARGIN)
+    doubtful = (~all_held & thoroughly & ~separable & (iterate.largest_margin() > SURE_MARGIN)).nonzero()[:, 0]
     if len(doubtful):
-        some = iterate.select(doubtful)
+        some, is_plain = iterate.select(doubtful), iterate.problem.penalty.is_plain
+        # A ridge on the other columns keeps them out of the rank rule.
+        penalty = NO_PENALTY if is_plain else Penalty(1.0, weights=held[doubtful].double())
 
-        def unsure_rows() -> Iterator[Problem]:
-            for run in some.by_run():
-                unsure, weights = run.margins() <= SURE_MARGIN, run.problem.weights
-                yield replace(run.problem, weights=unsure if weights is None else weights * unsure)
+        def rank_below(margin: float) -> Tensor:
+            def rows() -> Iterator[Problem]:
+                for run in some.by_run():
+                    chosen, weights = run.margins() <= margin, run.problem.weights
+                    yield replace(run.problem, weights=chosen if weights is None else weights * chosen, penalty=penalty)
 
-        separable[doubtful] = runs.fit(some.problem, unsure_rows, "auto").rank[:, 0] < rank[doubtful]
+            return regress(replace(some.problem, penalty=penalty), rows, "auto").rank[:, 0]
+
+        separable[doubtful] = rank_below(SURE_MARGIN) < (rank[doubtful] if is_plain else rank_below(math.inf))
     return separable
+
+
+def _is_held(iterate: Iterate) -> Tensor:
+    """(b, D, 1): whether a penalty or a bound keeps a slope from going on in its direction for ever."""
+    penalty, coef = iterate.penalty(), iterate.predictor.coef.mT
+    held = (penalty.by_feature(penalty.ridge, coef) + penalty.by_feature(penalty.lasso, coef) > 0).expand_as(coef)
+    for side, bound in (-1, penalty.lower), (1, penalty.upper):
+        if bound is not None:
+            held = held | (coef == bound) | ((side * coef >= 0) & bound.isfinite())
+    return held
