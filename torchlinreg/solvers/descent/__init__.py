@@ -1,27 +1,41 @@
 """Gradient descent on the same objective as the closed form, with gradients from autograd.
 
-The closed form is the yardstick for the stopping test, because a small gradient proves nothing on
-an ill-conditioned problem. It never enters a step.
+A small gradient proves nothing on an ill-conditioned problem. So with few features, where it costs little, the closed
+form is the yardstick for the stopping test. With more, two probes bound the error, and nothing is solved or factored.
 """
 
-import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from ...inputs.arguments import check_ridge
+from ...inputs.faults import raise_first_fault
 from ...problem import Omit, Problem
-from ...problem.solution import Solution
+from ...problem.rank_rule import uneven
+from ...problem.solution import UNSETTLED, Solution
 from ..closed_form import ladder
-from .objective import Objective, Point, sums_of_squares
+from . import conjugate, optimizer
+from .known_answer import KnownAnswer
+from .objective import Objective
+from .probe import Probes
 
-# On a GPU the host looks at the result of one step in this many. A problem that has arrived stands still.
-GPU_STEPS_UNSEEN = 16
+DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
+# With more features than this, the closed form is not solved.
+MAX_SOLVED_FEATURES = 256
+# A descent keeps about this many vectors for each target.
+VECTORS = 8
+# Weights that span more than this ratio are named as the likely cause of a failure.
+EXTREME_WEIGHTS = 1e6
+# An optimizer's result is worth a proof if its gradient is within this many tolerances. The proof may take as many
+# steps as the optimizer did, or this many.
+SMALL_GRADIENT, MIN_PROOF_STEPS = 10, 100
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,7 @@ class GradientDescent:
     Args:
         max_steps: stop after this many steps and return what was reached. With None, a problem
             that does not reach `tol` raises `ConvergenceError`.
-        tol: the distance from the closed form at which a problem stops, relative and in
+        tol: the distance from the exact answer at which a problem stops, relative and in
             standardised units. The default is 1e-3 for float32 results and 1e-6 for float64.
         optimizer: a function from a list of parameters to a `torch.optim` optimizer. It takes
             exactly `max_steps` steps, from zero, on the unscaled parameters.
@@ -74,30 +88,31 @@ class Descent(NamedTuple):
     converged: Tensor  # (B,)
 
 
-class _Step(NamedTuple):
-    point: Point
-    value: Tensor  # (b, K), of the objective
-    errors: Tensor  # its squared-error part
-
-
 def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Descent:
     """Descend on as many problems at a time as fit into the work space."""
+    given, is_empty = problem, not (problem.rows and problem.targets)
     apart = problem.penalty.per_target or (problem.targets > 1 and problem.omit is Omit.IN_X_OR_Y)
     with torch.inference_mode(False), torch.no_grad():
-        closed = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
+        closed = None
+        if problem.features <= MAX_SOLVED_FEATURES or is_empty:
+            closed = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
+            closed = (closed.targets_apart() if apart else closed).flat()
         if apart:
-            problem, closed = problem.target_by_target(), closed.targets_apart()
-        solution, closed = Solution.empty(problem), closed.flat()
+            problem = problem.target_by_target()
+        solution = Solution.empty(problem)
         converged = torch.ones(problem.count, dtype=torch.bool, device=problem.X.device)
-        chunks = list(problem.chunks(problem.rows * (problem.features + problem.targets) // 2))
+        rows, features, targets = problem.rows, problem.features, problem.targets
+        chunks = (
+            [] if is_empty else list(problem.chunks(rows * (features + targets) // 2 + VECTORS * features * targets))
+        )
         histories = []
-        with _progress(settings, len(chunks), _steps_between_looks(problem)) as report:
-            for place, part in chunks if problem.rows else []:
-                objective = Objective(part, Solution(*(t[place] for t in closed)), settings.tol)
-                fitted, history, converged[place] = _descend(objective, settings, report)
+        with _progress(settings, len(chunks), conjugate.steps_between_looks(problem)) as show:
+            for place, part in chunks:
+                answer = closed and Solution(*(t[place].to(problem.device) for t in closed))
+                fitted, history, converged[place] = _descend(part, answer, settings, show)
                 solution.flat().put(place, fitted)
                 histories.append((place, history))
-        if not problem.rows:
+        if closed and is_empty:
             solution.flat().put(slice(None), closed)
 
         length = max((len(history) for _, history in histories), default=1)
@@ -106,19 +121,67 @@ def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Desce
             losses[: len(history), place], losses[len(history) :, place] = history, history[-1]
         losses, converged = losses.reshape(length, *problem.batch), converged.reshape(problem.batch)
         if apart:
-            return Descent(solution.targets_rejoined(), losses.nanmean(-1), converged.all(-1))
+            solution, losses, converged = solution.targets_rejoined(), losses.nanmean(-1), converged.all(-1)
+        if not closed and (unsettled := solution.rank == UNSETTLED).any():
+            if isinstance(given.penalty.ridge, Tensor):
+                check_ridge(given.penalty.ridge)
+            raise_first_fault(given, unsettled, nan_policy, certain=True)
         return Descent(solution, losses, converged)
 
 
-def _steps_between_looks(problem: Problem) -> int:
-    return GPU_STEPS_UNSEEN if problem.on_gpu else 1
+def advice(problem: Problem, position: int) -> str:
+    """Why the problem at this position of the flattened batch may have failed, and what to do about it."""
+    if uneven(problem.select(range(position, position + 1)), EXTREME_WEIGHTS).item():
+        return 'because a few rows far outweigh the others, or the columns are nearly collinear; use solver="auto"'
+    return 'because the columns are nearly collinear; use solver="auto", add a ridge, or raise tol'
+
+
+def _descend(
+    problem: Problem, closed: Solution | None, settings: GradientDescent, show: Callable[[Tensor], None] | None
+) -> tuple[Solution, Tensor, Tensor]:
+    """The solution, the losses (steps + 1, b), and which problems have converged."""
+    full_rank = closed.rank == problem.features if closed else None
+    objective, tol = Objective(problem, full_rank), settings.tol or DEFAULT_TOLERANCE[problem.dtype]
+    known = None
+    if closed and full_rank is not None:
+        known = KnownAnswer(objective, closed.coef * objective.units, full_rank, tol)
+    # Conjugate directions need D steps in exact arithmetic. Rounding stretches that with kappa.
+    limit = 1000 + 100 * problem.features if settings.max_steps is None else settings.max_steps
+
+    def report(errors: Tensor) -> None:
+        if show:
+            show(objective.loss(errors))
+
+    if settings.optimizer:
+        coef, height, history = optimizer.descend(objective, settings.optimizer, limit, report)
+        slopes, offset = coef * objective.units, objective.standardised(height)
+        arrived = known.is_near(slopes, offset) if known else _is_proved(objective, slopes, offset, tol, limit)
+        return objective.solution(coef, height), objective.loss(torch.stack(history)), arrived.all(1)
+
+    stopping = known or Probes(objective, tol, patience=limit if settings.max_steps is None else None)
+    slopes, history = conjugate.descend(objective, stopping, torch.zeros_like(objective.units), limit, report)
+    # The steps subtract from the first errors, and so have their rounding. The last ones are worth a pass.
+    errors = torch.stack(history)
+    errors = errors.clamp(min=0).where(errors != errors[-1], objective.summed_errors(slopes))
+    return objective.solution(slopes / objective.units), objective.loss(errors), stopping.arrived.all(1)
+
+
+def _is_proved(objective: Objective, slopes: Tensor, offset: Tensor, tol: float, limit: int) -> Tensor:
+    """Whether an optimizer has arrived: if its gradient is small, the default descent goes on for a closer answer."""
+    size = vector_norm(slopes, dim=-1).clamp(min=1.0)
+    small = vector_norm(objective.at(slopes).gradient, dim=-1).hypot(offset) <= SMALL_GRADIENT * tol * size
+    if not small.all(1).any():
+        return objective.absent
+    probes = Probes(objective, tol / 2, patience=None)
+    goal, _ = conjugate.descend(objective, probes, slopes, max(limit, MIN_PROOF_STEPS), lambda _: None)
+    return probes.arrived & KnownAnswer(objective, goal, ~probes.singular, tol).is_near(slopes, offset)
 
 
 @contextmanager
-def _progress(settings: GradientDescent, chunks: int, period: int) -> Iterator[Callable[[Tensor], None]]:
-    """A function to call with the losses after each step."""
+def _progress(settings: GradientDescent, chunks: int, period: int) -> Iterator[Callable[[Tensor], None] | None]:
+    """A function to call with the losses after each step, if they are shown."""
     if not settings.progress:
-        yield lambda losses: None
+        yield None
         return
     from tqdm.auto import tqdm
 
@@ -131,80 +194,3 @@ def _progress(settings: GradientDescent, chunks: int, period: int) -> Iterator[C
             bar.update()
 
         yield report
-
-
-def _descend(
-    objective: Objective, settings: GradientDescent, report: Callable[[Tensor], None]
-) -> tuple[Solution, Tensor, Tensor]:
-    # Conjugate directions need D steps in exact arithmetic. Rounding stretches that with kappa.
-    limit = 1000 + 100 * objective.problem.features if settings.max_steps is None else settings.max_steps
-    steps = _textbook(objective, settings.optimizer) if settings.optimizer else _conjugate(objective)
-    history = []
-    for last in itertools.islice(steps, limit + 1):
-        history.append(last.errors)
-        if settings.progress and len(history) > 1:
-            report(objective.mean_over_targets(last.errors))
-    arrived = objective.has_arrived(last.point, last.value).all(1)
-    return objective.solution(last.point), objective.mean_over_targets(torch.stack(history)), arrived
-
-
-def _conjugate(objective: Objective) -> Iterator[_Step]:
-    """Each step, until all have arrived. The offset is optimal throughout.
-
-    A step reads the rows twice, as in CGLS. The forward pass maps its direction to a change of the residuals. That map
-    is linear, so the backward pass through it turns the new residuals into the next gradient, of half the objective.
-    """
-    slopes = direction = before = torch.zeros_like(objective.goal)
-    squares_before, period = torch.ones_like(objective.y_scale), _steps_between_looks(objective.problem)
-    leaf, changes = _record(objective, direction)
-    residuals = [-objective.y, *(torch.zeros_like(change) for change in changes[1:])]
-    for step in itertools.count():
-        value, errors = sums_of_squares(residuals)
-        yield _Step(Point(slopes), value, errors)
-        arrived = objective.has_arrived(Point(slopes), value)
-        if step % period == 0 and (step or period == 1) and arrived.all():  # the start is not worth a wait
-            return
-        (gradient,) = torch.autograd.grad(changes, leaf, residuals)
-        # Polak and Ribière's rule, which restarts by itself when progress stalls.
-        squares = _dot(gradient, gradient)
-        memory = (squares - _dot(gradient, before)).div_(squares_before).nan_to_num_(0.0, 0.0, 0.0).clamp_(min=0)
-        direction = gradient.addcmul(memory[..., None], direction)  # uphill
-        leaf, changes = _record(objective, direction)
-        length = _dot(gradient, direction).div_(sums_of_squares(changes)[0]).nan_to_num_(0.0, 0.0, 0.0)
-        length = length.masked_fill_(arrived, 0.0)[..., None]
-        for residual, change in zip(residuals, changes, strict=True):
-            residual.addcmul_(length, change, value=-1)
-        slopes, before, squares_before = slopes.addcmul(length, direction, value=-1), gradient, squares
-
-
-def _record(objective: Objective, slopes: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """A leaf with these values, and `Objective.apply` of it under autograd."""
-    with torch.enable_grad():
-        leaf = slopes.detach().requires_grad_()
-        return leaf, objective.apply(leaf)
-
-
-def _dot(left: Tensor, right: Tensor) -> Tensor:
-    """`vecdot`, in one launch."""
-    return (left[..., None, :] @ right[..., None])[..., 0, 0]
-
-
-def _textbook(objective: Objective, make: Callable[[list[Tensor]], torch.optim.Optimizer]) -> Iterator[_Step]:
-    """The caller's optimizer on each problem's mean error, in the caller's units."""
-    coef = torch.zeros_like(objective.goal, requires_grad=True)
-    intercept = torch.zeros_like(objective.y_scale, requires_grad=objective.problem.intercept)
-    optimizer = make([coef, intercept] if objective.problem.intercept else [coef])
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must return a torch.optim optimizer, got {type(optimizer).__name__}")
-
-    def closure() -> Any:
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            total = objective.in_callers_units(objective(objective.standardise(coef, intercept))[0]).sum()
-            total.backward()
-        return total
-
-    while True:
-        point = objective.standardise(coef, intercept)
-        yield _Step(point, *objective(point))
-        optimizer.step(closure)

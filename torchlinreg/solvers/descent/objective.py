@@ -1,114 +1,200 @@
-"""What gradient descent minimises, in standardised units, and how far a point is from the goal."""
+"""What gradient descent minimises: half of the squared errors and the ridge, in standardised units."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
-from torch.nn.functional import mse_loss
+from torch.nn.functional import pad
 
-from ...kernels import portable
-from ...problem import Problem
-from ...problem.rank_rule import column_cutoffs, floors_of
-from ...problem.solution import UNSETTLED, Solution
-from ...problem.statistics import column_norms
+from ... import kernels
+from ...problem import Problem, formulas
+from ...problem.rank_rule import column_cutoffs, uneven
+from ...problem.solution import UNSETTLED, Predictor, Solution
 from ...problem.tolerances import RANGE
+from .columns import Columns, with_plain_weights
 
-DEFAULT_TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-6}
 
+class Measured(NamedTuple):
+    """Half the squared errors at some slopes, and their gradient."""
 
-class Point(NamedTuple):
     slopes: Tensor  # (b, K, D)
-    offset: Tensor | None = None  # (b, K), of the plane above the mean; None for the best, which is 0
+    value: Tensor  # (b, K)
+    gradient: Tensor  # (b, K, D)
+
+
+class _HalfSquaredErrors(torch.autograd.Function):
+    """A fused loss: while a row is in the cache, the forward pass also sums what the backward pass needs of it."""
+
+    @staticmethod
+    def forward(context: Any, slopes: Tensor, measure: Callable[[Tensor], Measured]) -> Tensor:
+        _, value, context.gradient = measure(slopes.detach())
+        return value.detach()
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor, None]:
+        return outer[..., None] * context.gradient, None
 
 
 class Objective:
-    """Problems with weighted, centred columns and targets of unit norm, in float64."""
+    """Problems whose weighted, centred columns and targets have unit norm. A column's ridge counts into its norm.
 
-    def __init__(self, problem: Problem, closed: Solution, tol: float | None) -> None:
-        self.problem, self.tol = problem, tol or DEFAULT_TOLERANCE[problem.dtype]
-        closed = Solution(*(part.to(problem.device) for part in closed))
-        mean = torch.cat([closed.centre[:, :1], closed.level[:, None, :, 0]], 2)
-        self.rows = portable.centred_rows(problem, mean)[0]
-        features, root = problem.features, problem.ridges().sqrt()[:, None]
-        # Problems and targets with no answer take no part, and stay NaN.
-        self.absent = closed.intercept.isnan()
-        # (b, D + K, N): rows run along the last axis, where torch's kernels are fastest.
-        data = self.rows.factor.mT
-        self.mean = (self.rows.origin + self.rows.drift).nan_to_num(0.0, 0.0, 0.0)
-        self.unique, norms = closed.rank == features, vector_norm(data, dim=-1)
-        in_range = (norms < RANGE**0.5) & (norms > RANGE**-0.5)
-        all_in_range, all_unique = torch.stack([in_range.all(), (self.unique | self.absent).all()]).tolist()
-        if not all_in_range:  # the squares may have overflowed or underflowed, or the data is not finite
-            norms = column_norms(data.nan_to_num_(0.0, 0.0, 0.0).mT)
-        x_norms, y_norms = norms.tensor_split([features], 1)
-        x_norms = x_norms.hypot(root)
-        live = x_norms > 0
-        if not all_unique:  # a column that varies only by rounding is constant, and gets no slope
-            rounding = column_cutoffs(problem) * x_norms.hypot(floors_of(self.rows, x_norms))
-            live &= (x_norms > rounding) | self.unique.any(1, keepdim=True)
-        self.x_scale, self.y_scale = x_norms.where(live, 1.0), y_norms.where(y_norms > 0, 1.0)
-        divisors = torch.cat([x_norms.where(live, torch.inf), self.y_scale.masked_fill(self.absent, torch.inf)], 1)
-        self.X, self.y = data.div_(divisors[..., None]).tensor_split([features], 1)
-        self.ridge_roots = (root / self.x_scale)[:, None]
-        self.weight = self.rows.weight.where(self.rows.weight > 0, 1.0)[:, None]
-        self.units = self.x_scale[:, None] / self.y_scale[..., None]
+    The rows stay as they are; only slopes and gradients change their units. Slopes are (b, K, D), in float64.
 
-        self.goal = (closed.coef * self.units).masked_fill(self.absent[..., None], 0.0)
-        self.least = None if all_unique else self(Point(self.goal))[0]
-        # Half the tolerance is left for rounding the result.
-        self.radius = (vector_norm(self.goal, dim=-1).clamp(min=1.0) * self.tol / 2).masked_fill(self.absent, torch.inf)
+    Attributes:
+        absent: (b, K), the targets that have no answer. They take no part, and end as NaN.
+        live: (b, D), the columns that vary by more than their rounding. The others get no slope.
+        ridges: (b, 1, D), in standardised units.
+        has_full_rank: whether the closed form has found that in all problems.
+        is_uneven: whether some problem's weights differ so much that the rank rule takes a second opinion.
+    """
 
-    def __call__(self, point: Point) -> tuple[Tensor, Tensor]:
-        """The objective and its squared-error part, each (b, K)."""
-        errors = mse_loss(point.slopes.bmm(self.X), self.y, reduction="none").sum(-1)
-        if point.offset is not None:  # the rows are centred, so its error is orthogonal to theirs
-            errors = errors + point.offset.square()
-        if not self.problem.penalty.has_ridge:
-            return errors, errors
-        return errors + (self.ridge_roots * point.slopes).square().sum(-1), errors
+    def __init__(self, problem: Problem, full_rank: Tensor | None = None) -> None:
+        """`full_rank` (b, K) is the closed form's verdict, if there is one."""
+        problem, self.rows, weight_unit = with_plain_weights(problem)
+        self.problem, self.backend, features = problem, kernels.backend_for(problem), problem.features
+        columns, roots = Columns.of(problem), problem.ridges()[:, None].sqrt() / weight_unit.sqrt()
+        x_finite, y_finite = columns.drift.isfinite().tensor_split([features], 1)
+        self.absent = ~(y_finite & (x_finite & (roots >= 0)).all(1, keepdim=True) & (columns.weight > 0))
 
-    def apply(self, slopes: Tensor) -> list[Tensor]:
-        """The fitted values (b, K, N), and with a ridge the further terms (b, K, D) whose squares the objective has."""
-        fitted = slopes.bmm(self.X)
-        return [fitted, self.ridge_roots * slopes] if self.problem.penalty.has_ridge else [fitted]
+        in_range = (columns.norms < RANGE**0.5) & (columns.norms > RANGE**-0.5)
+        is_full = self.absent.new_zeros(()) if full_rank is None else (full_rank | self.absent).all()
+        answers = torch.stack([in_range.all(), self.absent.any(), is_full, uneven(problem).any()]).tolist()  # one wait
+        all_in_range, self._has_absent, self.has_full_rank, self.is_uneven = answers
+        may_overflow = not all_in_range and torch.float64 in (problem.X.dtype, problem.y.dtype)
+        if may_overflow:
+            columns = columns.with_careful_norms(problem)
+        if self._has_absent:
+            columns = Columns(
+                *(part.nan_to_num(0.0, 0.0, 0.0) for part in columns[:3]), columns.weight.nan_to_num().clamp(min=1)
+            )
+        self.columns = columns
 
-    def has_arrived(self, point: Point, value: Tensor) -> Tensor:
-        """(b, K), given the objective's `value`. Where the minimiser is not unique, the fitted values are compared."""
+        x_norms, y_norms = columns.norms.tensor_split([features], 1)
+        x_norms = x_norms.hypot(roots)
+        self.live = x_norms > 0
+        self.x_scale, self.y_scale = x_norms.where(self.live, 1.0), y_norms.where(y_norms > 0, 1.0)
+        if not self.has_full_rank:
+            self.live &= self._varies(full_rank)
+        self.ridges = (roots / self.x_scale).square().where(self.live, 0.0)[:, None]
+        self._per_scale = (self.live / self.x_scale)[:, None]
+        self._x_drift, self._y_drift = columns.drift[:, None, :features], columns.drift[:, features:]
+        self._one = roots.new_ones(())
+        self._last: Measured | None = None
+        self._blank: dict[int, tuple[Problem, Tensor]] = {}
 
-        def with_offset(distance: Tensor) -> Tensor:
-            return distance if point.offset is None else distance.hypot(point.offset)
+        # The passes multiply X by y. Where that might overflow or underflow, they get a copy of y in other units.
+        self._rows, self._origin, self._y_unit = problem, columns.origin, torch.ones_like(self.y_scale)
+        if may_overflow and ((columns.norms > 0) & ((columns.norms**2 > RANGE) | (columns.norms**2 < 1 / RANGE))).any():
+            self._y_unit = formulas.power_of_two(self.y_scale).clamp(min=torch.finfo(torch.float64).tiny)
+            self._rows = problem.with_targets(problem.y / self._y_unit[:, None])
+            self._origin = columns.origin / pad(self._y_unit, (features, 0), value=1.0)
 
-        gap = point.slopes - self.goal
-        arrived = with_offset(vector_norm(gap, dim=-1)) <= self.radius
-        if self.least is None:
-            return arrived
-        fits_alike = with_offset(sums_of_squares(self.apply(gap))[0].sqrt_()) <= self.tol / 2
-        return arrived.where(self.unique | self.absent, fits_alike | (value < self.least))
+    def _varies(self, full_rank: Tensor | None) -> Tensor:
+        varies = self.resolution < 1
+        if full_rank is not None:
+            varies |= full_rank.any(1, keepdim=True)
+        return varies | self.evened.live if self.is_uneven and (self.live & ~varies).any() else varies
 
-    def standardise(self, coef: Tensor, intercept: Tensor) -> Point:
-        x_mean, y_mean = self.mean.tensor_split([self.problem.features], 1)
-        offset = intercept + (coef * x_mean[:, None]).sum(-1) - y_mean
-        return Point(coef * self.units, (offset * self.weight.sqrt() / self.y_scale).masked_fill(self.absent, 0.0))
+    @cached_property
+    def resolution(self) -> Tensor:
+        """(b, D). By the rank rule, a combination v of columns is zero if its norm is at most `|v| @ resolution`."""
+        return column_cutoffs(self.problem) * self.x_scale.hypot(self.columns.floors(self.problem)) / self.x_scale
 
-    def in_callers_units(self, value: Tensor) -> Tensor:
-        """A value of the objective as a weighted mean."""
-        return value * (self.y_scale / self.weight.sqrt()).square()
+    @cached_property
+    def evened(self) -> "Objective":
+        """With the weight 1 for each row that has any."""
+        return Objective(self.problem.evened())
 
-    def mean_over_targets(self, errors: Tensor) -> Tensor:
-        return self.in_callers_units(errors).masked_fill(self.absent, torch.nan).nanmean(-1)
+    def errors(self, slopes: Tensor, afresh: bool = True) -> Tensor:
+        """Half the squared errors (b, K), under autograd.
 
-    def solution(self, point: Point) -> Solution:
-        coef, rows = point.slopes / self.units, self.rows
-        x_drift, y_drift = rows.drift.tensor_split([self.problem.features], 1)
-        offset = y_drift - (coef * x_drift[:, None]).sum(-1)
-        if point.offset is not None:
-            offset = offset + point.offset * self.y_scale / self.weight.sqrt()
+        Unless it is summed `afresh`, which takes a second pass, the value follows from the last one that was: the
+        trapezoid rule on the two gradients is exact for a quadratic.
+        """
+        return _HalfSquaredErrors.apply(slopes, partial(self._measure, afresh))  # type: ignore[no-any-return]
+
+    def penalty(self, slopes: Tensor) -> Tensor | float:
+        return dot(self.ridges * slopes, slopes, 0.5) if self.problem.penalty.has_ridge else 0.0
+
+    def at(self, slopes: Tensor) -> Measured:
+        """The objective and its gradient."""
+        return self._differentiate(self.errors, slopes)
+
+    def along(self, directions: Tensor) -> Measured:
+        """The same for targets of 0, and any number of lines: half the curvature, and the change of the gradient."""
+        return self._differentiate(lambda leaf: _HalfSquaredErrors.apply(leaf, self._measure_blank), directions)
+
+    def _differentiate(self, errors: Callable[[Tensor], Tensor], slopes: Tensor) -> Measured:
+        with torch.enable_grad():
+            value = errors(leaf := slopes.detach().requires_grad_())
+            if self.problem.penalty.has_ridge:
+                value = value + self.penalty(leaf)
+        (gradient,) = torch.autograd.grad(value, leaf, self._one.expand_as(value))
+        return Measured(slopes, value.detach(), gradient)
+
+    def _measure(self, afresh: bool, slopes: Tensor) -> Measured:
+        y_scale = (self.y_scale / self._y_unit)[..., None]
+        gradient = self._gradient(self._rows, self._origin, slopes * y_scale).div_(y_scale)
+        if self._has_absent:
+            gradient.masked_fill_(self.absent[..., None], 0.0)
+        if afresh or self._last is None:
+            self._last = Measured(slopes.clone(), self.summed_errors(slopes), gradient)
+            return self._last
+        change = dot(slopes - self._last.slopes, gradient + self._last.gradient, 0.5)
+        return Measured(slopes, change.add_(self._last.value).clamp_(min=0), gradient)
+
+    def _measure_blank(self, slopes: Tensor) -> Measured:
+        (_, lines, features), problem = slopes.shape, self.problem
+        if lines not in self._blank:
+            zeros = problem.y.new_zeros(1, 1, lines).expand(1, problem.rows, lines)
+            self._blank[lines] = problem.with_targets(zeros), pad(self._origin[:, :features], (0, lines))
+        gradient = self._gradient(*self._blank[lines], slopes)
+        if self._has_absent:
+            gradient.masked_fill_(self.absent.all(1)[:, None, None], 0.0)
+        return Measured(slopes, dot(slopes, gradient, 0.5), gradient)
+
+    def _gradient(self, rows: Problem, origin: Tensor, slopes: Tensor) -> Tensor:
+        """One pass. The pass centres by the origin alone, so the drift times the sum of the residuals is left over."""
+        products = self.backend.residual_products(rows, origin, pad(slopes * self._per_scale, (1, 0)))
+        return (self._x_drift * products[..., :1]).sub_(products[..., 1:]).mul_(self._per_scale)
+
+    def summed_errors(self, slopes: Tensor) -> Tensor:
+        """`errors` from the residuals themselves, without a gradient."""
+        y_scale, (centre, base) = self.y_scale / self._y_unit, self._origin.tensor_split([self.problem.features], 1)
+        coef = slopes * self._per_scale * y_scale[..., None]
+        level = torch.stack([base, self._y_drift / self._y_unit - (coef * self._x_drift).sum(-1)], -1)
+        rows = replace(self._rows, dtype=torch.float64)
+        mean = self.backend.evaluate(rows, Predictor(coef, centre[:, None], level), "mse")
+        return (mean * (self.columns.weight / 2) / y_scale.square()).masked_fill_(self.absent, 0.0)
+
+    @cached_property
+    def units(self) -> Tensor:
+        """(b, K, D), by which the caller's coefficients are multiplied to give slopes."""
+        return self.x_scale[:, None] / self.y_scale[..., None]
+
+    def standardised(self, height: Tensor) -> Tensor:
+        """The norm (b, K) of a constant that is added to all fitted values."""
+        return height * (self.columns.weight.sqrt() / self.y_scale)
+
+    def as_mean(self, value: Tensor) -> Tensor:
+        """A value of the objective as a weighted mean of squares, in the caller's units."""
+        return 2 * value * (self.y_scale / self.columns.weight.sqrt()).square()
+
+    def loss(self, errors: Tensor) -> Tensor:
+        """The MSE, averaged over the targets."""
+        return self.as_mean(errors).masked_fill(self.absent, torch.nan).nanmean(-1)
+
+    def solution(self, coef: Tensor, height: Tensor | float = 0.0) -> Solution:
+        """The planes with the caller's `coef` (b, K, D) that pass `height` (b, K) above the mean."""
+        offset = self._y_drift - (coef * self._x_drift).sum(-1) + height
         rank = torch.where(self.absent, UNSETTLED, 0)
-        return Solution.through(self.problem, coef, rows.origin, offset, rank, rows.rows)
+        return Solution.through(self.problem, coef, self.columns.origin, offset, rank, self.rows)
 
 
-def sums_of_squares(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each (b, K), for parts like those of `Objective.apply`: that of all, and that of the rows' part alone."""
-    of_rows, *of_ridge = (vector_norm(part, dim=-1).square_() for part in parts)
-    return sum(of_ridge, of_rows), of_rows
+def dot(left: Tensor, right: Tensor, factor: float = 1.0) -> Tensor:
+    """`factor * vecdot`, in one launch."""
+    rows, columns = (t.flatten(0, 1) for t in (left[..., None, :], right[..., None]))
+    return torch.baddbmm(left.new_empty(()), rows, columns, beta=0, alpha=factor).view(left.shape[:2])
