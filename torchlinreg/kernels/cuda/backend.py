@@ -21,6 +21,7 @@ from .compensated import compensated_sums
 from .elimination import solve_by_qr
 from .fitting import Sums, residual_sums
 from .guard import Unusable
+from .long_rows import long_residual_sums
 from .operands import Fits, as_moments
 
 
@@ -52,6 +53,8 @@ def residual_products(problem: Problem, shift: Tensor, coef: Tensor, compensated
             return compensated_sums(problem, shift, coef)
         if not compensated and _has_fit_kernel(problem):
             return residual_sums(problem, Fits.of_tables(shift, coef))
+        if not compensated and shapes.has_kernel(problem, problem.features):
+            return long_residual_sums(problem, shift, coef)
     return portable.residual_products(problem, shift, coef, compensated)
 
 

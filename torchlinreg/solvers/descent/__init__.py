@@ -20,7 +20,7 @@ from ...inputs.faults import raise_first_fault
 from ...problem import Omit, Problem
 from ...problem.rank_rule import uneven
 from ...problem.solution import UNSETTLED, Solution
-from ..closed_form import ladder
+from .. import penalised
 from . import conjugate, optimizer
 from .known_answer import KnownAnswer
 from .objective import Objective
@@ -95,7 +95,7 @@ def solve(problem: Problem, settings: GradientDescent, nan_policy: str) -> Desce
     with torch.inference_mode(False), torch.no_grad():
         closed = None
         if problem.features <= MAX_SOLVED_FEATURES or is_empty:
-            closed = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
+            closed = penalised.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
             closed = (closed.targets_apart() if apart else closed).flat()
         if apart:
             problem = problem.target_by_target()

@@ -30,20 +30,21 @@ class Columns(NamedTuple):
         The sums are taken about the heaviest row. That makes a constant column exactly 0, and keeps the squares from
         cancelling by more than the number of rows.
         """
-        X, y, weights = problem.fetch()
+        X, y, weights = problem.X, problem.y, problem.weights
         anchor = X.new_zeros(problem.count, 1, problem.features + problem.targets, dtype=torch.float64)
-        if problem.intercept:
-            row = 0 if weights is None else weights[..., 0].argmax(1)
-            each = slice(None) if weights is None else torch.arange(problem.count, device=X.device)
-            anchor[:, 0] = torch.cat([t[each, row].double() for t in (X, y)], 1)
+        row = 0 if weights is None else weights[..., 0].argmax(1)
+        each = slice(None) if weights is None else torch.arange(problem.count, device=X.device)
+        for place, data in zip(anchor[:, 0].tensor_split([problem.features], 1), (X, y), strict=True):
+            if problem.intercept:
+                place.copy_(data.expand(problem.count, -1, -1)[each, row])
         weight = anchor.new_full((problem.count, 1), problem.rows) if weights is None else weights.sum(1)
         sums, squares = torch.zeros_like(anchor), torch.zeros_like(anchor)
         for data, roots in _runs(problem, anchor):
             sums.baddbmm_(roots.mT, data)
             squares += data.square_().sum(1, keepdim=True)
         anchor, sums, squares = anchor[:, 0], sums[:, 0], squares[:, 0]
-        if not problem.intercept:  # the sums still show what is not finite
-            return Columns(anchor, sums * 0, squares.sqrt_(), weight)
+        if not problem.intercept:  # the drift is still NaN for bad data, and without any rows
+            return Columns(anchor, sums * 0 / weight, squares.sqrt_(), weight)
         shift = sums / weight
         origin = anchor + shift
         return Columns(origin, anchor - origin + shift, squares.sub_(sums * shift).clamp_(min=0).sqrt_(), weight)
@@ -53,6 +54,10 @@ class Columns(NamedTuple):
         runs = _runs(problem, self.origin[:, None])
         norms = (column_norms(data.sub_(roots * self.drift[:, None])) for data, roots in runs)
         return self._replace(norms=reduce(torch.hypot, norms))
+
+    def made_finite(self) -> "Columns":
+        """With harmless numbers for the problems and targets that have no answer."""
+        return Columns(*(part.nan_to_num(0.0, 0.0, 0.0) for part in self[:3]), self.weight.nan_to_num().clamp(min=1))
 
     def floors(self, problem: Problem) -> Tensor:
         """(b, D), as in the rank rule: each column of X was rounded against hypot(its norm, its floor)."""
@@ -66,20 +71,22 @@ class Columns(NamedTuple):
 def with_plain_weights(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
     """The problems meant as a flat batch on the device that computes, with float64 weights of at most 1, or none.
 
-    A row that `omit` drops has the weight 0. Also returns the rows used (b,), and what the weights were divided by
-    (b, 1). The penalty is left as it was.
+    A row that `omit` drops has the weight 0. Also returns the rows used (b,), and the roots (b, 1 or D) of the ridges
+    that go with those weights. The problem keeps the caller's penalty.
     """
     flat = replace(problem, weights=None).evened()
     flat.X, flat.y = flat.X.to(problem.device), flat.y.to(problem.device)
+    roots = problem.ridges()[:, None].sqrt()
+    if problem.penalty.weights is not None:
+        roots = roots * problem.take(problem.penalty.weights)[..., 0].sqrt()
     if not problem.is_weighted:
-        rows = torch.full((problem.count,), problem.rows, device=problem.device)
-        return flat, rows, rows.new_ones(problem.count, 1, dtype=torch.float64)
+        return flat, torch.full((problem.count,), problem.rows, device=problem.device), roots
     flat.weights = None if problem.weights is None else problem.take(problem.weights)
     runs = [part.fetch()[2] for part in flat.row_chunks()]
     weights = torch.cat([run for run in runs if run is not None], 1)
     rows, largest = weights.count_nonzero((1, 2)), weights.amax(1)
     largest = largest.where(largest != 0, 1.0)
-    return replace(flat, weights=weights.div_(largest[..., None]), omit=Omit.NOWHERE), rows, largest
+    return replace(flat, weights=weights.div_(largest[..., None]), omit=Omit.NOWHERE), rows, roots / largest.sqrt()
 
 
 def _runs(problem: Problem, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -88,5 +95,5 @@ def _runs(problem: Problem, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     for rows in spans(problem.rows, origin.numel(), room):
         data, weights = problem.row_range(rows).load()
         data -= origin
-        roots = weights.sqrt()
+        roots = weights.sqrt() if problem.is_weighted else weights
         yield data.mul_(roots) if problem.is_weighted else data, roots

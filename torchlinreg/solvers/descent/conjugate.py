@@ -136,19 +136,21 @@ def descend(
 
 
 def _is_over(descent: Conjugate, stopping: Stopping) -> bool:
-    """Look at the descent from the host, and restart or stop each line whose gradient or value has sunk into its rounding."""
-    floor = descent.squares.div(2 * NOISE**2).minimum(descent.value / VALUE_NOISE) <= descent.start_value
-    all_arrived, all_resting, any_at_floor = torch.stack(
-        [stopping.arrived.all(), stopping.resting.all(), (floor & ~stopping.resting).any()]
-    ).tolist()
-    if all_arrived or all_resting:
+    """Look at the descent from the host. A line that has sunk into its rounding restarts, if that can help it."""
+    moving = ~stopping.resting
+    sunk = descent.squares.div(2 * NOISE**2).minimum(descent.value / VALUE_NOISE) <= descent.start_value
+    sunk &= moving
+    all_arrived, any_moving, any_sunk = torch.stack([stopping.arrived.all(), moving.any(), sunk.any()]).tolist()
+    if all_arrived or not any_moving:
         return True
-    if any_at_floor:
-        refinable = descent.can_be_refined()
-        stopping.resting = stopping.resting | (~refinable & (descent.squares.sqrt() <= EXHAUSTED * descent.noise()))
-        if (which := floor & refinable & ~stopping.resting).any():
-            stopping.restart(descent, which)
-    return False
+    if not any_sunk:
+        return False
+    refinable = descent.can_be_refined()
+    restarting, hopeful = sunk & refinable, refinable | (descent.squares.sqrt() > EXHAUSTED * descent.noise())
+    any_restarting, any_hopeful = torch.stack([restarting.any(), (moving & hopeful).any()]).tolist()
+    if any_restarting:
+        stopping.restart(descent, restarting)
+    return not any_hopeful
 
 
 def steps_between_looks(problem: Problem) -> int:

@@ -16,16 +16,14 @@ class KnownAnswer(Stopping):
     """
 
     def __init__(self, objective: Objective, goal: Tensor, unique: Tensor, tol: float) -> None:
-        self.objective, self.goal = objective, goal.masked_fill(objective.absent[..., None], 0.0)
+        self.objective, self.goal = objective, goal.nan_to_num(0.0)
         self.radius = vector_norm(self.goal, dim=-1).clamp_(min=1.0).mul_(tol / 2)
-        self.resting = objective.absent
         if not objective.has_full_rank:
             self.unique, self.fit_radius = unique | objective.absent, fit_tolerance(objective, tol) / 2
             self.gradient = objective.at(self.goal).gradient
 
     def judge(self, descent: Conjugate) -> None:
-        self.arrived = self.is_near(descent.slopes)
-        self.resting = self.resting | self.arrived
+        self.arrived = self.resting = self.is_near(descent.slopes)
 
     def is_near(self, slopes: Tensor, offset: Tensor | None = None) -> Tensor:
         """(b, K), for planes that pass a standardised `offset` above the mean."""
