@@ -29,6 +29,25 @@ model = tlr.fit(X, y, weights=weights, solver="{solver}")
 print((status("VmHWM") - before - sum(t.untyped_storage().nbytes() for t in tree_leaves(model))) / 1e6)
 """
 
+# The peak with the data, over the data alone. The gradient over the ridge bounds the error of the answer.
+DESCENT_PEAK = """
+import torch, torchlinreg as tlr
+def status(key):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(key)) * 1024
+tlr.fit(torch.randn(99, 300), torch.randn(99), ridge=1.0, solver="gd")
+open("/proc/self/clear_refs", "w").write("5")
+before = status("VmRSS")
+X = torch.randn({rows}, {features})
+y = X @ torch.randn({features}) + torch.randn({rows})
+model = tlr.fit(X, y, ridge={ridge}, solver="gd")
+print((status("VmHWM") - before) / X.nbytes)
+coef = model.coef.double()
+residuals = y - torch.cat([run.double() @ coef for run in X.split(20)])
+residuals -= residuals.mean()
+gradient = {ridge} * coef - sum(r @ run.double() for r, run in zip(residuals.split(20), X.split(20)))
+assert gradient.norm() / {ridge} <= 1e-3 * max(coef.norm(), y.std())
+"""
+
 MEMORY = {
     "20,000,000×8": "randn(20_000_000, 8), randn(20_000_000), None",
     "2,000,000 of 16×3": "randn(2_000_000, 16, 3), randn(2_000_000, 16), None",
@@ -53,3 +72,10 @@ def test_first_fit(record, tmp_path, shape):
 def test_memory(record, data):
     peak = max(measure(PEAK.format(data=MEMORY[data], solver=solver)) for solver in ("auto", "lstsq", "pinv"))
     record("resources", {"case": f"work space for {data}", "value": f"{peak:.0f}", "limit": 256, "unit": "MB"})
+
+
+@pytest.mark.parametrize("rows, features, ridge", [(2000, 200_000, 100.0), (30_000, 30_000, 1000.0)])
+def test_memory_of_descent(record, rows, features, ridge):
+    ratio = measure(DESCENT_PEAK.format(rows=rows, features=features, ridge=ridge))
+    case = f"descent on {rows:,}×{features:,} with a ridge, peak memory"
+    record("resources", {"case": case, "value": f"{ratio:.2f}", "limit": 1.3, "unit": "× the data"})

@@ -34,19 +34,20 @@ def test_it_really_descends_by_autograd(monkeypatch):
     calls, grad = [], torch.autograd.grad
     monkeypatch.setattr(torch.autograd, "grad", lambda *a: calls.append(1) or grad(*a))
     losses = tlr.fit(X, y, solver="gd").losses
-    assert len(calls) + 1 == len(losses) >= 7 and (losses.diff() < 0).all()
+    assert len(calls) == len(losses) >= 7 and (losses.diff() < 0).all()
     assert_close(losses[0], y.var(correction=0))
 
 
-def test_a_step_on_a_gpu_reads_the_rows_twice(stand_in):
-    (X, y), watches = conditioned(400, 40, 1e4), []
-    stand_in("portable")
-    for steps in 1, 11:
+def test_a_step_on_a_gpu_reads_the_rows_once(triton_device):
+    (X, y), watches = (t.to(triton_device) for t in conditioned(64, 16, 1e4)), []
+    tlr.fit(X, y, solver=tlr.GradientDescent(1))  # a first launch is checked
+    for steps in 1, 4:
         with Watch() as watch:
             tlr.fit(X, y, solver=tlr.GradientDescent(steps))
         watches.append(watch)
-    assert len(watches[1].launches) - len(watches[0].launches) <= 10 * 24
-    assert watches[1].bytes - watches[0].bytes <= 10 * 2.5 * X.nbytes
+    assert watches[1].launches.count("sum_residuals") - watches[0].launches.count("sum_residuals") == 3
+    assert len(watches[1].launches) - len(watches[0].launches) <= 3 * 20
+    assert watches[1].bytes - watches[0].bytes <= X.nbytes * 3
 
 
 def test_tol_and_max_steps():
@@ -63,6 +64,29 @@ def test_a_problem_out_of_reach_raises_and_is_named():
         tlr.fit(X, y, solver="gd")
     model = pickle.loads(pickle.dumps(caught.value)).model
     assert model.converged.tolist() == [True, False] and model.losses[-1, 1] < model.losses[0, 1]
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("heavy", [1, 2, 5])
+def test_heavy_rows_act_as_constraints(device, dtype, heavy):
+    X, y, weights = randn(60, 8, dtype=dtype) + 3, randn(60, dtype=dtype), torch.ones(60, dtype=F64)
+    weights[10 : 10 + heavy], X[10 : 10 + heavy, 0] = 1e14, 1.0
+    model = tlr.fit(X.to(device), y.to(device), weights=weights.to(device), solver="gd")
+    assert exact(X, y, weights).error(model.coef) <= TOLERANCE[dtype]
+
+
+def test_heavy_rows_do_not_excuse_the_others_at_low_rank():
+    X, y, weights = randn(60, 8), randn(60), torch.ones(60, dtype=F64)
+    weights[:3], X[:, 1] = 1e14, X[:, 0]
+    residuals = y - tlr.fit(X, y, weights=weights, solver="gd").predict(X)
+    assert_close(residuals, exact(X, y, weights).residuals(X, y), 1e-4)
+
+
+@pytest.mark.parametrize("x_unit, y_unit", [(1e200, 1e200), (1e-200, 1e-200), (1e160, 1.0), (1.0, 1e-170)])
+def test_units_whose_squares_are_out_of_range(x_unit, y_unit):
+    X, y = conditioned(30, 3, 10)
+    model = tlr.fit((X + 5) * x_unit, y * y_unit, solver="gd")
+    assert exact(X, y).error(model.coef * (x_unit / y_unit)) <= 1e-6
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])

@@ -13,6 +13,8 @@ from ...problem.statistics import column_norms
 
 # On the CPU a run of rows takes this share of the work space (1 MB), so that it stays in the cache between operations.
 CACHED_SHARE = 16
+# But it has at least this many rows, or adding its sums to the others would cost as much as making them.
+MIN_RUN_ROWS = 8
 
 
 class Columns(NamedTuple):
@@ -40,7 +42,7 @@ class Columns(NamedTuple):
         weight = anchor.new_full((problem.count, 1), problem.rows) if weights is None else weights.sum(1)
         sums, squares = torch.zeros_like(anchor), torch.zeros_like(anchor)
         for data, roots in _runs(problem, anchor):
-            sums.baddbmm_(roots.mT, data)
+            sums += (data * roots if problem.is_weighted else data).sum(1, keepdim=True)
             squares += data.square_().sum(1, keepdim=True)
         anchor, sums, squares = anchor[:, 0], sums[:, 0], squares[:, 0]
         if not problem.intercept:  # the drift is still NaN for bad data, and without any rows
@@ -57,7 +59,8 @@ class Columns(NamedTuple):
 
     def made_finite(self) -> "Columns":
         """With harmless numbers for the problems and targets that have no answer."""
-        return Columns(*(part.nan_to_num(0.0, 0.0, 0.0) for part in self[:3]), self.weight.nan_to_num().clamp(min=1))
+        origin, drift, norms, weight = (part.nan_to_num(0.0, 0.0, 0.0) for part in self)
+        return Columns(origin, drift, norms, weight.clamp(min=1))
 
     def floors(self, problem: Problem) -> Tensor:
         """(b, D), as in the rank rule: each column of X was rounded against hypot(its norm, its floor)."""
@@ -74,7 +77,8 @@ def with_plain_weights(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
     A row that `omit` drops has the weight 0. Also returns the rows used (b,), and the roots (b, 1 or D) of the ridges
     that go with those weights. The problem keeps the caller's penalty.
     """
-    flat = replace(problem, weights=None).evened()
+    with torch.device("cpu"):  # for the position of a single problem, whatever the default
+        flat = replace(problem, weights=None).evened()
     flat.X, flat.y = flat.X.to(problem.device), flat.y.to(problem.device)
     roots = problem.ridges()[:, None].sqrt()
     if problem.penalty.weights is not None:
@@ -92,7 +96,7 @@ def with_plain_weights(problem: Problem) -> tuple[Problem, Tensor, Tensor]:
 def _runs(problem: Problem, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Runs of the rows less `origin`, times the roots of their weights, and those roots (b, n, 1)."""
     room = problem.work_space // (1 if problem.on_gpu else CACHED_SHARE)
-    for rows in spans(problem.rows, origin.numel(), room):
+    for rows in spans(problem.rows, origin.numel(), max(room, MIN_RUN_ROWS * origin.numel())):
         data, weights = problem.row_range(rows).load()
         data -= origin
         roots = weights.sqrt() if problem.is_weighted else weights

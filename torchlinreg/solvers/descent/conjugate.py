@@ -123,9 +123,8 @@ def descend(
     history = [descent.errors()]
     stopping.judge(descent)
     for step in range(limit):
-        if (
-            step % period == 0 and (step or period == 1) and _is_over(descent, stopping)
-        ):  # the start is not worth a wait
+        is_seen = step % period == 0 and (step or period == 1)  # the start is not worth a wait
+        if is_seen and _is_over(descent, stopping):
             break
         stopping.step(descent)
         if stopping.judges_each_step or (step + 1) % period == 0 or step + 1 == limit:

@@ -128,7 +128,7 @@ class Objective:
         Unless it is summed `afresh`, which takes a second pass, the value follows from the last one that was: the
         trapezoid rule on the two gradients is exact for a quadratic.
         """
-        return _HalfSquaredErrors.apply(slopes, partial(self._measure, afresh))  # type: ignore[no-any-return]
+        return _HalfSquaredErrors.apply(slopes, partial(self._measure, afresh))
 
     def penalty(self, slopes: Tensor) -> Tensor | float:
         return dot(self.ridges * slopes, slopes, 0.5) if self.problem.penalty.has_ridge else 0.0
