@@ -9,7 +9,7 @@ from ..simd.matmul import WIDTH, multiply
 from ..simd.places import clear
 from ..simd.stage import stage
 from ..simd.vector import LANES, Vectors, doubles, integers
-from .record import COMPENSATING, DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, Dense
+from .record import COMPENSATING, DESIGN, EVERYTHING, HELD_WEIGHTS, HELD_X, HELD_Y, KNOWN, NOTHING, SPLITTING, Dense
 from .rows import OMIT_IN_Y
 
 # So many columns of a tile stay in a 1 MB cache while the others pass by.
@@ -26,6 +26,12 @@ def compare_data(dense: Dense, work: Vectors, state: Vectors) -> None:
     same = design and y == flags[HELD_Y]
     flags[KNOWN] = EVERYTHING if same else DESIGN if design and dense.job.omit != OMIT_IN_Y else NOTHING
     flags[HELD_X], flags[HELD_WEIGHTS], flags[HELD_Y] = x, weights, y
+
+
+@stage
+def has_low_parts(state: Vectors) -> bool:
+    """Whether each sum of a refinement is a pair of numbers."""
+    return bool(integers(state)[COMPENSATING] or integers(state)[SPLITTING])
 
 
 @stage
@@ -76,7 +82,7 @@ def add_gram(
 def add_segments(dense: Dense, work: Vectors, state: Vectors, problem: int, step: int, refinement: int) -> None:
     """Add the segments' new sums into the first, in a tree. Each band takes a share."""
     known, size = integers(state)[KNOWN], dense.sums_size
-    to_low = dense.y_lows - dense.y_lines if refinement and integers(state)[COMPENSATING] else 0
+    to_low = dense.y_lows - dense.y_lines if refinement and has_low_parts(state) else 0
     first = dense.y_lines if refinement or known == DESIGN else size if known else 0
     length = (dense.y_totals + dense.y_width if to_low else size) - first
     start, stop = first + length * step // dense.bands, first + length * (step + 1) // dense.bands

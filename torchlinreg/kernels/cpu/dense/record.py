@@ -12,12 +12,12 @@ PANEL = WIDTH * LANES
 # `rows.subtract_fit` multiplies so many columns at a time.
 DEPTH = 128
 
-# A state starts with these integers. Flag r > 0 is set if refinement r is wanted, and COMPENSATING if it needs
-# double-double arithmetic. FACTORED counts the finished panels.
+# A state starts with these integers. Flag r > 0 is set if refinement r is wanted, COMPENSATING if it needs
+# double-double arithmetic, and SPLITTING if `split` would do. FACTORED counts the finished panels.
 # The next are the addresses of the data whose sums the state holds. KNOWN says which of those
 # sums are this problem's too.
 COMPENSATING = 0
-FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 10)
+SPLITTING, FACTORED, HELD_X, HELD_WEIGHTS, HELD_Y, KNOWN, FLAGS = range(4, 11)
 NOTHING, DESIGN, EVERYTHING = range(3)
 # The numbers at `scalars`.
 WEIGHT, ROWS, SCALES, HEAVIEST, FOURTHS, CONTRACTION, USABLE, SCALARS = range(8)
@@ -55,7 +55,7 @@ class DenseRecord(ctypes.Structure):
             # The vectors that a line of X or y has, and the steps between lines.
             "x_width y_width step gram_step coef_step "
             # A thread's work space, after the lanes' own layout.
-            "at_weights at_roots at_tile at_scratch at_other at_residuals "
+            "at_weights at_roots at_tile at_scratch at_other at_residuals at_rests "
             # A problem's state. From `shift` to `centred` each has the columns of X, then those of y.
             "scalars shift origin drift raw centred diagonal reciprocals inverse left right "
             "offsets ranks coef factor roots y duals change stats "
@@ -63,7 +63,8 @@ class DenseRecord(ctypes.Structure):
             # A compensated refinement keeps the low parts of y's from `y_lows` on.
             "sums sums_size x_totals y_lines y_totals y_lows "
             # The addresses of the arguments and results of `moments`.
-            "in_shift in_fit out_moments out_products"
+            "in_shift in_fit out_moments out_products "
+            "split"  # the stage `split.add_split`, if the problem has enough targets for it
         ),
         ("slack", ctypes.c_double),
     ]

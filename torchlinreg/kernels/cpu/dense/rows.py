@@ -184,3 +184,21 @@ def subtract_fit(
             transpose(doubles(coef + k * coef_step) + c, coef_step, doubles(scratch), WIDTH, depth, count)
             left, here = doubles(tile) + c, out + k // LANES
             multiply(left, step * LANES, 1, scratch, WIDTH, here, out_step, rows, depth, width, -1.0, True)
+
+
+@stage
+def subtract_fitted(
+    dense: Dense, work: Vectors, state: Vectors, sums: Vectors, rows: int, first: int, targets: int
+) -> None:
+    """Turn the targets beside a centred tile into their weighted residuals, and add those to y's totals."""
+    tile, step, roots, own = work + dense.at_tile, dense.step, doubles(work + dense.at_roots), first // LANES
+    y, width, coef = (
+        tile + dense.x_width,
+        (targets + LANES - 1) // LANES,
+        state + (dense.coef + first * dense.coef_step),
+    )
+    centre_tile(
+        y, step, rows, width, roots, state + (dense.origin + dense.x_width + own), state + (dense.offsets + own)
+    )
+    subtract_fit(tile, step, rows, dense.features, coef, dense.coef_step, targets, y, step, work + dense.at_scratch)
+    multiply(roots, 0, 1, y, step, sums + (dense.y_totals + own), 0, 1, rows, width, 1.0, True)

@@ -11,9 +11,9 @@ from ..simd.places import clear
 from ..simd.stage import call_at, stage
 from ..simd.strided import STEP
 from ..simd.vector import LANES, Vectors, doubles, integers, splat, sum_lanes
-from .gram import add_gram, band_edge, clear_lines, compare_data
+from .gram import add_gram, band_edge, clear_lines, compare_data, has_low_parts
 from .record import COMPENSATING, EVERYTHING, HELD_Y, KNOWN, Dense
-from .rows import centre_tile, find_means, load_tile, shift_tile, subtract_fit
+from .rows import find_means, load_tile, shift_tile, subtract_fitted
 
 
 @stage
@@ -99,7 +99,7 @@ def sum_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: in
     clear(y_totals, width)
     clear(y_totals + dense.y_width, width)
 
-    compensating, to_low = refinement and integers(state)[COMPENSATING], dense.y_lows - dense.y_lines
+    compensating, to_low = refinement and has_low_parts(state), dense.y_lows - dense.y_lines
     if compensating:
         clear(lines + to_low, targets * gram_step)
         clear(y_totals + to_low, width)
@@ -113,19 +113,17 @@ def sum_rows(dense: Dense, work: Vectors, state: Vectors, problem: int, step: in
         rows = min(dense.tile_rows, stop - row)
         load_tile(dense, work, row, rows, target, targets, totals)
         if compensating:
-            call_at(job.compensated, (dense, work, state, sums, rows, target, targets))
+            adder = job.compensated if integers(state)[COMPENSATING] else dense.split
+            call_at(adder, (dense, work, state, sums, rows, target, targets))
             row += rows
             continue
         doubles(x_totals + 2 * x_width)[0] += totals[0]
         doubles(x_totals + 2 * x_width)[1] += totals[1]
         shift_tile(tile, tile_step, rows, x_width, roots, shift, x_totals, x_totals + x_width)
-        y_shift = shift + (x_width + target // LANES)
         if refinement:
-            centre_tile(y, tile_step, rows, width, roots, y_shift, state + (dense.offsets + target // LANES))
-            coef, scratch = state + (dense.coef + target * dense.coef_step), work + dense.at_scratch
-            subtract_fit(tile, tile_step, rows, dense.features, coef, dense.coef_step, targets, y, tile_step, scratch)
-            multiply(roots, 0, 1, y, tile_step, y_totals, 0, 1, rows, width, 1.0, True)
+            subtract_fitted(dense, work, state, sums, rows, target, targets)
         else:
+            y_shift = shift + (x_width + target // LANES)
             shift_tile(y, tile_step, rows, width, roots, y_shift, y_totals, y_totals + dense.y_width)
         later, more = integers(work + job.at.bases)[0] + (row + rows) * job.x.row_step, min(rows, stop - row - rows)
         add_gram(tile, tile_step, rows, first, last, sums, gram_step, job.x, later, more, dense.features)

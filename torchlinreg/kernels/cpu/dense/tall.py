@@ -19,10 +19,14 @@ from ..simd.vector import (
     sum_lanes,
     where,
 )
-from .record import COMPENSATING, PANEL, Dense
+from .gram import has_low_parts
+from .record import COMPENSATING, PANEL, SPLITTING, Dense
 from .results import REFINING, rank_targets, write_fits
 from .rows import transpose
 from .triangular import solve_factored
+
+# The products that `split` rounds have a squared norm of at most this share of their target's, for each row.
+SPLIT_SHARE = 2.0**-50
 
 
 @stage
@@ -61,7 +65,7 @@ def certify(dense: Dense, state: Vectors, weight: float, out: Vectors) -> None:
 def choose_arithmetic(
     dense: Dense, state: Vectors, first: int, count: int, contraction: Vectors, sizes: Doubles
 ) -> None:
-    """Set COMPENSATING if plain float64 cannot refine one of these targets enough."""
+    """Set SPLITTING or COMPENSATING if plain float64 cannot refine one of these targets enough."""
     sums = state + dense.sums
     for k in range(first, first + count):
         if doubles(state + dense.ranks)[k] == REFINING:
@@ -70,10 +74,11 @@ def choose_arithmetic(
                 centred = products[v] - state[dense.left + v] * doubles(sums + dense.y_totals)[k]
                 explained += centred * state[dense.coef + k * dense.coef_step + v]
             residual = splat(doubles(state + dense.centred)[dense.y_at + k] - sum_lanes(explained))
-            if not any_lane(
-                judge_residual(contraction[0], residual, splat(sizes[k - first]), dense.job.first_accuracy)
-            ):
-                integers(state)[COMPENSATING] = 1
+            size, accuracy = splat(sizes[k - first]), dense.job.first_accuracy
+            if not any_lane(judge_residual(contraction[0], residual, size, accuracy)):
+                rests = splat(doubles(state + dense.raw)[dense.y_at + k] * dense.job.rows * SPLIT_SHARE)
+                may_split = dense.split != 0 and any_lane(judge_residual(contraction[0], rests, size, accuracy))
+                integers(state)[SPLITTING if may_split else COMPENSATING] = 1
 
 
 @stage
@@ -101,7 +106,10 @@ def solve_targets(dense: Dense, work: Vectors, state: Vectors, problem: int, ste
     width, totals = (count + LANES - 1) // LANES, doubles(sums + (dense.x_totals + 2 * x_width))
     z, lines = work + dense.at_scratch, state + (dense.coef + first * dense.coef_step)
     coef, verdict = z + features * WIDTH, z + 2 * features * WIDTH
+    has_lows = refinement and has_low_parts(state)
     clear(z, 2 * features * WIDTH)
+    for v in range(first * dense.gram_step, (first + count) * dense.gram_step if has_lows else 0):
+        sums[dense.y_lines + v] += sums[dense.y_lows + v]
     products = sums + (dense.y_lines + first * dense.gram_step)
     transpose(doubles(products), dense.gram_step, doubles(z), WIDTH, features, count)
     if refinement:
@@ -139,5 +147,5 @@ def solve_targets(dense: Dense, work: Vectors, state: Vectors, problem: int, ste
     write_fits(dense, state, problem, first, first + count, origin, doubles(origin + x_width), totals[1])
     if job.compensated and not refinement:
         choose_arithmetic(dense, state, first, count, verdict, doubles(verdict + 3))
-    elif integers(state)[COMPENSATING]:
+    elif has_lows:
         write_intercepts(dense, state, problem, first, count, coef, z)

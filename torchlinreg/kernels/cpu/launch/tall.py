@@ -19,6 +19,8 @@ from .sizes import dense_cost, layout_for, place, residuals_cost
 SEGMENT_TILES = 64
 # The rows of a tile. With many columns a longer one makes up for loading and storing the sums.
 SHORT_TILE, LONG_TILE, MANY_COLUMNS = 64, 128, 128
+# With so many features and targets, three matrix products are faster than double-double arithmetic.
+MIN_SPLIT = 8
 
 
 def summing(problem: Problem, solving: bool, compensated: bool = False, gram: bool = True) -> Dense:
@@ -56,6 +58,8 @@ def summing(problem: Problem, solving: bool, compensated: bool = False, gram: bo
     record.step, width = (x_width + max(1, record.run // LANES)) | 1, x_width + y_width
     work = dict(weights=record.tile_rows // LANES, roots=record.tile_rows // LANES, tile=record.tile_rows * record.step)
     work |= dict(scratch=max(2 * features, DEPTH * (targets > 1)) * WIDTH + record.step + 3 + WIDTH)
+    if compensated and solving and min(features, targets) >= MIN_SPLIT:
+        record.split, work["rests"] = address_of_stage("dense.split.add_split"), work["tile"]
     work |= dict(other=2 * x_width + 1, residuals=3 * record.tile_rows // LANES * compensated)
     state = dict.fromkeys(("shift", "origin", "drift", "raw", "centred"), width) | dict(stats=y_width, right=x_width)
     dense.allot(work, state | (dense.factor_sizes() if solving else {}) | dict(sums=record.segments * record.sums_size))
