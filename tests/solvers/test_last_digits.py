@@ -93,3 +93,28 @@ def test_only_what_needs_it_is_refined(monkeypatch):
 def test_data_whose_products_leave_the_range_keeps_the_answer_of_qr(scale):
     X, y = conditioned(30, 3, 1e7)
     assert_promised(tlr.fit(X * scale, y * scale), X * scale, y * scale)
+
+
+@pytest.mark.parametrize("weight", [None, 0.3, 1e-200])
+def test_a_large_problem_is_factored_once(launched, monkeypatch, weight):
+    monkeypatch.setattr(routing, "MIN_KEPT_PRODUCTS", 0)
+    if weight != 1e-200:  # such weights are scaled, and need another factor
+        monkeypatch.delattr(refinement.triangles, "of_rows")
+    X, y = map(torch.stack, zip(*(conditioned(37, 4, 1e8, noise=1) for _ in range(3)), strict=True))
+    X[0, :, 0], weights = X[0, :, 1], weight and torch.rand(37, dtype=F64) * weight
+    model = tlr.fit(X, y, weights=weights)
+    assert "answer_triangle" not in launched and model.rank.tolist() == [3, 4, 4]
+    for i in 1, 2:
+        assert_promised(model[i], X[i], y[i], weights=weights, last_digits=True)
+
+
+@pytest.mark.parametrize("rows, targets, weighted", [(1001, 9, False), (40_001, 11, True), (501, 301, True)])
+def test_many_targets_are_refined_by_matrix_products(launched, monkeypatch, rows, targets, weighted):
+    """The first half of the rows has the opposite residuals of the second, so each half's products are large."""
+    monkeypatch.setattr(routing, "SHARING_COST", 1000)
+    half, coef = (conditioned(rows, 11, 100)[0] * 2**20).round() + 2**22, torch.randint(-5, 6, (11, targets)).double()
+    noise, weights = half[:, :1] - 2**22 + randn(rows, targets).round(), torch.rand(rows, dtype=F64).repeat(2)
+    X, scales = half.repeat(2, 1), half.std(0)[:, None]
+    model = tlr.fit(X, X @ coef + 1000 * torch.cat([noise, -noise]), weights=weights if weighted else None)
+    assert "add_split" in launched
+    assert ((model.coef - coef) * scales).norm(dim=0).max() < 1e-13 * 1000 * noise.std()

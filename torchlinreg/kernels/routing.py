@@ -7,6 +7,8 @@ from ..runtime import devices
 NARROW = 32
 # N² D, from which on the eigenvectors of a wide problem's rows cost less than elimination.
 MIN_DEFLATED = 3 * 10**6
+# N D (D + 40), from which on QR takes more than a millisecond.
+MIN_KEPT_PRODUCTS = 3 * 10**7
 
 # A problem has a lane to itself only up to these sizes. The lanes' D² products outgrow the caches, long
 # sums round too much, and many targets are a matrix product. Fewer problems would leave most lanes idle.
@@ -74,6 +76,12 @@ def is_rough(problem: Problem) -> bool:
         return False
     few_targets = targets <= max(FEW_ROUGH_TARGETS, features // ROUGH_TARGET_RATIO)
     return few_targets and rows * features**2 >= MIN_ROUGH_PRODUCTS
+
+
+def keeps_triangle(problem: Problem) -> bool:
+    """Whether QR is so dear that its factor should be kept for the refinement, which takes more steps in torch."""
+    may_refine = problem.compensated and not (problem.is_wide or problem.on_gpu)
+    return may_refine and problem.rows * problem.features * (problem.features + 40) >= MIN_KEPT_PRODUCTS
 
 
 def is_deflated(problem: Problem) -> bool:

@@ -164,11 +164,7 @@ def _climb_on(problem: Problem, solution: Solution, solver: str) -> tuple[Soluti
 def _last_rung(problem: Problem, solver: str) -> tuple[Solution, bool]:
     if routing.is_projected(problem, solver, careful=True):
         return _project(problem, solver), False
-
-    def solve(part: Problem) -> tuple[Solution, bool]:
-        solution, settled = orthogonal.solve(part, solver, kernels.backend_for(part))
-        return refinement.refine(part, solution), settled
-
+    solve = partial(refinement.solve, solver=solver)
     runs = list(spans(problem.targets, 1, routing.targets_at_once(problem)))  # a GPU's first rung takes more
     return (regrouping.by_targets(problem, runs, solve), False) if len(runs) > 1 else solve(problem)
 

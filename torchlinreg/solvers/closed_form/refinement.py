@@ -11,37 +11,62 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ... import kernels
+from ...kernels import routing
 from ...problem import Omit, Problem
 from ...problem import double_double as dd
-from ...problem.solution import Solution
+from ...problem.solution import Solution, solve_in_chunks
 from ...problem.statistics import column_norms, dots
 from ...problem.tolerances import ACCURACY, EPS64, RANGE
+from ...problem.triangle import Triangle
 from ...problem.weights import rescaled, scale_of
 from .. import triangles
+from . import orthogonal
 
 # These reach the floor up to a condition number of about 1e11. Past the limit a step might not shrink the error.
 MAX_STEPS, MAX_KAPPA = 4, 1e13
 
 
-def refine(problem: Problem, solution: Solution) -> Solution:
-    """Improve, in place, the targets that have full rank and are not accurate enough as they are."""
+def solve(problem: Problem, solver: str) -> tuple[Solution, bool]:
+    """`orthogonal.solve` and then `refine`. A large problem is factored only once for both."""
+    backend = kernels.backend_for(problem)
+    if not routing.keeps_triangle(problem):
+        solution, settled = orthogonal.solve(problem, solver, backend)
+        return refine(problem, solution), settled
+
+    def solve_chunk(part: Problem) -> Solution:
+        rows = backend.triangle(part)
+        return refine(part, orthogonal.solution_of(rows, part, backend, solver, orthogonal.evened_rows(part)), rows)
+
+    numbers_each = (problem.features + problem.targets) * max(problem.rows, 8 * problem.features)
+    return solve_in_chunks(problem, numbers_each, solve_chunk), False
+
+
+def refine(problem: Problem, solution: Solution, rows: Triangle | None = None) -> Solution:
+    """Improve, in place, the targets that have full rank and are not accurate enough as they are.
+
+    rows: the problems' triangles, if they are at hand.
+    """
     if not problem.compensated or problem.is_wide or not problem.features:
         return solution
-    flat, problem = solution.flat(), rescaled(problem, scale_of(problem))
+    flat, problem = solution.flat(), rescaled(problem, scale := scale_of(problem))
     full_rank = (flat.rank == problem.features).any(1).nonzero()[:, 0]
     numbers_each = 8 * (problem.features + 1) * (problem.features + problem.targets)
     for place, part in problem.select(full_rank).chunks(numbers_each):
         index = full_rank[place].to(flat.coef.device)
-        if refined := _refined(part, Solution(*(t[index].to(problem.device) for t in flat))):
+        if rows is None or scale is not None:
+            design = part.with_targets(part.y[..., : part.omit is Omit.IN_X_OR_Y])
+            own_rows = triangles.of_rows(design, kernels.backend_for(part))
+        else:
+            own_rows = Triangle(*(t[index] for t in rows))
+        if refined := _refined(part, Solution(*(t[index].to(problem.device) for t in flat)), own_rows):
             for whole, some in zip((flat.coef, flat.intercept, flat.level[..., 1]), refined, strict=True):
                 whole[index] = some.to(whole.device)
     return flat.reshaped(*problem.shape)
 
 
-def _refined(problem: Problem, start: Solution) -> tuple[Tensor, Tensor, Tensor] | None:
+def _refined(problem: Problem, start: Solution, rows: Triangle) -> tuple[Tensor, Tensor, Tensor] | None:
     """The slopes, intercepts and offsets, or None if all are accurate already."""
     features, backend, ridges = problem.features, kernels.backend_for(problem), problem.ridges()[:, None, None]
-    rows = triangles.of_rows(problem.with_targets(problem.y[..., : problem.omit is Omit.IN_X_OR_Y]), backend)
     R, identity = rows.factor[..., :features], torch.eye(features, dtype=torch.float64, device=problem.device)
     if problem.penalty.has_ridge:
         R = triangles.triangulate(torch.cat([identity * ridges.sqrt(), R], 1), features)
