@@ -14,9 +14,6 @@ from . import distributions, variances
 from .records import Estimates, each
 from .results import Results
 
-# So many arrays of the size of a run's contrasts are alive at once.
-COPIES = 6
-
 
 class Prediction:
     """What `Summary.predict` returns. Its results are (B, N) or (B, N, K)."""
@@ -84,7 +81,7 @@ def _stderr(of: Estimates, design: Problem, shape: torch.Size, fits: Tensor | No
     """(B, N, K). With `fits` (B, N), each row has its own in the flat batch `of`."""
     out, terms, integers = of.scale.new_empty(shape), of.params.shape[-1], origins.large_integers(design)[0]
     first = terms - design.features
-    numbers_each = COPIES * shape[:-2].numel() * shape[-1] * terms * (1 if fits is None else terms)
+    numbers_each = variances.COPIES * shape[:-2].numel() * shape[-1] * terms * (1 if fits is None else terms)
     for run in spans(design.rows, numbers_each, design.work_space):
         rows = pad(design.X[..., run, :].double(), (first, 0), value=1.0)
         low = (

@@ -128,7 +128,7 @@ class Summary(Results):
     @never_compiled
     def cov_params(self) -> Tensor:
         """The covariance of the parameters, (B, P, P) or (B, K, P, P). It is NaN wherever a standard error is."""
-        matrix = variances.covariance(self._estimates).to(self._dtype)
+        matrix = variances.of_parameters(self._estimates, variances.covariance).to(self._dtype)
         return matrix if self._fit._many_targets else matrix.squeeze(-3)
 
     @never_compiled
@@ -226,7 +226,7 @@ class Summary(Results):
     @cached_property
     @never_compiled
     def _stderr(self) -> Tensor:
-        return variances.stderr(self._estimates, variances.whitened(self._estimates))
+        return variances.of_parameters(self._estimates, variances.stderr)
 
     def _df(self, axis: int | None = None) -> Tensor | None:
         """For `distributions`: (B, K), or with a new `axis`."""

@@ -1,6 +1,7 @@
 """The standard errors, covariances and joint test of contrasts. All go through the factor, so that nothing cancels."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.linalg import solve_triangular, vecdot
 from torch.nn.functional import pad
 
+from ..problem import spans, work_space_of
+from ..runtime.pages import on_huge_pages
 from ..solvers import eigen, triangles
 from .contrasts import Restrictions
 from .records import Estimates
@@ -16,6 +19,8 @@ from .records import Estimates
 MAX_LEAK = 1e-2
 # A contrast depends on a row of leverage 1 if the row has this share of its classical variance.
 BLIND_SHARE = 1e-12
+# So many arrays of the size of the contrasts are alive at once.
+COPIES = 6
 
 
 class Whitened(NamedTuple):
@@ -45,9 +50,7 @@ def whitened(of: Estimates, rows: Tensor | None = None) -> Whitened:
     """Of contrasts from `from_origin`, or of the parameters themselves."""
     if rows is None and of.origin.shape[-1]:
         rows = from_origin(of, torch.eye(of.params.shape[-1], dtype=torch.float64, device=of.params.device))[1]
-    # With size 1 along the batch dimensions that only repeat them.
-    root, null, reach = (t[tuple(slice(None if step else 1) for step in t.stride()[:-2])] for t in of[5:8])
-    influence = of.influence
+    root, null, reach, influence = _distinct(of.root), _distinct(of.null), _distinct(of.reach), of.influence
     if rows is not None:
         root, null, influence, reach = rows @ root, rows @ null, rows @ influence, rows.abs() @ reach
         reach = reach.where(reach > 0, 1.0)
@@ -70,11 +73,27 @@ def stderr(of: Estimates, contrasts: Whitened) -> Tensor:
     return variance.sqrt() * reach[..., 0] * of.scale[..., None]
 
 
-def covariance(of: Estimates) -> Tensor:
-    """(B, K, P, P), of the parameters."""
-    root, _, influence, _ = parameters = whitened(of)
+def of_parameters(of: Estimates, function: Callable[[Estimates, Whitened], Tensor]) -> Tensor:
+    """`stderr` or `covariance` of the parameters themselves, for as many fits at a time as fit into the work space."""
+    axis = max(range(of.scale.ndim - 1), key=of.scale.shape.__getitem__, default=None)
+    size, space = COPIES * max(_distinct(of.root).numel(), of.meat.numel()), work_space_of(of.root.device)
+    if axis is None or size <= space:
+        return function(of, whitened(of))
+    out, length = None, of.scale.shape[axis]
+    for run in spans(length, size // length, space):
+        some = Estimates(*(part.narrow(axis, run.start, run.stop - run.start) for part in of))
+        found = function(some, whitened(some))
+        out = on_huge_pages(found.new_empty(*of.scale.shape, *found.shape[of.scale.ndim :])) if out is None else out
+        out[(slice(None),) * axis + (run,)] = found
+    assert out is not None
+    return out
+
+
+def covariance(of: Estimates, contrasts: Whitened) -> Tensor:
+    """(B, K, M, M)."""
+    root, _, influence, _ = contrasts
     products = (root @ of.meat if of.meat.shape[-1] else root) @ root.mT + influence @ influence.mT
-    units = stderr(of, parameters) / products.diagonal(0, -2, -1).sqrt()
+    units = stderr(of, contrasts) / products.diagonal(0, -2, -1).sqrt()
     products = products * units[..., None] * units[..., None, :]
     return products.triu() + products.triu(1).mT
 
@@ -119,3 +138,8 @@ def wald(of: Estimates, effects: Tensor, meat: Tensor, influence: Tensor, df: Te
     regular &= (of.df_tests >= df) | (of.df_tests == of.df_resid)  # G clusters span G - 1 directions
     half = (inverse @ effects[..., None])[..., 0]
     return vecdot(half, half).where(regular, math.nan)
+
+
+def _distinct(matrices: Tensor) -> Tensor:
+    """With size 1 along the batch dimensions that only repeat them."""
+    return matrices[tuple(slice(None if step else 1) for step in matrices.stride()[:-2])]

@@ -10,6 +10,10 @@ from ..kernels import Backend, routing
 from ..problem import Omit, Problem
 from ..problem.penalty import NO_PENALTY
 from ..problem.triangle import Triangle, merge, reduced, stacked
+from ..runtime.devices import is_gpu
+
+# LAPACK takes a CPU's batch one by one. So many triangles of up to so many columns are quicker all at once.
+MIN_SUBSTITUTED, MAX_SUBSTITUTED = 1024, 8
 
 
 def each(function: Callable[..., Tensor], *triangles: Triangle) -> Triangle:
@@ -66,7 +70,16 @@ def triangulate(data: Tensor, features: int) -> Tensor:
 
 def inverse(R: Tensor) -> Tensor:
     """Of upper triangles (b, D, D). A singular one gives numbers that are not finite."""
-    return torch.linalg.solve_triangular(R, torch.eye(R.shape[-1], dtype=R.dtype, device=R.device), upper=True)
+    count, size, _ = R.shape
+    if is_gpu(R.device) or size > MAX_SUBSTITUTED or count < MIN_SUBSTITUTED:
+        return torch.linalg.solve_triangular(R, torch.eye(size, dtype=R.dtype, device=R.device), upper=True)
+    R, found = R.permute(1, 2, 0).contiguous(), R.new_zeros(size, size, count)
+    for i in reversed(range(size)):
+        found[i, i] = 1
+        for j in range(i + 1, size):
+            found[i, j:].addcmul_(R[i, j], found[j, j:], value=-1)
+        found[i, i:] /= R[i, i]
+    return found.permute(2, 0, 1)
 
 
 def about_zero(rows: Triangle, features: int) -> Triangle:
