@@ -18,7 +18,9 @@ from ..problem import Omit, Problem, spans
 from ..problem.solution import Predictor, Solution
 from ..problem.statistics import Moments
 from ..problem.triangle import Triangle, merge
-from .closed_form import ladder, orthogonal
+from . import penalised
+from .closed_form import orthogonal
+from .penalised import small
 
 # A run has at most one row for so many numbers of the work space. Where a CPU needs several runs, it takes shorter
 # ones, which stay in its cache from one pass to the next.
@@ -87,14 +89,15 @@ def predict(gathered: Problem, predictor: Predictor) -> Tensor:
     return kernels.backend_for(design).evaluate(design, predictor)
 
 
-def fit(problem: Problem, runs: Callable[[], Iterable[Problem]], solver: str) -> Solution:
+def fit(problem: Problem, runs: Callable[[], Iterable[Problem]], solver: str, start: Tensor | None = None) -> Solution:
     """The regression on all the rows that `runs` gives in place of `problem`'s. Only one run is alive at a time.
 
-    The solver is "auto" or "cholesky". What has no answer is NaN.
+    The solver is "auto" or "cholesky". What has no answer is NaN. See `penalised.solve` for `start`.
     """
+    solver = solver if problem.penalty.is_plain else "auto"
     if is_one_run(problem):
         (whole,) = runs()
-        return ladder.solve(whole, solver, "propagate")
+        return penalised.solve(whole, solver, "propagate", start)
     backend = kernels.backend_for(problem)
     if solver == "cholesky":
         return cholesky.solve(
@@ -107,7 +110,7 @@ def fit(problem: Problem, runs: Callable[[], Iterable[Problem]], solver: str) ->
         return reduce(lambda *both: merge(both, problem.count, problem.features), map(backend.triangle, some))
 
     evened = orthogonal.evened_rows(problem, lambda: triangle(map(Problem.evened, runs())))
-    return orthogonal.solution_of(triangle(runs()), problem, backend, evened=evened)
+    return small.solution_of(triangle(runs()), problem, backend, evened=evened)
 
 
 def _add_moments(total: Moments, more: Moments) -> Moments:
