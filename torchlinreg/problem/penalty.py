@@ -117,8 +117,9 @@ class PenalisedFits(NamedTuple):
 
     @property
     def height(self) -> int:
-        """The rows that the method works on: the design's, one for each ridge, and a spare one."""
-        return self.design.shape[1] + self.design.shape[2] * (self.ridges is not None) + 1
+        """The rows that the method works on: the design's, one for each ridge, and a spare one if it is wide."""
+        rows, features = self.design.shape[1:]
+        return rows + features * (self.ridges is not None) + (rows < features)
 
 
 class Minimisers(NamedTuple):
