@@ -1,7 +1,7 @@
 """Fits under any `Penalty`. A plain ridge climbs the ladder of the closed form.
 
-For all else, QR first reduces the rows to a triangle, and `small` solves that. Problems that have the same design
-share its triangle, even if their penalties differ.
+For all else, `reduction` brings the rows down to a triangle, and `small` solves that. Problems that have the same
+design share its triangle, even if their penalties differ.
 """
 
 import math
@@ -20,7 +20,7 @@ from ...problem.solution import UNSETTLED, Solution
 from ...problem.triangle import Triangle
 from .. import triangles
 from ..closed_form import ladder, orthogonal, regrouping
-from . import small
+from . import reduction, small
 
 
 def solve(
@@ -116,16 +116,18 @@ def _in_chunks(problem: Problem, targets: Tensor | None, solver: str, start: Ten
     of_design = problem.features * (problem.rows if problem.device.type != "cpu" else small.rows_of_factor(problem))
     chunks = list(problem.chunks(of_design + runs[0].stop * numbers_each))
 
+    reduce_rows = triangles.shortest if problem.penalty.is_smooth else reduction.triangle
+
     def solve_run(part: Problem, run: slice) -> Solution:
         def own(term: Tensor) -> Tensor:
             return part.take(term[..., run] if term.shape[-1] > 1 else term)
 
         data = replace(part, penalty=NO_PENALTY)
         if targets is None:
-            rows = triangles.shortest(data.some_targets(run))
+            rows = reduce_rows(data.some_targets(run))
         else:
             first, last = map(int, targets[run].aminmax())
-            rows = triangles.shortest(data.some_targets(slice(first, last + 1)))
+            rows = reduce_rows(data.some_targets(slice(first, last + 1)))
             rows = _some_targets(rows, part.features, (targets[run] - first).to(part.device))
         flat = replace(
             part, penalty=part.penalty.map(own), batch=(part.count,), targets=run.stop - run.start, index=None

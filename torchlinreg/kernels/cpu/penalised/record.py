@@ -27,8 +27,9 @@ ARRAYS = "design", "floors", "targets", "lassos", "weights", "lower", "upper", "
 # The work space starts with these integers: the free columns, the rows in use, and the columns that were last refused.
 FREE, USED, REFUSED = range(3)
 # Then come these doubles: the norms of the first target and of the residual, the largest lasso, the least pivot so far
-# over its column's scale, the noise, and what the target has been multiplied by.
-SIZE, DISTANCE, MOST_LASSO, WEAKEST, NOISE, Y_UNIT, STATE = range(3, 10)
+# over its column's scale, the noise, and what the target has been multiplied by. DIAGONAL is that least pivot for
+# the design as it is, if that is a triangle without a ridge, and else 0.
+SIZE, DISTANCE, MOST_LASSO, WEAKEST, NOISE, Y_UNIT, DIAGONAL, STATE = range(3, 11)
 
 
 class ArrayRecord(ctypes.Structure):

@@ -1,0 +1,51 @@
+"""Reduce the rows to their triangle: by Cholesky from the moments where that is accurate enough, and else by QR."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ... import kernels
+from ...kernels.portable.cholesky import NormalEquations
+from ...problem import Problem
+from ...problem.penalty import NO_PENALTY
+from ...problem.tolerances import RANGE
+from ...problem.triangle import Triangle
+from .. import triangles
+
+# The largest estimated error of a solve with a Cholesky factor. It is a tenth of what is promised, and any subset of
+# the columns is at least as well conditioned as all of them.
+ACCURACY = {torch.float32: 1e-7, torch.float64: 1e-10}
+# With fewer multiply-adds than this, the CPU's QR takes less time than the torch operations around Cholesky.
+MIN_PRODUCTS = 3 * 10**6
+
+
+def triangle(problem: Problem) -> Triangle:
+    """`triangles.shortest`, but a certified one has no `log_weight`, and a `pair_weight` of 0: its rank is full."""
+    problem = replace(problem, penalty=NO_PENALTY)
+    products = problem.count * problem.rows * problem.features * (problem.features + problem.targets)
+    if problem.is_wide or not products or (products < MIN_PRODUCTS and not problem.on_gpu):
+        return triangles.shortest(problem)
+    accuracy = ACCURACY[problem.dtype]
+    rows, certified = _from_moments(problem, accuracy)
+    pending = (~certified).nonzero()[:, 0]
+    if len(pending) == problem.count:
+        return triangles.shortest(problem)
+    if len(pending):
+        for whole, some in zip(rows, triangles.shortest(problem.select(pending)), strict=True):
+            whole[pending] = some
+    return rows
+
+
+def _from_moments(problem: Problem, accuracy: float) -> tuple[Triangle, Tensor]:
+    """The triangles, and which (b,) are certified."""
+    moments = kernels.backend_for(problem).moments(problem)
+    normal = NormalEquations(problem, moments)
+    R, weight = normal.factor.lower.mT, normal.weight[:, 0].clone()
+    z = torch.linalg.solve_triangular(R, normal.right, upper=True, left=False)
+    residual = (normal.centred[1] - torch.linalg.vecdot(z, z)).clamp_(min=0).sqrt_()
+    totals = weight, torch.zeros_like(weight), moments.rows, residual, torch.full_like(weight, math.nan)
+    in_range = ((moments.squares > 1 / RANGE) & (moments.squares < RANGE)).all(1)
+    certified = (normal.usable & (normal.contraction < accuracy))[:, 0] & in_range
+    return Triangle(torch.cat([R, z.mT], 2), normal.origin, torch.cat(normal.drift, 1), *totals), certified
