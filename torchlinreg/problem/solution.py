@@ -119,6 +119,12 @@ class Solution(NamedTuple):
         other.level[..., 1] += ((self.centre - other.centre) * other.coef).sum(-1)
         self.level[..., where, :] = other.level
 
+    def filled(self, which: Tensor, value: float) -> "Solution":
+        """A copy in which `which` targets (B, K) have this value for all their numbers, and the rank 0."""
+        coef, level = (part.masked_fill(which[..., None], value) for part in (self.coef, self.level))
+        counts = torch.stack([self.rank.masked_fill(which, 0), self.counts[..., 1]], -1)
+        return Solution(coef, self.intercept.masked_fill(which, value), self.centre, level, counts)
+
     def targets_apart(self) -> "Solution":
         """As a solution of `Problem.target_by_target`."""
         axis = self.intercept.ndim

@@ -16,6 +16,7 @@ from ...problem.penalty import Penalty
 from ...problem.solution import Solution
 from ...problem.tolerances import RANGE
 from ...problem.weights import rescaled, scale_of, scaled_ridge
+from ...runtime.progress import Report
 from ..closed_form import ladder, regrouping
 from ..closed_form.ridges import complete
 from . import by_gram, by_svd, wide
@@ -26,7 +27,6 @@ MIN_SHARED_TARGETS = 64
 # Plain torch sums a problem's moments in runs of rows. Chunks of problems leave room for runs this long.
 MIN_RUN_ROWS = 64
 
-Report = Callable[[int], object]  # gets the number of held-out rows just done, times their targets
 Folds = Sequence[Fold] | None  # None stands for leave-one-out
 
 
@@ -41,7 +41,7 @@ def solve(
 ) -> tuple[Solution, Tensor, Tensor]:
     """The fit of all rows, the ridges chosen for it (B, K), and the mean errors (B, A, K).
 
-    All are NaN for a target that has no finite error.
+    All are NaN for a target that has no finite error. `report` gets the rows just held out, times their targets.
     """
     errors, finite, fit = _arrange(problem, ridges, folds, report)
     errors = errors.reshape(*problem.batch, len(ridges), problem.targets)
@@ -56,9 +56,7 @@ def solve(
     else:
         solution = ladder.solve(problem, "auto", nan_policy)
     if not finite and (blank := ~errors.isfinite().any(-2)).any():
-        solution = Solution(*(part.contiguous() for part in solution))
-        solution.coef[blank] = solution.intercept[blank] = solution.level[blank] = math.nan
-        solution.rank[blank], chosen = 0, chosen.masked_fill(blank, math.nan)
+        solution, chosen = solution.filled(blank, math.nan), chosen.masked_fill(blank, math.nan)
     return solution, chosen, errors
 
 

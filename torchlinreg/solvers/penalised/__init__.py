@@ -5,7 +5,6 @@ design share its triangle, even if their penalties differ.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,13 +13,14 @@ from torch import Tensor
 from ... import kernels
 from ...inputs.faults import raise_first_fault
 from ...kernels import routing
-from ...problem import Omit, Problem, spans
+from ...problem import Problem, spans
 from ...problem.penalty import NO_PENALTY, Penalty
 from ...problem.solution import UNSETTLED, Solution
 from ...problem.triangle import Triangle
 from .. import triangles
 from ..closed_form import ladder, orthogonal, regrouping
 from . import reduction, small
+from .arrangement import joining, shared_axes, with_gaps_apart
 
 
 def solve(
@@ -42,48 +42,14 @@ def apply_min_rows(solution: Solution, penalty: Penalty, min_rows: float) -> Sol
     """NaN for the targets with fewer rows. If that is 0, one without any gets the allowed slopes nearest 0."""
     if 0 < min_rows <= 1:  # every solver leaves NaN where there are no rows
         return solution
-    coef, intercept, centre, level, counts = solution
-    rank, rows = counts.unbind(-1)
-    is_short, blank = (rows < min_rows, math.nan) if min_rows else (rows == 0, 0.0)
-    others = torch.full_like(coef, blank)
-    if not min_rows:
-        others = penalty.clamp(others.mT).mT.to(coef.dtype)
-        is_unused = is_short if centre.shape[-2] > 1 else is_short.all(-1, keepdim=True)
-        centre = centre.masked_fill(is_unused[..., None], 0.0)
-    return Solution(
-        others.where(is_short[..., None], coef), intercept.masked_fill(is_short, blank), centre,
-        level.masked_fill(is_short[..., None], blank), torch.stack([rank.masked_fill(is_short, 0), rows], -1),
-    )  # fmt: skip
-
-
-def with_gaps_apart(problem: Problem) -> tuple[Problem, bool]:
-    """A batch in which all targets of a problem use the same rows, and whether that is `Problem.target_by_target`."""
-    if problem.omit is not Omit.IN_X_OR_Y:
-        return problem, False
-    if not (problem.y.is_floating_point() and problem.y.amax(-2).isnan().any()):
-        return replace(problem, omit=Omit.IN_X), False
-    return (problem.target_by_target(), True) if problem.targets > 1 else (problem, False)
-
-
-def shared_axes(problem: Problem) -> list[int]:
-    """The batch dimensions along which the design is the same. Those along which y is the same too come last."""
-    if problem.omit is Omit.IN_X_OR_Y or problem.index is not None:
-        return []
-    return sorted(regrouping.shared_axes(replace(problem, penalty=NO_PENALTY)), key=lambda a: problem.y.shape[a] == 1)
-
-
-def joining(problem: Problem, shared: list[int]) -> Callable[[Tensor], Tensor]:
-    """What `regrouping.join_targets` does to y, for a (B, n, 1 or K) tensor. One for all targets stays one."""
-
-    def join(tensor: Tensor) -> Tensor:
-        is_common = tensor.shape[-1] == 1 and all(tensor.shape[axis] == 1 for axis in shared)
-        if is_common:
-            return tensor.squeeze(shared)
-        batch = tuple(problem.batch[axis] if axis in shared else size for axis, size in enumerate(tensor.shape[:-2]))
-        widened = tensor.expand(*batch, -1, problem.targets)
-        return regrouping.join_targets(replace(problem, y=widened, penalty=NO_PENALTY, batch=batch), shared).y
-
-    return join
+    rows = solution.counts[..., 1]
+    if min_rows:
+        return solution.filled(rows < min_rows, math.nan)
+    coef, is_empty = solution.coef, rows == 0
+    nearest = penalty.clamp(torch.zeros_like(coef.mT)).mT.to(coef.dtype)
+    is_unused = is_empty if solution.centre.shape[-2] > 1 else is_empty.all(-1, keepdim=True)
+    centre = solution.centre.masked_fill(is_unused[..., None], 0.0)
+    return solution.filled(is_empty, 0.0)._replace(coef=nearest.where(is_empty[..., None], coef), centre=centre)
 
 
 def _arrange(problem: Problem, solver: str, start: Tensor | None) -> Solution:
@@ -116,6 +82,8 @@ def _in_chunks(problem: Problem, targets: Tensor | None, solver: str, start: Ten
     of_design = problem.features * (problem.rows if problem.device.type != "cpu" else small.rows_of_factor(problem))
     chunks = list(problem.chunks(of_design + runs[0].stop * numbers_each))
 
+    varying = [term for term in problem.penalty.tensors if term.shape[-1] > 1]
+    is_path = problem.targets == len(varying) == 1 and varying[0] is problem.penalty.lasso
     reduce_rows = triangles.shortest if problem.penalty.is_smooth else reduction.triangle
 
     def solve_run(part: Problem, run: slice) -> Solution:
@@ -134,7 +102,7 @@ def _in_chunks(problem: Problem, targets: Tensor | None, solver: str, start: Ten
         )
         evened = orthogonal.evened_rows(data.some_targets(slice(1)))
         return small.solution_of(
-            rows, flat, kernels.backend_for(part), solver, evened, None if start is None else own(start)
+            rows, flat, kernels.backend_for(part), solver, evened, None if start is None else own(start), is_path
         )
 
     if len(chunks) == len(runs) == 1:

@@ -8,6 +8,7 @@ from ..simd.stage import stage
 from ..simd.vector import LANES, Vectors, doubles, integers, largest_lane, power_of_two, splat, sum_lanes
 from .record import (
     BACK,
+    DIAGONAL,
     DISTANCE,
     FACTS,
     FREE,
@@ -34,7 +35,7 @@ from .record import (
     X,
 )  # fmt: skip
 from .search import is_worthwhile, pivot_of, search
-from .tableau import add_column
+from .tableau import add_column, back_substitute, remove_column
 
 
 @register_jitable
@@ -46,14 +47,14 @@ def entry(array: Array, i: int, j: int, k: int) -> float:
 def load_design(job: Fits, work: Vectors, design: int, fit: int) -> None:
     """Into `original`, with each column multiplied by a power of two that brings it near 1."""
     width, source = (job.rows + LANES - 1) // LANES, doubles(job.design.address) + design * job.design.first
-    down, across = job.design.second, job.design.third
+    down, across, least = job.design.second, job.design.third, 1.0 if job.rows == job.features else 0.0
     for j in range(job.features):
         column, fact = work + (job.original + j * width), doubles(work + job.facts) + j * FACTS
         column[width - 1] = splat(-0.0)
         largest = root = math.sqrt(entry(job.ridges, design, fit, j)) if job.ridges.address else 0.0
         for i in range(job.rows):
             doubles(column)[i] = value = source[i * down + j * across]
-            largest = max(largest, abs(value))
+            largest, least = max(largest, abs(value)), 0.0 if i > j and value != 0.0 else least
         fact[UNIT], fact[GOAL] = largest, root
     for j in range(job.features):
         column, fact, total = work + (job.original + j * width), doubles(work + job.facts) + j * FACTS, splat(0.0)
@@ -67,6 +68,9 @@ def load_design(job: Fits, work: Vectors, design: int, fit: int) -> None:
         norm = math.sqrt(squares)
         fact[UNIT], fact[ROOT], fact[NORM], fact[PER_NORM] = unit, root, norm, 1.0 / norm if norm > 0.0 else 0.0
         fact[SCALE] = math.sqrt(squares + floor * floor) if floor != 0.0 else norm
+        if least > 0.0:
+            least = min(least, abs(doubles(column)[j]) / fact[SCALE]) if norm > 0.0 and root == 0.0 else 0.0
+    doubles(work)[DIAGONAL] = least
 
 
 @stage
@@ -133,6 +137,39 @@ def free_start(job: Fits, work: Vectors, design: int, fit: int) -> None:
 
 
 @stage
+def free_most(job: Fits, work: Vectors) -> bool:
+    """Free the coefficients that lie within their bounds in the plain fit, if those are most. Returns whether they are.
+
+    A triangular design is the tableau with all columns free, and it is then quicker to take a few of them away.
+    """
+    state, facts, tableau = doubles(work), doubles(work + job.facts), work + job.tableau
+    target, width = tableau + job.features * job.step, (job.rows + LANES - 1) // LANES
+    square = state[DIAGONAL] * state[DIAGONAL]
+    if state[MOST_LASSO] > 0.0 or not square * square > job.cutoff:  # as in `is_worthwhile`
+        return False
+    for v in range(width):
+        work[job.right + v] = target[v]
+    integers(work)[FREE], inside = job.features, 0
+    back_substitute(job, work)
+    for j in range(job.features):
+        fact = facts + j * FACTS
+        inside += (fact[LOWER] < fact[X] + fact[GOAL]) & (fact[X] + fact[GOAL] < fact[UPPER])
+    if 2 * inside <= job.features:
+        integers(work)[FREE] = 0
+        return False
+    for j in range(job.features):
+        fact = facts + j * FACTS
+        for v in range(width if fact[X] != 0.0 else 0):
+            target[v] += tableau[j * job.step + v] * fact[X]
+        fact[X], fact[SIGN] = min(max(fact[X] + fact[GOAL], fact[LOWER]), fact[UPPER]), 0.0
+    for j in range(job.features - 1, -1, -1):
+        if not facts[j * FACTS + LOWER] < facts[j * FACTS + X] < facts[j * FACTS + UPPER]:
+            remove_column(job, work, j)
+    state[WEAKEST] = state[DIAGONAL]
+    return True
+
+
+@stage
 def minimise(job: Fits, work: Vectors, task: int, fresh: bool) -> None:
     """A task is `task_size` consecutive fits."""
     facts, features, first = doubles(work + job.facts), job.features, task * job.task_size
@@ -141,7 +178,7 @@ def minimise(job: Fits, work: Vectors, task: int, fresh: bool) -> None:
         if number == first or fit == 0 or job.ridges.address:
             load_design(job, work, design, fit)
         is_finite = begin(job, work, design, fit)
-        if is_finite:
+        if is_finite and not free_most(job, work):
             free_start(job, work, design, fit)
         for along in range(job.length):
             lasso, place = entry(job.lassos, design, fit, along) * doubles(work)[Y_UNIT], number * job.length + along
