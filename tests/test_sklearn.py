@@ -10,7 +10,7 @@ import torch
 from sklearn import config_context, linear_model
 from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.metrics import get_scorer
-from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_validate
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit, cross_validate
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -23,6 +23,9 @@ SETTINGS = [
     ("LinearRegression", {}),
     ("Ridge", dict(alpha=3.0)),
     ("Ridge", dict(solver="svd")),
+    ("LinearRegression", dict(positive=True)),
+    ("Lasso", dict(alpha=0.3, tol=1e-14)),
+    ("ElasticNet", dict(alpha=0.2, l1_ratio=0.7, positive=True, tol=1e-14)),
     ("RidgeCV", dict(alphas=ALPHAS)),
     ("RidgeCV", dict(alphas=ALPHAS, alpha_per_target=True)),
     ("RidgeCV", dict(alphas=ALPHAS, scoring="neg_mean_squared_error", gcv_mode="svd")),
@@ -36,7 +39,9 @@ def data(*targets):
     return array(X), array(X @ randn(4, *targets) + 3 * randn(40, *targets))
 
 
-@parametrize_with_checks([ours.LinearRegression(), ours.Ridge(), ours.RidgeCV()])
+@parametrize_with_checks(
+    [ours.LinearRegression(), ours.Ridge(), ours.RidgeCV(), ours.Lasso(), ours.ElasticNet(), ours.LassoCV(alphas=5)]
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -56,15 +61,47 @@ def test_attributes_and_predictions(name, options, targets, intercept, weighted)
             assert_close(getattr(got, attribute), getattr(want, attribute))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(alphas=8, eps=0.01),
+        dict(alphas=8, positive=True, fit_intercept=False, cv=ShuffleSplit(3, random_state=0)),
+        dict(alphas=[0.1, 1.0, 0.01], cv=TimeSeriesSplit(3)),
+    ],
+)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_lasso_cv_has_the_errors_of_any_splits(options, weighted):
+    (X, y), weights = data(), array(0.5 + 2 * torch.rand(40)) if weighted else None
+    got, want = (module.LassoCV(tol=1e-14, **options).fit(X, y, weights) for module in (ours, linear_model))
+    for attribute in "alphas_", "mse_path_", "alpha_", "coef_", "intercept_":
+        assert_close(getattr(got, attribute), getattr(want, attribute))
+
+
+def test_lasso_cv_routes_groups_to_its_splitter():
+    (X, y), groups = data(), np.arange(40) % 4
+    with config_context(enable_metadata_routing=True):
+        got, want = (
+            m.LassoCV(alphas=4, tol=1e-14, cv=GroupKFold(2)).fit(X, y, groups=groups) for m in (ours, linear_model)
+        )
+    assert_close(got.mse_path_, want.mse_path_)
+
+
+def test_a_positive_ridge():
+    X, y = data()
+    got = ours.Ridge(3.0, positive=True, solver="svd").fit(X, y)
+    assert_close(got.coef_, linear_model.ElasticNet(3 / 40, l1_ratio=1e-14, positive=True, tol=1e-14).fit(X, y).coef_)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", ours.__all__)
 def test_devices_and_float32(name, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
-    X, y = data(2)
+    X, y = data() if name == "LassoCV" else data(2)
+    tight = dict(tol=1e-12) if name in ("ElasticNet", "Lasso", "LassoCV") else {}
     got = getattr(ours, name)(device=device).fit(X.astype(np.float32), y)
     assert got.coef_.dtype == got.predict(X.astype(np.float32)).dtype == np.float32
-    assert_close(got.coef_, getattr(linear_model, name)().fit(X, y).coef_, 1e-5)
+    assert_close(got.coef_, getattr(linear_model, name)(**tight).fit(X, y).coef_, 1e-5)
 
 
 @pytest.mark.parametrize("name", ours.__all__)
@@ -172,7 +209,7 @@ def test_predictions_keep_their_digits_but_follow_changed_attributes():
 @pytest.mark.parametrize(
     "name, options",
     [
-        ("LinearRegression", dict(positive=True)),
+        ("LinearRegression", dict(positive="yes")),
         ("LinearRegression", dict(n_jobs="all")),
         ("LinearRegression", dict(tol=2e-6)),
         ("LinearRegression", dict(tol=-1.0)),
@@ -182,6 +219,10 @@ def test_predictions_keep_their_digits_but_follow_changed_attributes():
         ("Ridge", dict(tol="small")),
         ("Ridge", dict(alpha=-1)),
         ("Ridge", dict(alpha=[1, 2])),
+        ("Lasso", dict(alpha=-1.0)),
+        ("ElasticNet", dict(l1_ratio=2)),
+        ("LassoCV", dict(alphas=0)),
+        ("LassoCV", dict(eps=0.0)),
         ("RidgeCV", dict(alphas=[])),
         ("RidgeCV", dict(scoring="r2")),
         ("RidgeCV", dict(gcv_mode="qr")),

@@ -132,7 +132,7 @@ class Problem:
         """With their own penalties. Positions, unlike a slice, copy them."""
         part = self.with_targets(self.y[..., which] if isinstance(which, slice) else self.y.index_select(-1, which))
         if self.penalty.per_target:
-            part.penalty = self.penalty.map(lambda t: t[..., which] if t.shape[-1] > 1 else t)
+            part.penalty = self.penalty.some_targets(which)
         return part
 
     def target_by_target(self) -> "Problem":

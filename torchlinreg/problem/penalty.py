@@ -51,6 +51,9 @@ class Penalty(NamedTuple):
         ridge = function(self.ridge) if isinstance(self.ridge, Tensor) else self.ridge
         return Penalty(ridge, *[None if term is None else function(term) for term in self[1:]])
 
+    def some_targets(self, which: slice | Tensor) -> "Penalty":
+        return self.map(lambda term: term[..., which] if term.shape[-1] > 1 else term)
+
     def times(self, factor: Tensor | float) -> "Penalty":
         """For a sum of squared errors that is multiplied by `factor`, a number or (B, 1, 1)."""
         lasso = None if self.lasso is None else self.lasso * factor

@@ -1,10 +1,10 @@
-"""scikit-learn estimators on top of `fit` and `ridge_cv`. NumPy goes in, and NumPy comes out.
+"""scikit-learn estimators on top of `fit` and its relatives. NumPy goes in, and NumPy comes out.
 
 They take scikit-learn's parameters, plus `device`. One that only steers scikit-learn's own solvers is
 met by the exact answer, and one that they cannot honour is refused by `fit`.
 """
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -24,9 +24,10 @@ from ..inputs.containers import ArrayLike, to_tensor
 from ..model import LinearModel
 from ..regression import fit
 from ..selection import ridge_cv
-from .base import Device, Regressor, Rule, one_of, refuse_non_finite, to_penalties
+from .base import FLAG, JOBS, MAX_ITER, TOL, Device, Regressor, Rule, one_of, refuse_non_finite, to_penalties
+from .lasso import ElasticNet, Lasso, LassoCV
 
-__all__ = ["LinearRegression", "Ridge", "RidgeCV"]
+__all__ = ["ElasticNet", "Lasso", "LassoCV", "LinearRegression", "Ridge", "RidgeCV"]
 
 # The default of `LinearRegression.tol`, below which scikit-learn takes a singular value for 0.
 _RANK_TOL = 1e-6
@@ -34,20 +35,17 @@ _RANK_TOL = 1e-6
 _COUNTED_SOLVERS, _OTHER_SOLVERS = ("lsqr", "sag", "saga"), ("auto", "cholesky", "svd", "sparse_cg", "lbfgs")
 
 
-_UNCONSTRAINED = one_of(False, reason="coefficients cannot be constrained")
-
-
 class LinearRegression(Regressor):
     """Least squares: minimises `sum(sample_weight * (X @ coef_.T + intercept_ - y)²)`.
 
     `X` is never written to, whatever `copy_X` says, and `torch.set_num_threads` sets the threads, whatever
     `n_jobs` says. The rank is decided from the rounding of `X` for any `tol` up to the default. `device` is
-    where to compute.
+    where to compute. With `positive`, no entry of `coef_` is below 0.
 
     Attributes:
         coef_: (D,), or (K, D) for a `y` of shape (N, K).
         intercept_: a number, or (K,).
-        rank_: of the centred `X`.
+        rank_: of the centred `X`; with `positive`, of its columns whose coefficient is above 0.
         model_: the `torchlinreg.LinearModel`.
 
     Example:
@@ -57,12 +55,12 @@ class LinearRegression(Regressor):
     """
 
     _RULES = {
-        "positive": _UNCONSTRAINED,
+        "positive": FLAG,
         "tol": Rule(
             lambda tol: isinstance(tol, float | Real) and 0 <= float(tol) <= _RANK_TOL,
             f"the rank is decided from the rounding of X; pass 0 to {_RANK_TOL}, or use torchlinreg.fit with rcond",
         ),
-        "n_jobs": Rule(lambda jobs: jobs is None or isinstance(jobs, Integral), "pass None or a whole number"),
+        "n_jobs": JOBS,
     }
 
     def __init__(
@@ -87,16 +85,11 @@ class Ridge(Regressor):
     The answer is exact, whatever `solver`, `tol`, `max_iter` and `random_state` say.
 
     Attributes:
-        solver_: `solver`, with "cholesky" for "auto" as in scikit-learn.
+        solver_: `solver`, with "cholesky" for "auto", or "lbfgs" if `positive`, as in scikit-learn.
         n_iter_: 1, or (K,) ones for "lsqr", "sag" and "saga". The rest is as in `LinearRegression`, but `rank_`.
     """
 
-    _RULES = {
-        "positive": _UNCONSTRAINED,
-        "solver": one_of(*_OTHER_SOLVERS, *_COUNTED_SOLVERS),
-        "max_iter": Rule(lambda n: n is None or (isinstance(n, Integral) and int(n) > 0), "pass None, or 1 or more"),
-        "tol": Rule(lambda tol: isinstance(tol, float | Real) and float(tol) >= 0, "pass a number of at least 0"),
-    }
+    _RULES = {"positive": FLAG, "solver": one_of(*_OTHER_SOLVERS, *_COUNTED_SOLVERS), "max_iter": MAX_ITER, "tol": TOL}
 
     def __init__(
         self, alpha: ArrayLike = 1.0, *, fit_intercept: bool = True, copy_X: bool = True, max_iter: int | None = None,
@@ -112,10 +105,11 @@ class Ridge(Regressor):
         alpha, targets = to_penalties("alpha", match_ridge(self.alpha, axes, 0)), y.size // len(y)
         if len(alpha) not in (1, targets):
             raise ValueError(f"alpha has {len(alpha)} values, but y has {targets} targets; pass one, or one for each")
-        self.solver_ = "cholesky" if self.solver == "auto" else self.solver
+        self.solver_ = self.solver if self.solver != "auto" else "lbfgs" if self.positive else "cholesky"
         self.n_iter_ = np.ones(targets, np.int32) if self.solver in _COUNTED_SOLVERS else 1
         ridge = alpha[0] if len(alpha) == 1 else alpha
-        return self._fit(X, y, weights, ridge=ridge, solver="pinv" if self.solver == "svd" else "auto")._named(axes)
+        solver = "pinv" if self.solver == "svd" and not self.positive else "auto"
+        return self._fit(X, y, weights, ridge=ridge, solver=solver)._named(axes)
 
 
 class RidgeCV(Regressor):

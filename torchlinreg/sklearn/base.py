@@ -1,6 +1,7 @@
 """What the estimators share: checking parameters and data as scikit-learn does, fitting, and predicting."""
 
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -34,6 +35,12 @@ class Rule(NamedTuple):
 def one_of(*allowed: Any, reason: str = "") -> Rule:
     advice = f"pass {' or '.join(map(repr, allowed))}"
     return Rule(lambda value: value in allowed, f"{reason}; {advice}" if reason else advice)
+
+
+FLAG = Rule(lambda flag: isinstance(flag, bool | np.bool_), "pass True or False")
+JOBS = Rule(lambda jobs: jobs is None or isinstance(jobs, Integral), "pass None or a whole number")
+MAX_ITER = Rule(lambda n: n is None or (isinstance(n, Integral) and int(n) > 0), "pass None, or 1 or more")
+TOL = Rule(lambda tol: isinstance(tol, float | Real) and float(tol) >= 0, "pass a number of at least 0")
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -105,8 +112,12 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _offset(self, model: LinearModel) -> Any:
         return model.intercept.numpy().copy()[()] if self.fit_intercept else 0.0
 
+    def _bounds(self) -> tuple[float, None] | None:
+        return (0.0, None) if getattr(self, "positive", False) else None
+
     def _fit(self, X: ArrayLike, y: np.ndarray, weights: ArrayLike, ridge: ArrayLike = 0.0, **options: Any) -> Self:
         options |= dict(intercept=self.fit_intercept, weights=weights, nan_policy="propagate", device=self.device)
+        options["bounds"] = self._bounds()
         if X.shape == y.shape:  # with a batch dimension on y, fit does not suspect a missing feature axis
             return self._keep(fit(X, y[None], ridge=ridge if np.ndim(ridge) == 0 else ridge[None], **options)[0], X, y)
         return self._keep(fit(X, y, ridge=ridge, **options), X, y)

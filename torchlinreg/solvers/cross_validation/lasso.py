@@ -76,8 +76,8 @@ def _arrange(problem: Problem, search: Search) -> tuple[Solution, Choice]:
     together = regrouping.join_targets(replace(problem, penalty=NO_PENALTY), shared)
     together.penalty = problem.penalty.map(arrangement.joining(problem, shared))
     found = _in_chunks(together, search)
-    solution, choice = ([regrouping.split_targets(t, problem, shared, len(together.batch)) for t in r] for r in found)
-    return Solution(*solution), Choice(*choice)
+    of_fit, of_choice = ([regrouping.split_targets(t, problem, shared, len(together.batch)) for t in r] for r in found)
+    return Solution(*of_fit), Choice(*of_choice)
 
 
 def _in_chunks(problem: Problem, search: Search) -> tuple[Solution, Choice]:
@@ -185,7 +185,7 @@ def _errors(
     numbers_each = small.numbers_of_fit(replace(problem, penalty=penalty)) + 2 * lassos.shape[2] * (features + 1)
     for run in spans(problem.targets, len(share) * numbers_each, problem.work_space):
         factor = torch.cat([training.factor[..., :features], training.factor[..., features:][..., run]], 2)
-        own = penalty.map(lambda term, run=run: term[..., run] if term.shape[2] > 1 else term)
+        own = penalty.some_targets(run)
         path = lassos[:, run].repeat(folds, 1, 1) * share
         coef = small.minimise(training._replace(factor=factor), problem, own, backend, evened, path).coef
         fitted = backend.matmul(coef.flatten(1, 2), design.mT).unflatten(1, coef.shape[1:3])

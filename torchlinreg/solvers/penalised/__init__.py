@@ -77,6 +77,8 @@ def _arrange(problem: Problem, solver: str, start: Tensor | None) -> Solution:
 def _in_chunks(problem: Problem, targets: Tensor | None, solver: str, start: Tensor | None) -> Solution:
     """Each problem has J fits, along its penalty's last axis. `targets` (J,) has the target of each."""
     fits = problem.targets if targets is None else len(targets)
+    if problem.targets > 1 and not problem.y.stride(-1):  # copies of one target
+        problem, targets = problem.with_targets(problem.y[..., :1]), torch.zeros(fits, dtype=torch.int64, device="cpu")
     numbers_each = small.numbers_of_fit(problem) + min(problem.rows, routing.SEGMENT_ROWS) * (targets is None)
     runs = list(spans(fits, numbers_each, problem.work_space))
     of_design = problem.features * (problem.rows if problem.device.type != "cpu" else small.rows_of_factor(problem))
