@@ -18,6 +18,7 @@ from ..problem.statistics import (
     Moments,
     Projector,
     RightSides,
+    RoughMoments,
     ScoreSums,
     WhitenedFit,
 )
@@ -37,6 +38,12 @@ class Backend(Protocol):
 
     def moments(self, problem: Problem) -> Moments:
         """One pass over the rows."""
+
+    def rough_gram(self, problem: Problem, shift: Tensor, may_merge: bool) -> RoughMoments:
+        """One pass over any number of rows, whose products about `shift` (b, D + K) may be float32.
+
+        If it `may_merge`, it can add several rows into one before it multiplies them.
+        """
 
     def solve_gram(self, problem: Problem, right: RightSides | None, out: GramFactor | None) -> tuple[Tensor, Tensor]:
         """Sum and factor each Gram matrix, with its ridge: the solutions (b, J, 1 + D), and which (b,) are certified.
@@ -130,9 +137,6 @@ class Backend(Protocol):
 
     def pocket_steps(self, examples: Examples, max_steps: int, rate: float) -> tuple[Tensor, Tensor]:
         """The best plane (b, size) that the pocket algorithm meets, from [1, 0, ..., 0] on, and its errors (b,)."""
-
-    def rough_gram(self, *arguments: Any, **options: Any) -> Any:
-        """A Gram matrix in float32."""
 
     def active_set(self, *arguments: Any, **options: Any) -> Any:
         """The minimiser under a lasso and bounds."""

@@ -7,7 +7,7 @@ from ...runtime.transforms import never_compiled
 __all__ = [
     "evaluate", "fit_windows", "fused_fit", "gather", "held_out_errors", "least_norm", "matmul", "moments",
     "pocket_steps", "project", "residual_products", "reweight",
-    "row_gradients", "solve_gram", "sum_scores", "triangle",
+    "rough_gram", "row_gradients", "solve_gram", "sum_scores", "triangle",
 ]  # fmt: skip
 
 # With the compiler switched off it has none of these, so `kernels.load` gives it the portable ones.
@@ -23,6 +23,7 @@ if not config.DISABLE_JIT:
     from .launch.projection import project
     from .launch.residuals import residual_products
     from .launch.reweighting import reweight
+    from .launch.rough_gram import rough_gram
     from .launch.rows import row_gradients, sum_scores
     from .launch.tall import moments
     from .launch.windows import fit_windows

@@ -13,10 +13,11 @@ from .held_out import held_out_errors
 from .inverse import solve_gram
 from .qr import triangle
 from .reweighting import reweight
+from .rough_gram import rough_gram
 from .sandwich import sum_scores
 from .windows import fit_windows
 
 __all__ = [
     "evaluate", "fit_windows", "fused_fit", "fused_groups", "held_out_errors", "least_norm", "moments",
-    "residual_products", "reweight", "row_gradients", "solve_gram", "sum_scores", "triangle",
+    "residual_products", "reweight", "rough_gram", "row_gradients", "solve_gram", "sum_scores", "triangle",
 ]  # fmt: skip

@@ -16,13 +16,14 @@ from .products import moments, residual_products
 from .projection import project
 from .qr import centred_rows, triangle, weighted_mean
 from .reweighting import reweight
+from .rough_gram import rough_gram
 from .sandwich import sum_scores
 from .windows import fit_windows
 
 __all__ = [
     "centred_rows", "evaluate", "fit_windows", "fused_fit", "fused_groups", "gather", "held_out_errors", "least_norm",
-    "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "row_gradients", "solve_gram",
-    "sum_scores", "triangle", "weighted_mean",
+    "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "rough_gram", "row_gradients",
+    "solve_gram", "sum_scores", "triangle", "weighted_mean",
 ]  # fmt: skip
 
 

@@ -14,7 +14,6 @@ from ....problem.statistics import RoughMoments
 from ....problem.tolerances import EPS32, EPS64, summation_noise
 from ....runtime import threads
 from ....runtime.pages import on_huge_pages
-from ....runtime.transforms import never_compiled
 from ..simd.job import round_up
 from ..simd.matmul import WIDTH
 from ..simd.vector import LANES
@@ -34,7 +33,6 @@ COPY_COST, MEMORY_THREADS = 3, 4
 CONVERGENCE = {torch.float32: 19, torch.float64: 33}
 
 
-@never_compiled
 def rough_gram(problem: Problem, shift: Tensor, may_merge: bool) -> RoughMoments:
     from ..dense.rough import CHAIN, DITHER, SPAN, TASK_ROWS, add_rows_for
 
