@@ -46,11 +46,6 @@ def load(name: str) -> Backend:
     """Import a back end on first use: Numba takes longer to load than all the rest."""
     module = importlib.import_module(f"{__name__}.{name}")
     for primitive in vars(Backend):
-        if primitive == "active_set":
-            for home in ("cpu.launch" if name == "cpu" and "gather" in vars(module) else name, "portable"):
-                if importlib.util.find_spec(path := f"{__name__}.{home}.{primitive}"):
-                    vars(module)[primitive] = getattr(importlib.import_module(path), primitive)
-                    break
-        elif not primitive.startswith("_"):
+        if not primitive.startswith("_"):
             vars(module).setdefault(primitive, getattr(portable, primitive))
     return cast(Backend, module)

@@ -1,7 +1,7 @@
 """The primitives: all that a solver may ask of a back end."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from ..problem import Problem
 from ..problem.loss import Loss
 from ..problem.membership import Membership
+from ..problem.penalty import Minimisers, PenalisedFits
 from ..problem.ridge_path import LeaveOneOut, RidgePath
 from ..problem.solution import Method, Predictor, Solution
 from ..problem.statistics import (
@@ -66,6 +67,9 @@ class Backend(Protocol):
 
         The factor is finite. It must be a triangle if it is square, unless its `max_ranks` is below D.
         """
+
+    def active_set(self, fits: PenalisedFits) -> Minimisers:
+        """The exact minimisers under a lasso and bounds. It always ends, and needs no full rank."""
 
     def sum_scores(self, problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None = None) -> ScoreSums:
         """One pass over any number of rows. Each squared score is divided by (1 - leverage)^power, for 0, 1 or 2.
@@ -137,9 +141,6 @@ class Backend(Protocol):
 
     def pocket_steps(self, examples: Examples, max_steps: int, rate: float) -> tuple[Tensor, Tensor]:
         """The best plane (b, size) that the pocket algorithm meets, from [1, 0, ..., 0] on, and its errors (b,)."""
-
-    def active_set(self, *arguments: Any, **options: Any) -> Any:
-        """The minimiser under a lasso and bounds."""
 
     # Optional: a rung of the ladder in one kernel
 

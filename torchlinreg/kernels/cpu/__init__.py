@@ -5,6 +5,7 @@ from numba import config
 from ...runtime.transforms import never_compiled
 
 __all__ = [
+    "active_set",
     "evaluate", "fit_windows", "fused_fit", "gather", "held_out_errors", "least_norm", "matmul", "moments",
     "pocket_steps", "project", "residual_products", "reweight",
     "rough_gram", "row_gradients", "solve_gram", "sum_scores", "triangle",
@@ -12,6 +13,7 @@ __all__ = [
 
 # With the compiler switched off it has none of these, so `kernels.load` gives it the portable ones.
 if not config.DISABLE_JIT:
+    from .launch.active_set import active_set
     from .launch.classifiers import pocket_steps
     from .launch.evaluation import evaluate
     from .launch.groups import gather

@@ -4,6 +4,7 @@ It is also the reference for the kernels. It multiplies in float64 only, which n
 a TF32 setting touches.
 """
 
+from .active_set import active_set
 from .elimination import least_norm
 from .evaluation import evaluate
 from .gradients import row_gradients
@@ -21,6 +22,7 @@ from .sandwich import sum_scores
 from .windows import fit_windows
 
 __all__ = [
+    "active_set",
     "centred_rows", "evaluate", "fit_windows", "fused_fit", "fused_groups", "gather", "held_out_errors", "least_norm",
     "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "rough_gram", "row_gradients",
     "solve_gram", "sum_scores", "triangle", "weighted_mean",
