@@ -68,11 +68,11 @@ class Level(NamedTuple):
     width: int  # the items of a window, or the most
     block: int  # the items of a block; at the last level so many that the cores are empty
     item_rows: int
-    bounds: Tensor | None  # (2, windows): the first item of each, and that before which it stops
+    bounds: Tensor | None  # (windows, 2), contiguous: the first item of each, and that before which it stops
 
     @property
     def windows(self) -> int:
-        return self.items + 1 if self.bounds is None else self.bounds.shape[1]
+        return self.items + 1 if self.bounds is None else len(self.bounds)
 
     @property
     def merges(self) -> int:
@@ -87,7 +87,7 @@ class Level(NamedTuple):
         """The first item of each of these windows, which may be negative, and that before which it stops."""
         if self.bounds is None:
             return windows - self.width, windows
-        return self.bounds[0, windows], self.bounds[1, windows]
+        return self.bounds[windows, 0], self.bounds[windows, 1]
 
     def split(self, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor]:
         """The cores of the windows with these `ends`, and the items (n, merges) that they add. -1 stands for none."""
@@ -106,14 +106,14 @@ def plan_levels(rows: int, windows: WindowRule, block: int) -> list[Level]:
     levels, items, width, item_rows, bounds = [], rows, min(windows.length, rows), 1, None
     if windows.starts is not None:
         stops = torch.arange(rows + 1, device=windows.starts.device)
-        bounds = torch.stack([torch.cat([stops[:1], windows.starts]), stops])
+        bounds = torch.stack([torch.cat([stops[:1], windows.starts]), stops], 1)
     while width >= 2 * block:
         if width == items and bounds is None:  # a greater width gives the same windows, and whole blocks merge least
             width = (items // block + 1) * block
         levels.append(Level(items, width, block, item_rows, bounds))
         items, width, item_rows = items // block, width // block - (bounds is None), item_rows * block
         if bounds is not None:  # a sum that is no core's gets an empty window
-            cores = torch.stack([(bounds[0] + (block - 1)) // block, bounds[1] // block])
-            bounds = cores.new_zeros(2, 2 * items + 2).scatter_(1, cores.sum(0).expand(2, -1), cores)
+            cores = torch.stack([bounds[:, 0] + (block - 1), bounds[:, 1]], 1) // block
+            bounds = cores.new_zeros(2 * items + 2, 2).scatter_(0, cores.sum(1, True).expand(-1, 2), cores)
         block = BLOCKS_PER_BLOCK
     return [*levels, Level(items, width, width + (bounds is not None), item_rows, bounds)]

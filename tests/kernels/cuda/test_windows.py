@@ -8,6 +8,7 @@ from tests.kernels.cuda.test_guard import assert_falls_back, data, slightly, spo
 from tests.kernels.cuda.watch import Watch
 from tests.other_shapes import assert_same_fit
 from tests.reference import F32, F64, INF, NAN, assert_promised, conditioned, randn
+from tests.test_long_tables import membership, refits, table
 from tests.test_rolling import one_by_one
 from torchlinreg import kernels
 from torchlinreg.kernels.cuda import windows as launcher
@@ -49,6 +50,24 @@ def test_each_window_is_a_fit_of_its_rows(rolling, triton_launched, monkeypatch,
     model = rolling(X, y, window, min_rows=3, **options)
     assert triton_launched[-1] == "merge_rows" and len(triton_launched) == launches
     assert_same_fit(model, reference(monkeypatch, X, y, window, 3, **options))
+
+
+@pytest.mark.parametrize("rule", [dict(window=4), dict(span=90), dict(halflife=100)], ids=str)
+def test_a_long_table(rolling, triton_launched, monkeypatch, rule):
+    X, y, groups, times = table(60)
+    X[30, 1], groups, options = NAN, groups.clamp(max=1), dict(ridge=0.5, nan_policy="omit")
+    monkeypatch.setattr(windows, "_solve_unsettled", None)
+    model = rolling(X, y, groups=groups, times=times, min_rows=2, **rule, **options)
+    assert ("merge_blocks" in triton_launched) == ("window" not in rule)
+    monkeypatch.setattr(kernels, "backend_for", lambda problem: kernels.load("portable"))
+    assert_same_fit(model, refits(X, y, membership(groups, times, **rule)[1], 2, **options))
+
+
+def test_the_guard_trusts_groups_that_decay(guarded_device, launches, monkeypatch):
+    X, y = data(guarded_device, 60, 1)
+    monkeypatch.setattr(launcher.portable, "fit_windows", None)
+    tlr.fit_rolling(X, y, groups=torch.arange(60) % 3 // 2, times=torch.arange(60), halflife=9)
+    assert launches == ["merge_rows", "merge_blocks", "merge_rows"]
 
 
 @pytest.mark.parametrize("dtype, kappa, offset", [(F32, 1e3, 100), (F64, 1e10, 0), (F64, 1, 1e11)])

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...problem import Problem
+from ...problem.penalty import NO_PENALTY
 from ...problem.solution import Solution
 from ...problem.tolerances import RANGE
-from ...problem.windows import Level, WindowRule, plan_levels
+from ...problem.triangle import Triangle
+from ...problem.windows import Decay, Level, WindowRule, plan_levels
 from ..portable import products
 from ..portable import windows as portable
 from . import guard, qr
@@ -30,19 +34,14 @@ THREADS = 128
 BLOCK_ROWS = 8
 
 
-def fit_windows(series: Problem, windows: WindowRule, out: Solution) -> bool:
-    if (
-        0 < series.features <= MAX_FEATURES
-        and windows.starts is None
-        and not windows.decay
-        and isinstance(out, Solution)
-    ):
-        targets, runs = _runs_of_targets(series)
-        kept = 3 * runs * _numbers(series.features, targets) * series.rows // BLOCK_ROWS
+def fit_windows(series: Problem, windows: WindowRule, out: Solution | Triangle) -> bool:
+    if 0 < series.features <= MAX_FEATURES and isinstance(out, Solution):
+        (targets, runs), levels = _runs_of_targets(series), plan_levels(series.rows, windows, BLOCK_ROWS)
+        kept = runs * _numbers(series.features, targets) * sum(level.items + level.windows for level in levels[1:])
         by_series = out.reshaped(series.count, series.rows)
         with suppress(Unusable):
-            for place, part in series.chunks(kept * (windows.length >= 2 * BLOCK_ROWS)):
-                _Merges(part).solve(windows, Solution(*(t[place] for t in by_series)))
+            for place, part in series.chunks(kept):
+                _Merges(part, windows).solve(levels, Solution(*(t[place] for t in by_series)))
             return False
     return portable.fit_windows(series, windows, out, qr.triangle)
 
@@ -62,81 +61,74 @@ def _runs_of_targets(series: Problem) -> tuple[int, int]:
 class _Merges:
     """The launches for some series. Triangles are stored as (numbers, owners, windows); see `device.windows`."""
 
-    def __init__(self, series: Problem) -> None:
-        self.series, (self.targets, self.runs) = series, _runs_of_targets(series)
-        self.ridges = series.ridges().contiguous() if series.penalty.has_ridge else None
+    def __init__(self, series: Problem, windows: WindowRule) -> None:
+        self.series, self.windows, (self.targets, self.runs) = series, windows, _runs_of_targets(series)
+        self.decay = windows.decay and (windows.decay.clock, windows.decay.clock.new_full((1,), windows.decay.halflife))
         self.constants = dict(D=series.features, K=self.targets, THREADS=THREADS, num_warps=THREADS // 32)
 
-    def solve(self, windows: WindowRule, out: Solution) -> None:
-        first, *upper = plan_levels(self.series.rows, windows, BLOCK_ROWS)
-        cores = self._cores(None, [first, *upper], 1)
-        compare = partial(_compare_fits, self.series, windows.length, out)
-        self._of_rows(compare, first, range(1, first.items + 1), self.ridges, cores, None, out, windows.min_rows)
+    def solve(self, levels: list[Level], out: Solution) -> None:
+        compare = partial(_compare_fits, self.series, self.windows, out)
+        self._of_rows(compare, levels[0], range(1, self.series.rows + 1), self._cores(None, levels), None, out)
 
-    def _cores(self, items: Tensor | None, levels: list[Level], item_rows: int) -> Tensor | None:
-        """Of the first of these levels, whose `items` are the rows, or the triangles of `item_rows` each."""
+    def _cores(self, items: Tensor | None, levels: list[Level]) -> Tensor | None:
+        """Of the first of these levels, whose `items` are the rows if they are None."""
         level, *upper = levels
         if not upper:
             return None
-        blocks = self._merged(items, item_rows, *level.blocks_as_windows(), None, None)
-        cores = self._cores(blocks, upper, item_rows * level.block)
-        return self._merged(blocks, item_rows * level.block, upper[0], range(upper[0].items + 1), self.ridges, cores)
+        blocks = self._merged(items, *level.blocks_as_windows(), None)
+        return self._merged(blocks, upper[0], range(upper[0].windows), self._cores(blocks, upper))
 
-    def _merged(
-        self,
-        items: Tensor | None,
-        item_rows: int,
-        level: Level,
-        stops: range,
-        ridges: Tensor | None,
-        cores: Tensor | None,
-    ) -> Tensor:
-        """The triangles of the windows with these stops."""
-        shape = _numbers(self.series.features, self.targets), self.series.count * self.runs, len(stops)
+    def _merged(self, items: Tensor | None, level: Level, numbers: range, cores: Tensor | None) -> Tensor:
+        """The triangles of the windows with these numbers."""
+        shape = _numbers(self.series.features, self.targets), self.series.count * self.runs, len(numbers)
         merged = torch.empty(shape, dtype=torch.float64, device=self.series.device)
-        row_stops = range(stops.start * item_rows, stops.stop * item_rows, stops.step * item_rows)
-        compare = partial(self._compare_triangles, merged, row_stops, level.width * item_rows, ridges)
+        compare = partial(self._compare_triangles, merged, level, numbers)
         if items is None:
-            self._of_rows(compare, level, stops, ridges, cores, merged, None, 0)
+            self._of_rows(compare, level, numbers, cores, merged, None)
         else:
-            programs, cores, sizes = self._describe(level, stops, cores)
+            programs, cores, sizes = self._describe(level, numbers, cores)
             guard.launch(
-                compare, merge_blocks, programs, self.series.device, items, ridges, cores, merged, *sizes, level.items,
-                **self.constants,
+                compare, merge_blocks, programs, self.series.device, items, level.bounds, self.decay, cores, merged,
+                *sizes, level.items, level.item_rows, **self.constants,
             )  # fmt: skip
         return merged
 
     def _of_rows(
-        self, compare: guard.Compare, level: Level, stops: range, ridges: Tensor | None, cores: Tensor | None,
-        merged: Tensor | None, out: Solution | None, min_rows: int,
+        self, compare: guard.Compare, level: Level, numbers: range, cores: Tensor | None, merged: Tensor | None,
+        out: Solution | None,
     ) -> None:  # fmt: skip
-        series, (programs, cores, sizes) = self.series, self._describe(level, stops, cores)
+        series, (programs, cores, sizes) = self.series, self._describe(level, numbers, cores)
         data, width = describe_data(series)
+        ridges = series.ridges().contiguous() if out and series.penalty.has_ridge else None
         guard.launch(
-            compare, merge_rows, programs, series.device, *data, ridges, cores, merged, out and tuple(out),
-            *sizes, series.targets, min_rows, series.cutoff,
+            compare, merge_rows, programs, series.device, *data, ridges, level.bounds, self.decay, cores, merged,
+            out and tuple(out), *sizes, series.targets, self.windows.min_rows, series.cutoff,
             V=width, INTERCEPT=series.intercept, OMIT=int(series.omit), **self.constants,
         )  # fmt: skip
 
-    def _describe(self, level: Level, stops: range, cores: Tensor | None) -> tuple[int, Tensor, list[int]]:
+    def _describe(self, level: Level, numbers: range, cores: Tensor | None) -> tuple[int, Tensor, list[int]]:
         """The programs, the cores and the kernels' `SIZES`. Cores that are never read save a variant without any."""
         owners, cores_each = self.series.count * self.runs, 0 if cores is None else cores.shape[2]
-        total = owners * len(stops)
-        sizes = [total, len(stops), stops.start, stops.step, level.width, level.block, level.merges, cores_each]
+        total = owners * len(numbers)
+        sizes = [total, len(numbers), numbers.start, numbers.step, level.width, level.block, level.merges, cores_each]
         cores = torch.empty(1, dtype=torch.float64, device=self.series.device) if cores is None else cores
         return -(-total // THREADS), cores, [*sizes, owners, self.runs]
 
-    def _compare_triangles(
-        self, merged: Tensor, stops: range, rows: int, ridges: Tensor | None
-    ) -> Iterator[Comparison]:
-        """Each stands for the `rows` before its stop, and has the same products."""
-        features, columns = self.series.features, self.series.features + self.targets
+    def _compare_triangles(self, merged: Tensor, level: Level, numbers: range) -> Iterator[Comparison]:
+        """Each has the same products as the rows that it stands for."""
+        features, columns, decay = self.series.features, self.series.features + self.targets, self.windows.decay
         upper = torch.ones(features, columns, dtype=torch.bool, device=merged.device).triu()
-        for position in choose(is_informative(merged[0]) & (merged[-1] > 0)):
-            owner, at = divmod(position, len(stops))
+        ends = level.ends(torch.arange(numbers.start, numbers.stop, numbers.step, device=merged.device))
+        starts, stops = (end.clamp(0, level.items) * level.item_rows for end in ends)
+        usable = is_informative(merged[0]) & (merged[-1] > 0)
+        if decay:  # where time starts anew with the next group, a block is part of no window
+            restarts = pad((decay.clock.diff(dim=0).sum(1) < 0).cumsum(0), (1, 0))
+            usable &= restarts[starts.minimum(stops - 1)] == restarts[stops - 1]
+        for position in choose(usable):
+            owner, at = divmod(position, len(numbers))
             first = min(owner % self.runs * self.targets, self.series.targets - self.targets)
             series = self.series.some_targets(slice(first, first + self.targets))
-            wanted = _Sums.of(series, owner // self.runs, stops[at], rows, ridges is not None)
+            wanted = _Sums.of(series, owner // self.runs, slice(int(starts[at]), int(stops[at])), decay, False)
             packed, origin, drift, totals = merged[:, owner, at].tensor_split([-2 * columns - 2, -columns - 2, -2])
             factor = merged.new_zeros(upper.shape).masked_scatter_(upper, packed)
             allowed = ROUNDING * wanted.norms[:, None] * wanted.norms[:features]
@@ -158,9 +150,14 @@ class _Sums(NamedTuple):
     rows: Tensor
 
     @staticmethod
-    def of(series: Problem, which: int, stop: int, rows: int, penalised: bool) -> "_Sums":
-        window = series.select(range(which, which + 1)).row_range(slice(max(0, stop - rows), stop))
+    def of(series: Problem, which: int, rows: slice, decay: Decay | None, penalised: bool) -> "_Sums":
+        window = series.select(range(which, which + 1)).row_range(rows)
         moments, features = products.moments(window), series.features
+        if decay:
+            (X, y, weights), places = window.fetch(), torch.arange(rows.start, rows.stop, device=series.device)
+            faded = decay.roots(places, places[-1:]).square()[None, :, None] * (1 if weights is None else weights)
+            alone = replace(window, X=X, y=y, weights=faded, penalty=NO_PENALTY, batch=(1,), index=None)
+            moments = products.moments(alone)._replace(rows=moments.rows)
         weight, sums, raw = moments.products[0, 0, 0], moments.products[0, 1:, 0], moments.products[0, 1:, 1:].tril()
         raw[:features] += raw[:features].tril(-1).T
         raw.diagonal().add_(window.ridges() * penalised)
@@ -170,12 +167,12 @@ class _Sums(NamedTuple):
         return _Sums(raw - sums[:, None] * mean[:features], norms, moments.shift[0], mean, weight, moments.rows[0])
 
 
-def _compare_fits(series: Problem, length: int, out: Solution) -> Iterator[Comparison]:
+def _compare_fits(series: Problem, windows: WindowRule, out: Solution) -> Iterator[Comparison]:
     """A fit by QR meets its normal equations to rounding, whatever their condition, and passes through the means."""
     features, share, rest = series.features, PROMISED[series.dtype], "intercepts, centres or counts"
     for position in choose(out.rank.amax(2) > 0):
         which, entry = divmod(position, series.rows)
-        wanted = _Sums.of(series, which, entry + 1, length, penalised=True)
+        wanted = _Sums.of(series, which, slice(windows.start(entry), entry + 1), windows.decay, penalised=True)
         coef, intercept, centre, level, counts = (t[which, entry].double() for t in out)
         (gram, right), (x_norms, y_norms) = (
             wanted.products.tensor_split([features]),

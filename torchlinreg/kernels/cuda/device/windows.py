@@ -5,7 +5,7 @@ share most of those, so the cache serves them. As in `lanes`, a number is a vect
 
 A triangle is (factor, origin, drift, weight, rows), as in `problem.triangle.Triangle`. The factor is a tuple of
 D rows, each from its diagonal on. In memory these numbers are the rows of a matrix with a column for each triangle.
-An owner is a series with a run of K of its targets.
+An owner is a series with a run of K of its targets. `decay` is None, or the clock and the half-life of a `Decay`.
 """
 
 import triton
@@ -19,81 +19,155 @@ from .results import UNSETTLED, judge_design
 NOT_FINITE = tl.constexpr(windows.NOT_FINITE)
 # A smaller square is dropped. A certified column's own sum of squares is above 1 / RANGE.
 NEGLIGIBLE = tl.constexpr(1e-290)
-SIZES = ["total", "each", "first_stop", "step", "width", "block", "merges", "cores_each", "owners", "runs"]
+SIZES = ["total", "each", "first", "step", "width", "block", "merges", "cores_each", "owners", "runs"]
 
 
 @triton.jit(do_not_specialize=[*SIZES, "targets", "min_rows"])
 def merge_rows(
-    x, y, w, ridges, cores, merged, out,
-    total, each, first_stop, step, width, block, merges, cores_each, owners, runs, targets, min_rows, cutoff,
+    x, y, w, ridges, bounds, decay, cores, merged, out,
+    total, each, first, step, width, block, merges, cores_each, owners, runs, targets, min_rows, cutoff,
     D: tl.constexpr, K: tl.constexpr, V: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr,
     THREADS: tl.constexpr,
 ):  # fmt: skip
-    """`each` windows of rows for each owner, with stops `step` apart. They are stored in `merged`, or solved."""
-    place, owner, stop = _assign(total, each, first_stop, step, THREADS)
+    """`each` windows of rows for each owner, whose numbers are `step` apart. They are stored in `merged`, or solved."""
+    place, owner, number = _assign(total, each, first, step, THREADS)
     series, first_target = owner // runs, tl.minimum(owner % runs * K, targets - K)
-    ridge = _load_ridge(ridges, series)
-    triangle = _start(cores, cores_each, owners, owner, stop // block, ridge, D, K)
+    ends, core = _split(bounds, number, width, block)
+    triangle = _load_core(cores, cores_each, owners, owner, core, D, K)
+    if decay is not None:
+        triangle = _faded(triangle, _root(decay, ends[3] // block * block, ends[3]), D)
     X, Y = locate(x, series, V), locate(y, series, 1)
     Y = Y[0] + first_target * Y[2], Y[1], Y[2]
-    within = (stop % block).to(tl.int32)
     for j in range(merges):
-        row = stop - within + j - tl.where(j < within, 0, width)
-        values = _load_row(X, Y, tl.maximum(row, 0), D, K, V)
-        triangle = _add_row(triangle, values, load_weights(w, series, row, row >= 0), D, K, INTERCEPT, OMIT)
+        row, present = _item(ends, j)
+        values, weight = _load_row(X, Y, row, D, K, V), load_weights(w, series, row, present)
+        root = None if decay is None else _root(decay, row + 1, ends[3])
+        triangle = _add_row(triangle, values, weight, root, D, K, INTERCEPT, OMIT)
     if out is None:
         _store(merged + place, total, place < total, triangle, D, K)
     else:
+        ridge = tl.zeros(series.shape, tl.float64)
+        if ridges is not None:
+            ridge = tl.load(ridges + series)
+            triangle = (_with_ridge(triangle[0], ridge, D, K),) + triangle[1:]  # noqa: RUF005
         # The last run overlaps the one before, which stores the targets that they share.
-        entry, skipped = series * each + stop - 1, tl.where(place < total, owner % runs * K - first_target, K)
+        entry, skipped = series * each + number - 1, tl.where(place < total, owner % runs * K - first_target, K)
         _solve(out, entry, first_target, skipped, targets, triangle, ridge, min_rows, cutoff, D, K, INTERCEPT)
 
 
-@triton.jit(do_not_specialize=[*SIZES, "items"])
+@triton.jit(do_not_specialize=[*SIZES, "items", "item_rows"])
 def merge_blocks(
-    blocks, ridges, cores, merged, total, each, first_stop, step, width, block, merges, cores_each, owners, runs, items,
-    D: tl.constexpr, K: tl.constexpr, THREADS: tl.constexpr,
+    blocks, bounds, decay, cores, merged, total, each, first, step, width, block, merges, cores_each, owners, runs,
+    items, item_rows, D: tl.constexpr, K: tl.constexpr, THREADS: tl.constexpr,
 ):  # fmt: skip
     """The same for windows of `blocks`, of which each owner has `items`."""
-    place, owner, stop = _assign(total, each, first_stop, step, THREADS)
-    triangle = _start(cores, cores_each, owners, owner, stop // block, _load_ridge(ridges, owner // runs), D, K)
-    within, stride = (stop % block).to(tl.int32), tl.cast(owners, tl.int64) * items
+    place, owner, number = _assign(total, each, first, step, THREADS)
+    ends, core = _split(bounds, number, width, block)
+    triangle, stride = _load_core(cores, cores_each, owners, owner, core, D, K), tl.cast(owners, tl.int64) * items
+    if decay is not None:
+        triangle = _faded(triangle, _root(decay, ends[3] // block * block * item_rows, ends[3] * item_rows), D)
     for j in range(merges):
-        item = stop - within + j - tl.where(j < within, 0, width)
+        item, present = _item(ends, j)
         source = blocks + owner * items + item
-        means, between = _join_means(triangle[1:], _load_means(source, stride, item >= 0, D, K), D + K)
+        own = _load_means(source, stride, present, D, K)
+        if decay is not None:
+            own, root = _faded_means(own, _root(decay, (item + 1) * item_rows, ends[3] * item_rows))
+        means, between = _join_means(triangle[1:], own, D + K)
         factor = _rotate(triangle[0], between, D, K)
         for i in range(D):  # not unrolled, which would take long to compile
-            factor = _rotate(factor, _load_factor_row(source, stride, item >= 0, i, D, K), D, K)
+            row = _load_factor_row(source, stride, present, i, D, K)
+            if decay is not None:
+                row = _times(row, root)
+            factor = _rotate(factor, row, D, K)
         triangle = (factor,) + means  # noqa: RUF005 (Triton has no unpacking)
     _store(merged + place, total, place < total, triangle, D, K)
 
 
 @triton.jit
-def _assign(total, each, first_stop, step, THREADS: tl.constexpr):
-    """Each thread's place among all the windows, their owner, and its stop. Threads past the last repeat it."""
+def _assign(total, each, first, step, THREADS: tl.constexpr):
+    """Each thread's place among all the windows, their owner, and its number. Threads past the last repeat it."""
     place = tl.program_id(0).to(tl.int64) * THREADS + tl.arange(0, THREADS)
     own = tl.minimum(place, total - 1)
-    return place, own // each, first_stop + own % each * step
+    return place, own // each, first + own % each * step
 
 
 @triton.jit
-def _load_ridge(ridges, series):
-    return tl.zeros(series.shape, tl.float64) if ridges is None else tl.load(ridges + series)
+def _split(bounds, number, width, block):
+    """`Level.split`: (the first item, where the core begins, its items, the stop), and the number of the core."""
+    if bounds is None:
+        start, stop = number - width, number
+        core = stop // block
+        low, high = core - (width // block - 1), core
+    else:
+        start, stop = tl.load(bounds + 2 * number), tl.load(bounds + 2 * number + 1)
+        low, high = (start + block - 1) // block, stop // block
+        core = low + high
+    return (start, low * block, tl.maximum(high - low, 0) * block, stop), core
 
 
 @triton.jit
-def _start(cores, cores_each, owners, owner, core, ridge, D: tl.constexpr, K: tl.constexpr):
-    """The core, which holds the ridge already. Where `cores_each` is 0 there is none, and it is the ridge alone."""
+def _item(ends, j):
+    """The j-th item that a window adds to its core, or 0, and whether there is one."""
+    item = ends[0] + j
+    item += tl.where(item >= ends[1], ends[2], 0)
+    present = (item >= 0) & (item < ends[3])
+    return tl.where(present, item, 0), present
+
+
+@triton.jit
+def _root(decay, stop, later):
+    """`Decay.roots` for the rows before these two."""
+    then, now = decay[0] + 2 * tl.maximum(stop - 1, 0), decay[0] + 2 * tl.maximum(later - 1, 0)
+    age = (tl.load(now) - tl.load(then)) + (tl.load(now + 1) - tl.load(then + 1))
+    return tl.exp2(tl.maximum(age, 0.0) / tl.load(decay[1]) * -0.5)
+
+
+@triton.jit
+def _faded_means(means, root):
+    """With the weight multiplied by root², and the number by which to multiply the factor: 0 if no weight is left."""
+    weight = means[2] * (root * root)
+    return (means[0], means[1], weight, means[3]), tl.where(weight == 0, 0.0, root)
+
+
+@triton.jit
+def _faded(triangle, root, D: tl.constexpr):
+    means, root = _faded_means(triangle[1:], root)
+    factor = ()
+    for i in tl.static_range(D):
+        factor += (_times(triangle[0][i], root),)
+    return (factor,) + means  # noqa: RUF005
+
+
+@triton.jit
+def _times(row, number):
+    products = ()
+    for c in tl.static_range(len(row)):
+        products += (row[c] * number,)
+    return products
+
+
+@triton.jit
+def _with_ridge(factor, ridge, D: tl.constexpr, K: tl.constexpr):
+    root = tl.sqrt(ridge)
+    for i in range(D):
+        row = ()
+        for c in tl.static_range(D + K):
+            row += (tl.where(tl.full(root.shape, c, tl.int32) == i, root, 0.0),)
+        factor = _rotate(factor, row, D, K)
+    return factor
+
+
+@triton.jit
+def _load_core(cores, cores_each, owners, owner, core, D: tl.constexpr, K: tl.constexpr):
+    """Where `cores_each` is 0 there is none, and it has no rows."""
     source, stride, exists = (
         cores + owner * cores_each + core,
         tl.cast(owners, tl.int64) * cores_each,
         core < cores_each,
     )
-    diagonal, factor = tl.where(exists, 0.0, tl.sqrt(ridge)), ()
+    factor = ()
     for i in tl.static_range(D):
-        row = _load_factor_row(source, stride, exists, i, D, K)
-        factor += ((row[i] + diagonal,) + row[i + 1 :],)  # noqa: RUF005
+        factor += (_load_factor_row(source, stride, exists, i, D, K)[i:],)
     return (factor,) + _load_means(source, stride, exists, D, K)  # noqa: RUF005
 
 
@@ -125,11 +199,16 @@ def _store(target, stride, inside, triangle, D: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def _add_row(triangle, values, weight, D: tl.constexpr, K: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr):
+def _add_row(
+    triangle, values, weight, fade, D: tl.constexpr, K: tl.constexpr, INTERCEPT: tl.constexpr, OMIT: tl.constexpr
+):
     """Without an intercept the origin stays 0, unless a number is not finite. That always spoils it."""
     for c in tl.static_range(0 if OMIT == 0 else D if OMIT == 1 else D + K):  # see `loads.load_rows`
         weight *= tl.where(widen(values[c]) != widen(values[c]), 0.0, 1.0)
-    present, root, origin, drift, weighted = weight != 0, tl.sqrt(weight), (), (), ()
+    present = weight != 0
+    if fade is not None:
+        weight *= fade * fade
+    root, origin, drift, weighted = tl.sqrt(weight), (), (), ()
     for c in tl.static_range(D + K):
         value = tl.where(present, widen(values[c]), 0.0)
         origin += (value if INTERCEPT else value * 0.0,)
