@@ -68,16 +68,16 @@ def match_values(name: str, value: ArrayLike, known: Axes, roles: tuple[Role, ..
     return value if is_plain(value) else _Matcher(known, are_values=True).match(name, value, roles)
 
 
-def match_ridge(ridge: ArrayLike, known: Axes, batch_dims: int) -> ArrayLike:
+def match_ridge(ridge: ArrayLike, known: Axes, batch_dims: int, name: str = "ridge") -> ArrayLike:
     """(B,) or (B, K). One that is labelled by the targets alone serves all problems."""
     if is_plain(ridge):
         return ridge
-    dims, axes, targets = len(shape_of(ridge)), axes_of("ridge", ridge), known.target.labels
+    dims, axes, targets = len(shape_of(ridge)), axes_of(name, ridge), known.target.labels
     labels = keys(axes[0].labels) if dims == 1 and axes and axes[0].labels is not None else ()
     names_targets = targets and set(keys(targets)) <= set(labels) and not are_placeholders(labels)
     if names_targets and batch_dims and not known.batch:
-        return np.asarray(match_values("ridge", ridge, known, ("target",)))[(None,) * batch_dims]
-    return match_values("ridge", ridge, known, (*batch_roles(batch_dims), "target")[:dims])
+        return np.asarray(match_values(name, ridge, known, ("target",)))[(None,) * batch_dims]
+    return match_values(name, ridge, known, (*batch_roles(batch_dims), "target")[:dims])
 
 
 def check_time_order(indexes: dict[str, Any], purpose: str, codes: Tensor | None = None) -> None:

@@ -29,7 +29,8 @@ def solve_groups(
     `table` has no batch dimensions, but its ridge may have one for the groups. Where the call is
     `recorded`, even the labels may be wrapped by a transform, and no kernel can read them.
     """
-    solution = None if recorded else kernels.backend_for(table).fused_groups(table, codes, groups)
+    may_fuse = table.penalty.is_plain and not recorded
+    solution = kernels.backend_for(table).fused_groups(table, codes, groups) if may_fuse else None
     if solution is None:
         parts, places = map_groups(table, codes, groups, nan_policy, recorded, lambda batch, _: solve(batch))
         if any(part.centre.shape[1] > 1 for part in parts):
