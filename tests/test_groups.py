@@ -50,6 +50,24 @@ def test_the_promises_hold(on, dtype, kappa):
         assert_promised(model[g], *part)
 
 
+@pytest.mark.parametrize("options", [dict(ridge=0.5), dict(intercept=False), dict(nan_policy="omit")], ids=str)
+def test_rows_are_summed_where_they_lie(monkeypatch, launched, options):
+    """Only the groups that are too short, too long or have a gap in one target are gathered."""
+    (X, y, groups), gathered, solve = table([2, 3000, 50, *range(20, 90)], 3, (2,)), [], ladder.solve
+    weights = torch.rand(len(X), dtype=F64) * (torch.rand(len(X)) < 0.9)
+    X[weights == 0], X[groups > 40, 0] = NAN, X[groups > 40, 0] + 30 * X[groups > 40, 1]  # these need a refinement
+    if "nan_policy" in options:
+        y[groups == 2, 0], X[(groups == 3).nonzero()[:5], 1] = NAN, NAN
+    want = tlr.fit_groups(X, y, groups, weights=weights, **options)
+    monkeypatch.setattr("torchlinreg.kernels.cpu.launch.groups.MIN_SCATTERED_ROWS", 1)
+    monkeypatch.setattr(ladder, "solve", lambda p, *rest: gathered.append(p.count) or solve(p, *rest))
+    assert_same_fit(tlr.fit_groups(X.T.contiguous().T, y, groups, weights=weights, **options), want, 1e-12)
+    assert "go_through_rows" in launched and 1 <= sum(gathered) <= 35
+    weights[77] = -1
+    with pytest.raises(ValueError, match=r"weights holds -1\.0 at row 77"):
+        tlr.fit_groups(X, y, groups, weights=weights, **options)
+
+
 def test_predictions_far_from_zero():
     X, y, groups = table([30, 30])
     X, y = (X * 1e4 + 1.7e9).float(), (y + X[:, 0] * 50 + 1e4).float()

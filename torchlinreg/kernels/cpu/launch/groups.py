@@ -1,23 +1,75 @@
-"""Launch the kernels that sort rows by group and pad the groups."""
+"""Launch the kernels that sum the rows of each group, or that sort them and pad the groups."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ....inputs.containers import HALF_OR_SINGLE
-from ....problem import Problem
+from ....problem import Omit, Problem
 from ....problem.groups import Batch, Sorted, plan_batches
+from ....problem.solution import Solution
+from ....problem.tolerances import summation_noise
 from ....runtime import threads
 from ....runtime.devices import CPU
 from ....runtime.pages import on_huge_pages
 from ... import routing
 from ..simd.copying import copy_for
-from .schedule import run, task_size
+from ..simd.job import layout
+from .describe import describe, direct_output
+from .schedule import new_doubles, run, run_groups, task_size
 
 # What one row costs the sort, and one number the padding, in the units of `routing`.
 SORT_COST, PAD_COST = 10, 3
+# Rows are added to their groups' sums where they lie if they have at most this many columns, which take 8 cache lines,
+# and are enough to be worth compiling for.
+MAX_SCATTERED_COLUMNS, MIN_SCATTERED_ROWS = 9, 2**15
+
+
+def fused_groups(table: Problem, codes: Tensor, groups: int) -> Solution | None:
+    """The sums go row by row, so like those of `lanes` they round too much for a group of many rows."""
+    from ..groups.scatter import SIFTED_ROWS, ScatterRecord, Shape, passes_for
+
+    rows, features, targets, most = table.rows, table.features, table.targets, routing.MAX_LANE_ROWS
+    omit = Omit.IN_X if table.omit and targets > 1 else table.omit  # a target with gaps stays unsettled
+    shape = Shape(tuple(t.dtype for t in (table.X, table.y, table.weights) if t is not None), features, targets, omit)
+    narrow = 0 < features <= MAX_SCATTERED_COLUMNS - targets and targets and not table.penalty.per_target
+    if not (narrow and MIN_SCATTERED_ROWS <= rows <= most * groups):
+        return None
+    # The sums take no more memory than the sorted order and the batches would.
+    if not (runs := min(threads.available(), max(rows, table.work_space) // (groups * shape.size))):
+        return None
+    weights = None if table.weights is None else table.weights[None]
+    each = replace(table, X=table.X[None], y=table.y[None], weights=weights, batch=(groups,))
+    solution, at, passes, codes = (
+        Solution.empty(each),
+        layout(features, targets, 8),
+        passes_for(shape),
+        codes.contiguous(),
+    )
+    described, products = describe(each, at), targets * (features + 1)
+    record = ScatterRecord(described, codes.data_ptr(), -(-rows // runs), runs, shape.size, max_rows=most)
+    direct_output(record.job, solution)
+    arrays = dict(
+        sums=new_doubles(runs, groups, shape.size), products=new_doubles(runs, groups, products),
+        shifts=new_doubles(groups, features + targets).zero_(), fits=new_doubles(groups, features + targets + products),
+        pending=torch.zeros(groups, dtype=torch.float32, device=CPU),
+    )  # fmt: skip
+    for name, array in arrays.items():
+        setattr(record, name, array.data_ptr())
+    if table.intercept:
+        record.row_pass = passes.find_shifts
+        run("groups.scatter.go_through_rows", record, 1, 0, 0)
+    for record.refining, record.row_pass in enumerate((passes.sum_rows, passes.sum_residuals)):
+        run("groups.scatter.go_through_rows", record, runs, record.run * shape.size, SIFTED_ROWS)
+        longest = min(int(arrays["sums"][..., len(shape.pairs)].sum(0).max()), most)
+        record.job.noise = summation_noise(longest**2 / 64)  # all may round the same way
+        run_groups("groups.solve.solve_groups", record, record.job, 50 * shape.size, at.size + 2 * shape.size)
+        if not arrays["pending"].any():
+            break
+    return solution
 
 
 def gather(table: Problem, codes: Tensor, groups: int, chosen: np.ndarray | None) -> Iterator[tuple[Tensor, Problem]]:
