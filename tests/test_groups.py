@@ -10,6 +10,9 @@ import torch
 import torchlinreg as tlr
 from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa: F401
 from tests.reference import DATA, F32, F64, NAN, assert_close, assert_promised, conditioned, exact, randn
+from torchlinreg import kernels
+from torchlinreg.inputs.arguments import to_problem
+from torchlinreg.problem.triangle import Triangle
 from torchlinreg.solvers.closed_form import ladder
 
 
@@ -66,6 +69,24 @@ def test_rows_are_summed_where_they_lie(monkeypatch, launched, options):
     weights[77] = -1
     with pytest.raises(ValueError, match=r"weights holds -1\.0 at row 77"):
         tlr.fit_groups(X, y, groups, weights=weights, **options)
+
+
+@pytest.mark.parametrize("intercept, offset", [(True, 100), (False, 1)])
+def test_the_sums_give_each_group_its_triangle(monkeypatch, intercept, offset):
+    monkeypatch.setattr("torchlinreg.kernels.cpu.launch.groups.MIN_SCATTERED_ROWS", 1)
+    (X, y, groups), weights = table([30] * 11, 3, (2,)), torch.rand(330, dtype=F64)
+    X += offset
+    y[groups == 4, 1] = X[groups == 4].sum(1) + 1e-6 * randn(30)  # its residual is lost in the rounding of the sums
+    order = groups.argsort().view(11, 30)
+    want = kernels.load("portable").triangle(to_problem(X[order], y[order], weights[order], 0.0, intercept)[0])
+    got = Triangle(*(torch.empty(t.shape, dtype=t.dtype) for t in want))
+    assert kernels.load("cpu").fused_groups(to_problem(X, y, weights, 0.0, intercept)[0], groups, 11, got)
+    want.residual[4, 1] = NAN
+    for rows in got, want:
+        rows.factor.mul_(rows.factor.diagonal(0, 1, 2).sign()[..., None])
+        rows.origin.add_(rows.drift)
+    for name in "factor", "origin", "weight", "rows", "residual":
+        assert_close(getattr(got, name).double(), getattr(want, name).double(), 1e-11)
 
 
 def test_predictions_far_from_zero():

@@ -115,8 +115,10 @@ class Backend(Protocol):
 
     # For the shapes of data
 
-    def fit_windows(self, series: Problem, windows: WindowRule, out: Solution) -> bool:
+    def fit_windows(self, series: Problem, windows: WindowRule, out: Solution | Triangle) -> bool:
         """Fill the contiguous `out` (B, N) with the fit of each window, by QR. The series have rows and targets.
+
+        A `Triangle` gets the windows' factors instead, with UNSETTLED for the rows of one that is out of range.
 
         A window's rank is UNSETTLED unless the back end can certify it, and NOT_FINITE if it holds a bad value, even
         if its rows are too few for a fit. The flag promises that neither occurs, and no low rank under real weights.
@@ -150,5 +152,9 @@ class Backend(Protocol):
         The flag says that all of the solution is known to be settled.
         """
 
-    def fused_groups(self, table: Problem, codes: Tensor, groups: int) -> Solution | None:
-        """What `fused_fit` would make of those batches by Cholesky, without them. None if there is no kernel."""
+    def fused_groups(self, table: Problem, codes: Tensor, groups: int, out: Triangle | None = None) -> Solution | None:
+        """What `fused_fit` would make of those batches by Cholesky, without them. None if there is no kernel.
+
+        For a table without a ridge, the contiguous `out` gets each group's triangle, with a square factor. Its pair
+        weight and log weight are left alone. A residual of NaN says that the group's triangle is not accurate.
+        """

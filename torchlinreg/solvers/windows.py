@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -69,7 +68,7 @@ def triangles(series: Problem, windows: WindowRule) -> Triangle:
         on_huge_pages(torch.empty(count, *shape, dtype=kind, device=series.device))
         for shape, kind in zip(shapes, kinds, strict=True)
     )
-    if count and not kernels.backend_for(series).fit_windows(series, windows, cast(Solution, out)):
+    if count and not kernels.backend_for(series).fit_windows(series, windows, out):
         for places, found, _, _ in _pending(series, windows, (out.rows == UNSETTLED).view(series.count, series.rows)):
             for whole, values in zip(out, found, strict=True):
                 whole[places] = values

@@ -11,6 +11,7 @@ from ...problem import Omit, Problem
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution, solve_in_chunks
 from ...problem.tolerances import summation_noise
+from ...problem.triangle import Triangle
 from ...runtime import devices
 from ..portable.groups import sort_rows
 from . import comparisons, guard, shapes
@@ -21,8 +22,9 @@ from .operands import Totals, describe_data
 from .sampling import choose, is_informative
 
 
-def fused_groups(table: Problem, codes: Tensor, groups: int) -> Solution | None:
-    if table.penalty.per_target or not shapes.has_kernel(table, shapes.max_features(devices.capability(table.device))):
+def fused_groups(table: Problem, codes: Tensor, groups: int, out: Triangle | None = None) -> Solution | None:
+    most = shapes.max_features(devices.capability(table.device))
+    if out or table.penalty.per_target or not shapes.has_kernel(table, most):
         return None
     if table.omit and table.targets > 1:  # a target with gaps stays unsettled
         table = replace(table, omit=Omit.IN_X)

@@ -40,6 +40,7 @@ class ScatterRecord(ctypes.Structure):
     _fields_ = [
         ("job", JobRecord),
         *integer_fields("codes run runs size sums products shifts fits pending max_rows refining row_pass"),
+        *integer_fields("factor origin drift weight rows residual"),  # of a `Triangle`, if one is wanted
     ]
 
 

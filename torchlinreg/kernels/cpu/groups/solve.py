@@ -1,11 +1,18 @@
 """Solve the normal equations of each group from the sums of `scatter`, with a group in each lane."""
 
+import math
+
+from ....problem.tolerances import RANGE
 from ..lanes.cholesky import factor, load_ridges, solve, store
-from ..simd.job import COMPENSATING, RANK, RIDGE, ROWS, USABLE
+from ..lanes.output import write
+from ..simd.job import COMPENSATING, CONTRACTION, DOUBLE, INTEGER, RANK, RIDGE, ROWS, USABLE
 from ..simd.places import clear, locate
 from ..simd.stage import stage
-from ..simd.vector import LANES, Vectors, any_lane, doubles, singles, splat, where
+from ..simd.vector import LANES, Vectors, any_lane, doubles, singles, splat, sqrt, where
 from .scatter import Scatter
+
+# The largest estimated error, relative to itself, of a factor and a residual that are given out.
+TRIANGLE_ACCURACY = 1e-10
 
 
 @stage
@@ -17,6 +24,32 @@ def add_runs(record: Scatter, address: int, size: int, first: int, count: int, o
             sums = doubles(address) + (run * record.job.count + min(first + lane, record.job.count - 1)) * size
             for i in range(count):
                 doubles(out + i)[lane] += sums[i]
+
+
+@stage
+def write_triangles(record: Scatter, work: Vectors, first: int) -> None:
+    """The Cholesky factors, with a residual of NaN where the rounding of the sums may show in it or in the factor."""
+    job, at = record.job, record.job.at
+    gram, width, lanes, out = work + at.gram, at.columns - 1, min(LANES, job.count - first), work + at.size
+    error = where(work[at.state + USABLE] != 0.0, work[at.state + CONTRACTION] + job.noise, math.inf)
+    write(record.rows, INTEGER, first, 1, lanes, work + (at.state + ROWS), 1)
+    write(record.weight, DOUBLE, first, 1, lanes, work + at.raw, 1)
+    write(record.origin, DOUBLE, first * width, width, lanes, work + (at.shift + 1), width)
+    for c in range(width):
+        out[c] = gram[(c + 1) * at.gram_step] * gram[0]
+    write(record.drift, DOUBLE, first * width, width, lanes, out, width)
+    for j in range(1, at.terms):
+        for c in range(1, at.columns):
+            out[c - 1] = gram[c * at.gram_step + j] if c > j else splat(0.0)
+        out[j - 1] = 1.0 / gram[j * at.gram_step + j]
+        write(record.factor, DOUBLE, (first * at.features + j - 1) * width, at.features * width, lanes, out, width)
+    for k in range(at.targets):
+        line, squares = gram + (at.terms + k) * at.gram_step, work[at.centred + at.terms + k]
+        for j in range(1, at.terms):
+            squares -= line[j] * line[j]
+        sure = (error * work[at.raw + at.terms + k] < TRIANGLE_ACCURACY * squares) & (squares > 1 / RANGE)
+        out[k] = where(sure, sqrt(squares), math.nan)
+    write(record.residual, DOUBLE, first * at.targets, at.targets, lanes, out, at.targets)
 
 
 @stage
@@ -38,7 +71,9 @@ def solve_sums(record: Scatter, work: Vectors, first: int) -> None:
     locate(job, work, first, 1)
     load_ridges(job, work)
     factor(job, work)
-    work[at.state + USABLE] = where(sums[0] > float(record.max_rows), 0.0, work[at.state + USABLE])
+    work[at.state + USABLE] = where(work[at.state + ROWS] > float(record.max_rows), 0.0, work[at.state + USABLE])
+    if record.rows and not record.refining:
+        write_triangles(record, work, first)
     solve(job, work, 0)
 
 

@@ -12,6 +12,7 @@ from ....problem import Omit, Problem
 from ....problem.groups import Batch, Sorted, plan_batches
 from ....problem.solution import Solution
 from ....problem.tolerances import summation_noise
+from ....problem.triangle import Triangle
 from ....runtime import threads
 from ....runtime.devices import CPU
 from ....runtime.pages import on_huge_pages
@@ -28,7 +29,7 @@ SORT_COST, PAD_COST = 10, 3
 MAX_SCATTERED_COLUMNS, MIN_SCATTERED_ROWS = 9, 2**15
 
 
-def fused_groups(table: Problem, codes: Tensor, groups: int) -> Solution | None:
+def fused_groups(table: Problem, codes: Tensor, groups: int, out: Triangle | None = None) -> Solution | None:
     """The sums go row by row, so like those of `lanes` they round too much for a group of many rows."""
     from ..groups.scatter import SIFTED_ROWS, ScatterRecord, Shape, passes_for
 
@@ -43,12 +44,8 @@ def fused_groups(table: Problem, codes: Tensor, groups: int) -> Solution | None:
         return None
     weights = None if table.weights is None else table.weights[None]
     each = replace(table, X=table.X[None], y=table.y[None], weights=weights, batch=(groups,))
-    solution, at, passes, codes = (
-        Solution.empty(each),
-        layout(features, targets, 8),
-        passes_for(shape),
-        codes.contiguous(),
-    )
+    solution, codes = Solution.empty(each), codes.contiguous()
+    at, passes = layout(features, targets, 8), passes_for(shape)
     described, products = describe(each, at), targets * (features + 1)
     record = ScatterRecord(described, codes.data_ptr(), -(-rows // runs), runs, shape.size, max_rows=most)
     direct_output(record.job, solution)
@@ -57,6 +54,8 @@ def fused_groups(table: Problem, codes: Tensor, groups: int) -> Solution | None:
         shifts=new_doubles(groups, features + targets).zero_(), fits=new_doubles(groups, features + targets + products),
         pending=torch.zeros(groups, dtype=torch.float32, device=CPU),
     )  # fmt: skip
+    for name in ("factor", "origin", "drift", "weight", "rows", "residual") if out else ():
+        arrays[name] = getattr(out, name)
     for name, array in arrays.items():
         setattr(record, name, array.data_ptr())
     if table.intercept:
