@@ -37,9 +37,12 @@ def test_the_training_examples_learn(name, monkeypatch, capsys):
     assert after < before / 2
 
 
-@pytest.mark.parametrize("name", [name for name in tlr.__all__ if ">>>" in getattr(tlr, name).__doc__])
-def test_docstrings(name):
-    test = doctest.DocTestParser().get_doctest(getattr(tlr, name).__doc__, {}, name, None, None)
+PUBLIC = [*(getattr(tlr, name) for name in tlr.__all__), tlr.linalg.lstsq]
+
+
+@pytest.mark.parametrize("item", [item for item in PUBLIC if ">>>" in item.__doc__], ids=lambda item: item.__name__)
+def test_docstrings(item):
+    test = doctest.DocTestParser().get_doctest(item.__doc__, {}, item.__name__, None, None)
     assert doctest.DocTestRunner().run(test).failed == 0
 
 

@@ -2,33 +2,22 @@
 
 from . import linalg
 from .classification import LinearClassifier, LogisticModel, fit_logistic, fit_perceptron
+from .glm import HuberModel, PoissonModel, fit_huber, fit_poisson
 from .groups import GroupModel
 from .groups.fitting import fit_groups
-from .inference import Summary, summarize
+from .inference import Summary, summarize, summarize_groups, summarize_rolling
 from .model import ConvergenceError, DescentModel, LinearModel
 from .regression import fit
 from .rolling import RollingModel
 from .rolling.fitting import fit_rolling
-from .selection import RidgeCVModel, ridge_cv
+from .selection import LassoCVModel, RidgeCVModel, lasso_cv, ridge_cv
 from .solvers.descent import GradientDescent
 from .streaming import Accumulator
 
 __all__ = [
-    "Accumulator", "ConvergenceError", "DescentModel", "GradientDescent", "GroupModel", "LinearClassifier",
-    "LinearModel", "LogisticModel", "RidgeCVModel", "RollingModel", "Summary", "fit", "fit_groups", "fit_logistic",
-    "fit_perceptron", "fit_rolling", "linalg", "ridge_cv", "summarize",
+    "Accumulator", "ConvergenceError", "DescentModel", "GradientDescent", "GroupModel", "HuberModel", "LassoCVModel",
+    "LinearClassifier", "LinearModel", "LogisticModel", "PoissonModel", "RidgeCVModel", "RollingModel", "Summary",
+    "fit", "fit_groups", "fit_huber", "fit_logistic", "fit_perceptron", "fit_poisson", "fit_rolling", "lasso_cv",
+    "linalg", "ridge_cv", "summarize", "summarize_groups", "summarize_rolling",
 ]  # fmt: skip
 __version__ = "0.1.0"
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    for module in ("selection", "classification", "glm", "inference", "rolling", "groups"):
-        if (
-            name[0] != "_"
-            and name != module
-            and hasattr(found := importlib.import_module(f"{__name__}.{module}"), name)
-        ):
-            return getattr(found, name)
-    raise AttributeError(name)

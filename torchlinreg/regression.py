@@ -14,6 +14,7 @@ from .inputs.penalties import Bounds, check_min_rows, with_penalty
 from .model import ConvergenceError, DescentModel, LinearModel
 from .problem import Problem
 from .problem.penalty import Penalty
+from .runtime.host import needs_float64
 from .runtime.transforms import never_compiled
 from .solvers import descent
 from .solvers.closed_form import ladder
@@ -23,6 +24,7 @@ from .solvers.penalised import apply_min_rows
 SOLVERS = (*ladder.SOLVERS, "gd")
 
 
+@needs_float64
 def fit(
     X: ArrayLike,
     y: ArrayLike,
@@ -98,7 +100,7 @@ def fit(
         _check_solver(problem.penalty, solver)
     check_model("the model", problem, problem.count)
     if many_targets:
-        warn_if_feature_axis_is_missing(problem, frames=1)
+        warn_if_feature_axis_is_missing(problem)
     # An optimizer of the caller's works in the caller's own units.
     is_textbook = isinstance(solver, GradientDescent) and solver.optimizer
     problem, origin = (problem, origins.NO_ORIGIN) if is_textbook else origins.subtract(problem)

@@ -23,6 +23,7 @@ from .problem import Problem
 from .problem.penalty import Penalty
 from .problem.solution import Solution
 from .runtime import devices
+from .runtime.host import needs_float64
 from .runtime.progress import progress_bar
 from .runtime.transforms import never_compiled
 from .solvers.cross_validation import lasso, validation
@@ -85,6 +86,7 @@ class LassoCVModel(_CVModel):
         return self._lassos.movedim(len(self.batch_shape), 0)
 
 
+@needs_float64
 @never_compiled
 def ridge_cv(
     X: ArrayLike,
@@ -136,6 +138,7 @@ def ridge_cv(
     return RidgeCVModel(origin.restore(solution), many_targets, axes, chosen.contiguous(), errors, candidates)
 
 
+@needs_float64
 @never_compiled
 def lasso_cv(
     X: ArrayLike,

@@ -13,6 +13,7 @@ from ..inputs.penalties import Bounds
 from ..problem import Problem
 from ..problem.loss import Logistic
 from ..problem.solution import Predictor
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers.reweighting import MAX_STEPS, Outcome
 from .model import LogisticModel
@@ -28,6 +29,7 @@ REASONS = {
 }
 
 
+@needs_float64
 @never_compiled
 def fit_logistic(
     X: ArrayLike,

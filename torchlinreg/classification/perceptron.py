@@ -8,12 +8,14 @@ from ..inputs import origins
 from ..inputs.alignment import align
 from ..inputs.arguments import to_problem, warn_if_feature_axis_is_missing
 from ..inputs.containers import ArrayLike
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers import perceptron
 from .model import LinearClassifier
 from .start import regress
 
 
+@needs_float64
 @never_compiled
 def fit_perceptron(
     X: ArrayLike,

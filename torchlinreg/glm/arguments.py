@@ -20,7 +20,7 @@ def to_penalised_problem(
     problem, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
     problem = with_penalty(problem, many_targets, axes, lasso, penalty_weights, bounds)
     if many_targets:
-        warn_if_feature_axis_is_missing(problem, frames=3)
+        warn_if_feature_axis_is_missing(problem)
     return problem, many_targets
 
 

@@ -15,6 +15,7 @@ from ..inputs.penalties import Bounds
 from ..problem import Problem
 from ..problem.loss import Huber
 from ..problem.solution import Solution
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers.reweighting import Outcome, deltas
 from .arguments import to_penalised_problem, widened
@@ -42,6 +43,7 @@ class HuberModel(IteratedModel):
         self.delta = self._like_y(delta.view(converged.shape).to(self.coef.dtype))
 
 
+@needs_float64
 @never_compiled
 def fit_huber(
     X: ArrayLike,

@@ -17,6 +17,7 @@ from ..model import prediction, scoring
 from ..problem import Problem, edits
 from ..problem.loss import Poisson
 from ..problem.solution import Solution
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers.reweighting import MAX_STEPS, Outcome
 from .arguments import to_penalised_problem
@@ -102,6 +103,7 @@ class PoissonModel(IteratedModel):
         return offset
 
 
+@needs_float64
 @never_compiled
 def fit_poisson(
     X: ArrayLike,

@@ -13,12 +13,14 @@ from ..inputs.containers import ArrayLike
 from ..inputs.labels import encode
 from ..inputs.memory import check_model
 from ..inputs.penalties import NAMES, Bounds, check_min_rows, with_penalty
+from ..runtime.host import needs_float64
 from ..runtime.transforms import is_traced, never_compiled
 from ..solvers.groups import solve_groups
 from ..solvers.penalised import apply_min_rows
 from . import GroupModel, refuse_batch
 
 
+@needs_float64
 @never_compiled
 def fit_groups(
     X: ArrayLike,

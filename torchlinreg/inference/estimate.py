@@ -14,6 +14,7 @@ from ..inputs.memory import check_room
 from ..model import LinearModel
 from ..problem import Omit, Problem
 from ..problem.solution import Solution
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
 from ..solvers.streams.precision import eps_of_columns
@@ -25,6 +26,7 @@ from .rows import count_rows, from_rows
 from .summary import Summary
 
 
+@needs_float64
 @never_compiled
 def summarize(
     X: ArrayLike,

@@ -16,6 +16,7 @@ from ..inputs.axes import Axis
 from ..inputs.containers import ArrayLike
 from ..inputs.labels import encode
 from ..problem import Problem
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers.groups import map_groups
 from ..solvers.streams.precision import eps_of_columns
@@ -28,6 +29,7 @@ from .rounding import Rounding
 from .summary import Summary
 
 
+@needs_float64
 @never_compiled
 def summarize_groups(
     X: ArrayLike,

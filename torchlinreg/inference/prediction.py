@@ -10,12 +10,13 @@ from ..glm.offsets import to_offset
 from ..inputs import origins
 from ..inputs.containers import ArrayLike
 from ..problem import Problem, spans
+from ..runtime.host import KeptOnHost
 from . import distributions, variances
 from .records import Estimates, each
 from .results import Results
 
 
-class Prediction:
+class Prediction(KeptOnHost):
     """What `Summary.predict` returns. Its results are (B, N) or (B, N, K)."""
 
     def __init__(

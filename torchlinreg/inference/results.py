@@ -14,6 +14,7 @@ from ..model import LinearModel
 from ..model.storage import FORMAT_VERSION, check_format
 from ..problem import unravel
 from ..rolling import RollingModel
+from ..runtime.host import KeptOnHost, lacks_float64, needs_float64
 from ..runtime.transforms import never_compiled
 from .goodness import find_goodness
 from .records import Estimates, Goodness, Kind, Variation, each
@@ -22,7 +23,7 @@ from .records import Estimates, Goodness, Kind, Variation, each
 STORED_NAMES = {"meat": "filling"}
 
 
-class Results:
+class Results(KeptOnHost):
     """All of a `Summary` but its statistics. The fit is float64, whatever the `dtype` of the results."""
 
     def __init__(
@@ -52,9 +53,12 @@ class Results:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The summary on another device, or with its results in another dtype, as `Tensor.to` takes them."""
-        like = self._fit.coef.new_empty(0, dtype=self._dtype).to(*args, **kwargs)
+        device = self._device if lacks_float64(self._device) else self._fit.coef.device
+        like = torch.empty(0, dtype=self._dtype, device=device).to(*args, **kwargs)
         if like.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"a summary's dtype must be float32 or float64, got {like.dtype}")
+        if lacks_float64(like.device):
+            return self.to("cpu", like.dtype)._on(like.device)
         records = each(lambda part: part.to(like.device), (self._estimates, self._variation))
         return type(self)(self._fit.to(like.device), like.dtype, self._kind, *records)
 
@@ -66,10 +70,12 @@ class Results:
         """The summary on a GPU, by default the current one."""
         return self.to("cuda" if device is None else device)
 
+    @needs_float64
     def detach(self) -> Self:
         """The same numbers. A summary is never part of autograd's graph."""
         return type(self)(self._fit.detach(), self._dtype, self._kind, self._estimates, self._variation)
 
+    @needs_float64
     @never_compiled
     def __getitem__(self, index: Any) -> Self:
         """Some of the batch, indexed as the model is. One more index, or a name in the last place, picks targets."""
@@ -95,6 +101,8 @@ class Results:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state, "this summary")
         self._fit, parts = state["model"], state["estimates"]
+        if lacks_float64(self._fit._device):
+            self._home, self._fit = self._fit._device, self._fit.cpu()
         self._dtype, settings = self._fit.coef.dtype, {name: state[name] for name in Kind._fields if name in state}
         self._kind = Kind(**settings, has_likelihood="log_likelihood" in parts)
         parts = dict(log_likelihood=torch.full_like(parts["scale"], torch.nan)) | parts
@@ -139,6 +147,7 @@ class Results:
         model._counts, model._axes = zero.long().expand(*batch, 1, 2), model._axes._replace(target=UNLABELLED)
         return model
 
+    @needs_float64
     def _picked(self, pick: Callable[[Any], LinearModel]) -> Self:
         """With the fits that `pick` takes from a model."""
         chosen = unravel(pick(self._numbered).intercept.long(), self._fit.batch_shape)

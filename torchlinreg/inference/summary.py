@@ -14,6 +14,7 @@ from ..groups import GroupModel
 from ..inputs.axes import Names
 from ..inputs.containers import ArrayLike
 from ..runtime.extras import require
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from . import distributions, prediction, table, variances
 from .contrasts import in_two_parts, to_contrast, to_restrictions
@@ -197,6 +198,7 @@ class Summary(Results):
         columns = {name: column.cpu().flatten().numpy() for name, column in self._columns(level).items()}
         return pandas.DataFrame(columns, table.product(pandas, levels) if levels[1:] else levels[0])
 
+    @needs_float64
     def __repr__(self) -> str:
         batch, targets = tuple(self._fit.batch_shape), len(self._target_labels())
         total, blocks = math.prod(batch) * targets, []

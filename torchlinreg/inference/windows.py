@@ -14,6 +14,7 @@ from ..problem.solution import Solution
 from ..problem.triangle import Triangle
 from ..rolling import RollingModel
 from ..rolling.fitting import to_windows
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers import triangles, window_order, windows
 from ..solvers.streams.precision import eps_of_columns
@@ -26,6 +27,7 @@ from .rounding import Rounding
 from .summary import Summary
 
 
+@needs_float64
 @never_compiled
 def summarize_rolling(
     X: ArrayLike,

@@ -1,7 +1,9 @@
 """The caller's arguments, checked and lined up as a `Problem`. The data itself is not read."""
 
+import inspect
 import math
 import numbers
+import traceback
 import warnings
 
 import numpy as np
@@ -12,6 +14,7 @@ from ..problem import Omit, Problem
 from ..problem.penalty import Penalty
 from ..problem.tolerances import DOUBLE_CUTOFF, EPS64, SINGLE_CUTOFF
 from ..runtime.devices import CPU, is_gpu
+from ..runtime.host import lacks_float64
 from ..runtime.transforms import can_read, refuse_tracing
 from . import columns
 from .alignment import match_ridge
@@ -127,18 +130,17 @@ def check_ridge(ridge: Tensor, name: str = "ridge") -> None:
         raise ValueError(f"{name} must be finite and at least 0, got {ridge[~valid][0].item()}")
 
 
-def warn_if_feature_axis_is_missing(problem: Problem, frames: int = 2) -> None:
-    """Signals of shape (B, N) in both X and y read as one wide problem with N targets.
-
-    `frames` counts the stack frames of the public call: 2 with `never_compiled`, and else 1.
-    """
+def warn_if_feature_axis_is_missing(problem: Problem) -> None:
+    """Signals of shape (B, N) in both X and y read as one wide problem with N targets."""
     is_penalised = problem.penalty.has_ridge or problem.penalty.lasso is not None
     if problem.rows <= problem.features and problem.X.shape == problem.y.shape and not is_penalised:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        own_frames = next(i for i, module in enumerate(modules) if not module.startswith("torchlinreg."))
         warnings.warn(
             f"X and y have the same shape {tuple(problem.X.shape)}, which means "
             f"{problem.features} features and targets, but only {problem.rows} rows. "
             "For one single-feature fit along each last axis, pass X[..., None].",
-            stacklevel=2 + frames,
+            stacklevel=1 + own_frames,
         )
 
 
@@ -230,6 +232,7 @@ def _to_cutoff(rcond: object) -> float:
 
 def _to_device(device: torch.device | str) -> torch.device:
     try:
-        return torch.empty(0, dtype=torch.float64, device=device).device
+        found = torch.empty(0, device=device).device
+        return CPU if lacks_float64(found) else torch.empty(0, dtype=torch.float64, device=found).device
     except (RuntimeError, TypeError, AssertionError) as error:
         raise ValueError(f"device {device!r} cannot compute in float64 here ({error}); pass None or 'cpu'") from error

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.host import needs_float64
 from ..runtime.transforms import in_memory
 from . import complex_data, real_data, spectrum
 
@@ -16,6 +17,7 @@ DRIVERS = (None, "gels", "gelsy", "gelsd", "gelss")
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
+@needs_float64
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> Any:
     """Minimise `‖A @ solution - B‖`, with the arguments and the named tuple of `torch.linalg.lstsq`.
 

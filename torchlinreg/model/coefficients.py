@@ -11,6 +11,7 @@ from ..inputs.axes import UNLABELLED, Axes, Names, batch_roles
 from ..inputs.containers import ArrayLike, to_tensor
 from ..problem import edits
 from ..problem.solution import Predictor, Solution
+from ..runtime.host import lacks_float64
 from ..runtime.transforms import in_memory, is_lazy, is_transformed, needs_derivative, to_numpy
 from .storage import Storable
 
@@ -72,6 +73,8 @@ class Coefficients(Storable):
         like = self.coef.new_empty(0).to(*args, **kwargs)
         if like.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"a model's dtype must be float32 or float64, got {like.dtype}")
+        if like.dtype != self.coef.dtype and lacks_float64(self._device):
+            return self.cpu().to(like)
         moved = self._map(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else None))
         if like.dtype != self.coef.dtype:
             predictor, intercept = edits.in_dtype(self._predictor(), self._by_target(self.intercept), like.dtype)
@@ -127,6 +130,13 @@ class Coefficients(Storable):
             narrow = wide._map(lambda t: t.float() if t.is_floating_point() else t)
             if all(((a == b) | a.isnan()).all() for a, b in zip(wide._leaves(), narrow._leaves(), strict=True)):
                 self.intercept = narrow.to(torch.float64).intercept
+
+    @property
+    def _device(self) -> torch.device:
+        return self._coef.device
+
+    def _on(self, device: torch.device) -> Self:
+        return self if self._coef.dtype is torch.float64 else self._map(lambda t: t.to(device))
 
     @property
     def _many_targets(self) -> bool:

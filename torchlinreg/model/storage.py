@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ..inputs.axes import Axes
+from ..runtime.host import Placed
 
 # Of models, summaries and accumulators. 2 added the labels of the targets and of the batch. 3 added an
 # accumulator's residual norms, log weights, origins and precisions, and a summary's origin, influence and df_model.
@@ -22,7 +23,7 @@ def check_format(state: dict[str, Any], what: str) -> None:
         )
 
 
-class Storable:
+class Storable(Placed):
     """Each subclass is a pytree, and `torch.load` reads it with its default settings."""
 
     # In the order of the pytree's leaves.
@@ -32,6 +33,7 @@ class Storable:
     _axes: Axes
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         pytree.register_pytree_node(
             cls,
             lambda model: (model._leaves(), model._context()),

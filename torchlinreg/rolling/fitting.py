@@ -17,12 +17,14 @@ from ..inputs.timeline import Timeline
 from ..inputs.times import Times, to_length, to_times
 from ..problem import Problem
 from ..problem.windows import Decay, WindowRule
+from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers import window_order
 from ..solvers.window_order import Layout
 from . import RollingModel, to_count
 
 
+@needs_float64
 @never_compiled
 def fit_rolling(
     X: ArrayLike,

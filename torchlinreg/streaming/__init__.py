@@ -20,13 +20,14 @@ from ..model import LinearModel
 from ..model.storage import FORMAT_VERSION, check_format
 from ..problem import Problem
 from ..runtime.devices import CPU
+from ..runtime.host import KeptOnHost
 from ..runtime.transforms import never_compiled, refuse_tracing
 from ..solvers.streams.contents import Contents, Layout
 from ..solvers.streams.precision import Precision
 from .fitting import fit_contents
 
 
-class Accumulator:
+class Accumulator(KeptOnHost):
     """Fit data that comes in pieces, keeping O(D²) numbers a problem and only a few recent rows.
 
     `fit()` minimises what `torchlinreg.fit` would on all the rows so far, and is as accurate.
