@@ -32,6 +32,7 @@ FITS = {
     "summarize": lambda X, y: tlr.summarize(X, y, cov="cluster", clusters=labels(len(X))).stderr,
     "fit_logistic": lambda X, y: tlr.fit_logistic(X[:, [0, 0, 1]], y > 0).coef,
     "fit_perceptron": lambda X, y: tlr.fit_perceptron(X, y > 0, max_steps=5).coef,
+    "lstsq": lambda X, y: tlr.linalg.lstsq(X, y).solution,
     "Accumulator": lambda X, y: tlr.Accumulator().update(X, y).fit().coef,
 }
 

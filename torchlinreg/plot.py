@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from . import regression
@@ -136,7 +137,11 @@ def rolling(
         times = labels if labels.nlevels == 1 and labels.dtype.kind in "iufM" else None
     if times is not None and np.shape(times) != order.shape:
         raise ValueError(f"times has shape {tuple(np.shape(times))}; pass one for each of the {len(order)} entries")
-    x = np.arange(len(order)) if times is None else np.asarray(times)[order]
+    x = (
+        np.arange(len(order))
+        if times is None
+        else (to_numpy(times) if torch.is_tensor(times) else np.asarray(times))[order]
+    )
 
     ax = _axes(ax)
     lines = ax.plot(x, _numbers(_of_target(model, model.coef, target))[order], label=_feature_names(model))

@@ -41,6 +41,10 @@ def needs_float64(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(call))
 
 
+def _computes(name: str) -> bool:
+    return not name.startswith("_") and name not in _MOVES
+
+
 class Placed:
     """An object that lies on a device, as a tensor does. Its public methods get `needs_float64`."""
 
@@ -82,10 +86,6 @@ class KeptOnHost(Placed):
 
 def lacks_float64(device: torch.device) -> bool:
     return device != CPU and device.type in devices.WITHOUT_FLOAT64
-
-
-def _computes(name: str) -> bool:
-    return not name.startswith("_") and name not in _MOVES
 
 
 def _placed(value: Any, device: torch.device) -> Any:
