@@ -42,7 +42,7 @@ def models(X, y):
         "linear": tlr.fit(X, y),
         "groups": tlr.fit_groups(X, y, labels(len(X))),
         "rolling": tlr.fit_rolling(X, y, 8),
-        "logistic": tlr.fit_logistic(X, (y > 0).double()),
+        "logistic": tlr.fit_logistic(X, (y > 0).to(y.dtype)),
         "perceptron": tlr.fit_perceptron(X, y > 0, max_steps=5),
     }
 

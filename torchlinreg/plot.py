@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from . import regression
@@ -137,11 +136,8 @@ def rolling(
         times = labels if labels.nlevels == 1 and labels.dtype.kind in "iufM" else None
     if times is not None and np.shape(times) != order.shape:
         raise ValueError(f"times has shape {tuple(np.shape(times))}; pass one for each of the {len(order)} entries")
-    x = (
-        np.arange(len(order))
-        if times is None
-        else (to_numpy(times) if torch.is_tensor(times) else np.asarray(times))[order]
-    )
+    places = to_numpy(times) if isinstance(times, Tensor) else times
+    x = np.arange(len(order)) if places is None else np.asarray(places)[order]
 
     ax = _axes(ax)
     lines = ax.plot(x, _numbers(_of_target(model, model.coef, target))[order], label=_feature_names(model))
@@ -195,7 +191,7 @@ def _penalty_axis(ax: Any, name: str, values: np.ndarray) -> Any:
 
 def _coefficient_axis(ax: Any) -> Any:
     if 0 < len(ax.lines) <= MANY_LINES:
-        ax.legend()
+        ax.legend(fontsize="small", ncols=1 + (len(ax.lines) - 1) // 4)
     ax.axhline(0, **_REFERENCE)
     ax.set_ylabel("coefficient")
     return ax
