@@ -38,8 +38,9 @@ def merge_rows(
         triangle = _faded(triangle, _root(decay, ends[3] // block * block, ends[3]), D)
     X, Y = locate(x, series, V), locate(y, series, 1)
     Y = Y[0] + first_target * Y[2], Y[1], Y[2]
+    turn = _first_turn(ends, merges)
     for j in range(merges):
-        row, present = _item(ends, j)
+        row, present = _item(ends, turn + j, merges)
         values, weight = _load_row(X, Y, row, D, K, V), load_weights(w, series, row, present)
         root = None if decay is None else _root(decay, row + 1, ends[3])
         triangle = _add_row(triangle, values, weight, root, D, K, INTERCEPT, OMIT)
@@ -66,8 +67,9 @@ def merge_blocks(
     triangle, stride = _load_core(cores, cores_each, owners, owner, core, D, K), tl.cast(owners, tl.int64) * items
     if decay is not None:
         triangle = _faded(triangle, _root(decay, ends[3] // block * block * item_rows, ends[3] * item_rows), D)
+    turn = _first_turn(ends, merges)
     for j in range(merges):
-        item, present = _item(ends, j)
+        item, present = _item(ends, turn + j, merges)
         source = blocks + owner * items + item
         own = _load_means(source, stride, present, D, K)
         if decay is not None:
@@ -106,9 +108,15 @@ def _split(bounds, number, width, block):
 
 
 @triton.jit
-def _item(ends, j):
-    """The j-th item that a window adds to its core, or 0, and whether there is one."""
-    item = ends[0] + j
+def _first_turn(ends, merges):
+    """Which of its items a window adds first, so that its neighbours read the same item at the same time."""
+    return (merges - ends[0] % merges) % merges
+
+
+@triton.jit
+def _item(ends, j, merges):
+    """The item j (modulo `merges`) that a window adds to its core, or 0, and whether there is one."""
+    item = ends[0] + tl.where(j < merges, j, j - merges)
     item += tl.where(item >= ends[1], ends[2], 0)
     present = (item >= 0) & (item < ends[3])
     return tl.where(present, item, 0), present
