@@ -144,7 +144,7 @@ class Backend(Protocol):
     def pocket_steps(self, examples: Examples, max_steps: int, rate: float) -> tuple[Tensor, Tensor]:
         """The best plane (b, size) that the pocket algorithm meets, from [1, 0, ..., 0] on, and its errors (b,)."""
 
-    # Optional: a rung of the ladder in one kernel
+    # Optional: several of the above in one kernel
 
     def fused_fit(self, problem: Problem, method: Method) -> tuple[Solution, bool] | None:
         """A whole rung of the ladder in one kernel, or None if there is none for this shape.
@@ -158,3 +158,6 @@ class Backend(Protocol):
         For a table without a ridge, the contiguous `out` gets each group's triangle, with a square factor. Its pair
         weight and log weight are left alone. A residual of NaN says that the group's triangle is not accurate.
         """
+
+    def fused_triangle(self, problem: Problem, accuracy: float) -> tuple[Triangle, Tensor] | None:
+        """The triangles by Cholesky, and which (b,) solve to that `accuracy`. None if there is no kernel."""

@@ -5,9 +5,9 @@ from numba import config
 from ...runtime.transforms import never_compiled
 
 __all__ = [
-    "active_set", "evaluate", "fit_windows", "fused_fit", "fused_groups", "gather", "held_out_errors", "least_norm",
-    "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "rough_gram", "row_gradients",
-    "solve_gram", "sum_scores", "triangle",
+    "active_set", "evaluate", "fit_windows", "fused_fit", "fused_groups", "fused_triangle", "gather", "held_out_errors",
+    "least_norm", "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "rough_gram",
+    "row_gradients", "solve_gram", "sum_scores", "triangle",
 ]  # fmt: skip
 
 # With the compiler switched off it has none of these, so `kernels.load` gives it the portable ones.
@@ -27,6 +27,7 @@ if not config.DISABLE_JIT:
     from .launch.rough_gram import rough_gram
     from .launch.rows import row_gradients, sum_scores
     from .launch.tall import moments
+    from .launch.triangle import fused_triangle
     from .launch.windows import fit_windows
 
     globals().update({name: never_compiled(globals()[name]) for name in __all__})

@@ -22,10 +22,9 @@ from .sandwich import sum_scores
 from .windows import fit_windows
 
 __all__ = [
-    "active_set",
-    "centred_rows", "evaluate", "fit_windows", "fused_fit", "fused_groups", "gather", "held_out_errors", "least_norm",
-    "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "rough_gram", "row_gradients",
-    "solve_gram", "sum_scores", "triangle", "weighted_mean",
+    "active_set", "centred_rows", "evaluate", "fit_windows", "fused_fit", "fused_groups", "fused_triangle", "gather",
+    "held_out_errors", "least_norm", "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight",
+    "rough_gram", "row_gradients", "solve_gram", "sum_scores", "triangle", "weighted_mean",
 ]  # fmt: skip
 
 
@@ -33,4 +32,4 @@ def fused_fit(*arguments: object) -> None:
     """There is no such kernel: the solvers use the other primitives."""
 
 
-fused_groups = fused_fit
+fused_groups = fused_triangle = fused_fit

@@ -28,7 +28,7 @@ def triangle(problem: Problem) -> Triangle:
     if problem.is_wide or not products or (products < MIN_PRODUCTS and not problem.on_gpu):
         return triangles.shortest(problem)
     accuracy = ACCURACY[problem.dtype]
-    rows, certified = _from_moments(problem, accuracy)
+    rows, certified = kernels.backend_for(problem).fused_triangle(problem, accuracy) or _from_moments(problem, accuracy)
     pending = (~certified).nonzero()[:, 0]
     if len(pending) == problem.count:
         return triangles.shortest(problem)

@@ -52,7 +52,10 @@ def minimise(
         return working_set.minimise(PenalisedFits.of(factor, floors, cutoff, penalty, lassos, start), backend)
 
     mixed = is_mixed(problem)
-    floors = under_rank_rule(rows, problem).floors if problem.intercept or mixed else rows.origin[:, : problem.features]
+    # Neither columns that are not centred nor those of a certified triangle have a floor. A GPU is not asked.
+    has_floors = (problem.intercept or mixed) and (problem.on_gpu or rows.pair_weight.any())
+    floors = under_rank_rule(rows, problem).floors if has_floors else rows.weight.new_zeros(1, 1)
+    floors = floors.expand(len(rows.weight), problem.features)
     found = solve(rows.factor, floors, DOUBLE_CUTOFF if mixed else problem.cutoff)
     if not evened or not (is_doubtful := found.refused.flatten(1).any(1)).any():
         return found
