@@ -60,3 +60,28 @@ def polars_slopes(frame):
 def suits_polars(case):
     """It has one target and no batch, and its threads cannot be changed once it has started."""
     return case.batch == case.targets == 1 and case.option == "plain" and case.threads > 1 and case.dtype.itemsize > 2
+
+
+def standard_errors(sums):
+    """The slopes' (..., D, 1), from the sums (..., D + 2, D + 2) of the products of unweighted rows [X 1 y]."""
+    gram, right = sums[..., :-1, :-1], sums[..., :-1, -1:]
+    inverse = torch.linalg.inv_ex(gram).inverse
+    variance = (sums[..., -1:, -1:] - right.mT @ inverse @ right) / (gram[..., -1:, -1:] - gram.shape[-1])
+    return (variance * inverse.diagonal(0, -2, -1)[..., :-1, None]).sqrt()
+
+
+def suits_errors(case):
+    return case.targets == 1 and case.option == "plain" and case.features < MAX_LU_TERMS
+
+
+def has_same_errors(ours, theirs):
+    """Wherever we have one."""
+    gaps = (theirs[..., 0] / ours[..., 1:] - 1).abs()
+    return ((gaps <= RIGHT[ours.dtype]) | ours[..., 1:].isnan()).all()
+
+
+def products(case, X, y, dtype):
+    """(B, N, D + 2, D + 2): those of each row [X 1 y]."""
+    A, _, y = design(case, X, y, None, dtype)
+    rows = torch.cat([A, y], -1)
+    return rows[..., None] * rows[..., None, :]

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import pandas as pd
+import polars as pl
 import torch
 
 from torchlinreg.kernels import routing
@@ -11,6 +12,7 @@ from torchlinreg.kernels import routing
 from .timing import THREADS, use_threads
 
 MAX_BATCH, MAX_ROWS, MAX_FEATURES, MAX_TARGETS = 10**6, 2 * 10**7, 2000, 10**5
+TENSORS, FRAMES = ("tensor", "transposed", "sliced"), ("pandas", "polars")
 # The sizes at which a route changes. Those that are costs have no one size; random shapes lie on both sides of them.
 EDGES = {
     kind: [value for name, value in vars(routing).items() if name.endswith(kind)]
@@ -40,6 +42,8 @@ class Case(NamedTuple):
         """X or y as the caller holds it. A DataFrame has its numbers column by column."""
         if self.holder == "pandas":
             return pd.DataFrame(tensor.numpy()) if tensor.ndim == 2 else pd.Series(tensor.numpy())
+        if self.holder == "polars":
+            return pl.DataFrame(tensor.numpy(), orient="row") if tensor.ndim == 2 else pl.Series(tensor.numpy())
         return tensor.numpy() if self.holder == "numpy" else tensor
 
 
@@ -57,7 +61,8 @@ def draw(rng, numbers, suits=lambda case: True):
         targets = rng.choice([1, 1, 1, size(rng, 10), size(rng, MAX_TARGETS, "TARGETS")])
         dtype = rng.choice([torch.float32, torch.float64] * 5 + [torch.float16, torch.bfloat16])
         holders = ["tensor"] * 3 + ["transposed", "sliced"]
-        holders += ["numpy", "pandas" if batch == 1 else "tensor"] * (dtype is not torch.bfloat16)
+        frame = rng.choice(FRAMES) if dtype.itemsize > 2 else "pandas"
+        holders += ["numpy", frame if batch == 1 else "tensor"] * (dtype is not torch.bfloat16)
         case = Case(
             batch, rows, features, targets, dtype, rng.choice(holders),
             option=rng.choice(["plain"] * 3 + ["weights", "mask", "omit", "ridge"]),
@@ -86,7 +91,7 @@ def build(case):
         weights = weights > 0.1 if case.option == "mask" else weights
     elif case.option == "omit":
         X[:, 2:, 0][torch.rand(batch, rows - 2) < 0.05] = math.nan
-    if case.holder in ("transposed", "pandas"):
+    if case.holder in ("transposed", *FRAMES):
         X = X.mT.contiguous().mT
     elif case.holder == "sliced":
         X, y = torch.cat([X, y], -1).tensor_split([features], -1)

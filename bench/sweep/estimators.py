@@ -9,7 +9,7 @@ from sklearn import linear_model
 
 from torchlinreg import sklearn as ours
 
-from .cases import build, draw
+from .cases import TENSORS, build, draw
 from .fit import RIGHT
 from .timing import race
 
@@ -17,12 +17,7 @@ SETTINGS = [("LinearRegression", {}), ("Ridge", {}), ("RidgeCV", {}), ("RidgeCV"
 
 
 def suits(case):
-    return (
-        case.batch == 1
-        and case.rows >= 10
-        and case.holder in ("numpy", "pandas")
-        and case.option in ("plain", "weights")
-    )
+    return case.batch == 1 and case.rows >= 10 and case.holder not in TENSORS and case.option in ("plain", "weights")
 
 
 def is_close(ours, theirs):

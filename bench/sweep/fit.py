@@ -17,7 +17,7 @@ RIGHT = {torch.float32: 1e-3, torch.float64: 1e-8}
 def tensor_of(held):
     """The peers start from what the caller holds, too. torch cannot solve in half precision."""
     if not torch.is_tensor(held):
-        held = torch.from_dlpack(held if isinstance(held, np.ndarray) else held.to_numpy())
+        held = torch.from_dlpack(held if isinstance(held, np.ndarray) else np.asarray(held))
     return held if held.itemsize > 2 else held.float()
 
 

@@ -1,4 +1,4 @@
-"""`fit_groups` and its model's methods, beside polars-ols, scattered sums and a loop over the groups."""
+"""`fit_groups`, its model's methods and `summarize_groups`, beside polars-ols, scattered sums and a loop over the groups."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import torch
 
 import torchlinreg as tlr
 
+from . import by_hand
 from .by_hand import design, has_same_slopes, in_each_dtype, polars_frame, polars_slopes, solve, suits_polars
 from .cases import build, draw, size
 from .fit import is_close, tensor_of
@@ -27,6 +28,12 @@ def looped(case, X, y, weights, groups, dtype):
     left, right = (t.index_select(0, order) for t in (weighted, torch.cat([A, y], 1)))
     sums = torch.stack(list(map(torch.mm, left.T.split(sizes, 1), right.split(sizes))))
     return solve(case, *sums.tensor_split([A.shape[1]], 2))
+
+
+def scattered_errors(case, X, y, groups, dtype):
+    outer = by_hand.products(case, X, y, dtype)
+    sums = outer.new_zeros(int(groups.max()) + 1, *outer.shape[1:]).index_add_(0, groups, outer)
+    return by_hand.standard_errors(sums)
 
 
 def with_polars(X, y, groups):
@@ -74,6 +81,10 @@ def measure(rng, numbers):
     fit = partial(tlr.fit_groups, X, y, groups, ridge=float(case.option == "ridge"), **options)
     label = f"{case} {count} {order} groups"
     yield from race("fit_groups", label, fit, peers, has_same_slopes)
+    if by_hand.suits_errors(case) and case.rows * case.features**2 < MAX_OUTER_NUMBERS:
+        peers = in_each_dtype("torch index_add", case, partial(scattered_errors, case, X, y, groups))
+        summarize = partial(tlr.summarize_groups, X, y, groups)
+        yield from race("summarize_groups", label, lambda: summarize().stderr, peers, by_hand.has_same_errors)
     model = fit()
     if case.rows * case.features * case.targets < MAX_OUTER_NUMBERS:
         ours = dict(predict=partial(model.predict, X, groups), mse=partial(model.mse, X, y, groups, **options))

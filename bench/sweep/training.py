@@ -6,7 +6,7 @@ import torch
 
 import torchlinreg as tlr
 
-from .cases import build, draw
+from .cases import TENSORS, build, draw
 from .fit import RIGHT, by_hand, centred, solvers
 from .timing import race
 
@@ -19,7 +19,7 @@ def has_same_gradient(ours, theirs):
 
 
 def suits(case):
-    return case.holder not in ("numpy", "pandas") and case.dtype.itemsize > 2 and case.option != "omit"
+    return case.holder in TENSORS and case.dtype.itemsize > 2 and case.option != "omit"
 
 
 def measure(rng, numbers):
