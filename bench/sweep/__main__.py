@@ -36,7 +36,7 @@ for call in dict.fromkeys(row.call for row in rows):
     mean, slower = geometric_mean(ratios), sum(ratio < 1 for ratio in ratios)
     of_long = f"{geometric_mean(long):.3g}" if long else ""
     print(f"{call}: {mean:.2f}× in the geometric mean; slower in {slower} of {len(ratios)} cases", end="; ")
-    print(f"{of_long}× in the {len(long)} long ones")
+    print(f"{of_long}× in the {len(long)} long ones" if long else "none is long")
     summary.append(dict(case=call, seed=settings.seed, count=len(ratios), slower=slower, mean=f"{mean:.3g}"))
     summary[-1] |= dict(worst=f"{min(ratios):.3g}", best=f"{max(ratios):.3g}", long_count=len(long), long_mean=of_long)
 if settings.record:

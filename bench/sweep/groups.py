@@ -1,4 +1,4 @@
-"""`fit_groups`, its model's methods and `summarize_groups`, beside polars-ols, scattered sums and a loop over the groups."""
+"""`fit_groups`, its model's methods and `summarize_groups`, beside polars-ols, scattered sums and loops."""
 
 from functools import partial
 

@@ -55,7 +55,7 @@ def other_windows(rng, rows, length):
     """Our options for one kind of window, and how a peer adds up its rows."""
     times, groups = torch.randint(1, 4, (rows,)).cumsum(0), torch.randint(size(rng, rows // length), (rows,))
     return rng.choice([
-        (dict(times=times, span=2 * length), partial(in_spans, times, 2 * length)),
+        (dict(span=2 * length, times=times), partial(in_spans, times, 2 * length)),
         (dict(groups=groups, window=length), partial(in_groups, groups, length)),
         (dict(halflife=length), partial(decayed, length)),
     ])  # fmt: skip
