@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.reference import INF, NAN, assert_close, assert_promised, exact, randn
+from torchlinreg.solvers.closed_form import ladder
 
 SHAPES = pytest.mark.parametrize("rows, features", [(21, 2), (6, 35)], ids=["tall", "wide"])
 
@@ -99,3 +100,26 @@ def test_no_usable_row(fit, solver, rows, intercept):
     model = fit(*data(2, rows=rows), weights=torch.zeros(rows), ridge=1.0, intercept=intercept, solver=solver)
     assert model.coef.isnan().all() and model.intercept.isnan().all() and not model.n_rows.any()
     assert solver == "gd" or not model.rank.any()
+
+
+@pytest.mark.parametrize("rows, features", [(30, 3), (6, 35), (100, 400)], ids=["tall", "wide", "large"])
+@pytest.mark.parametrize("policy", ["omit", "propagate"])
+def test_one_bad_target_does_not_send_the_others_to_qr(fit, monkeypatch, policy, rows, features):
+    for rung in ladder.refinement, ladder.deflation:
+        monkeypatch.setattr(rung, "solve", lambda *_, **__: pytest.fail("a later rung ran"))
+    X, y = randn(2, rows, features), randn(2, rows, 4)
+    y[1, 3, 2] = NAN
+    model, others = fit(X, y, nan_policy=policy), [0, 1, 3]
+    assert_close(model.coef[..., others], fit(X, y[..., others]).coef)
+    if policy == "omit":
+        assert_close(model.coef[1, :, 2], fit(X[1], y[1, :, 2], weights=torch.arange(rows) != 3).coef)
+    else:
+        assert model.coef[1, :, 2].isnan().all() and model.coef[0].isfinite().all()
+
+
+def test_a_nan_in_an_absent_row_does_not_keep_its_target_from_qr(fit):
+    X, y, mask = randn(21, 2), randn(21, 3), torch.arange(21) > 0
+    y[0, 1], y[5, 2] = NAN, NAN
+    huge = y * torch.tensor([1.0, 1e200, 1.0], dtype=y.dtype)  # whose squares overflow in the normal equations
+    model = fit(X, huge, weights=mask, nan_policy="propagate")
+    assert_close(model.coef[:, 1] / 1e200, fit(X[1:], y[1:, 1]).coef)

@@ -27,6 +27,15 @@ def raise_first_fault(problem: Problem, suspects: Tensor, nan_policy: str, certa
         )
 
 
+def spoilt_targets(problem: Problem) -> Tensor:
+    """(b, K): which targets are not finite in a row that is used. No solver has an answer for those."""
+    spoilt = torch.zeros(problem.count, problem.targets, dtype=torch.bool, device=problem.device)
+    for part in problem.row_chunks():
+        _, y, weights = part.fetch()
+        spoilt |= (~y.isfinite() if weights is None else ~y.isfinite() & (weights != 0)).any(1)
+    return spoilt
+
+
 def _check_rows(part: Problem, index: Tensor, first_row: int, nan_policy: str) -> None:
     X, y = (part.take(t).expand(part.count, -1, -1) for t in (part.X, part.y))
     weights = torch.ones_like(y[..., :1])

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ... import kernels
 from ...inputs.arguments import check_ridge
-from ...inputs.faults import raise_first_fault
+from ...inputs.faults import raise_first_fault, spoilt_targets
 from ...kernels import routing
 from ...problem import Omit, Problem, spans
 from ...problem.solution import UNSETTLED, Solution, solve_uploaded
@@ -174,9 +174,17 @@ def _project(problem: Problem, solver: str) -> Solution:
 
 
 def _retry(problem: Problem, solution: Solution, rung: regrouping.Solve) -> tuple[Solution, bool]:
+    """Give `rung` the problems that have an UNSETTLED target, unless only that target's own NaN is to blame."""
     flat, settled, numbers_each = solution.flat(), True, problem.targets * (2 * problem.features + 5)
     for run in spans(problem.count, problem.targets, problem.work_space):
-        pending = (flat.rank[run] == UNSETTLED).any(1).nonzero()[:, 0] + run.start
+        unsettled = flat.rank[run] == UNSETTLED
+        if problem.targets > 1 and (partly := unsettled.any(1) & ~unsettled.all(1)).any():
+            lines, columns = partly.nonzero()[:, 0], unsettled[partly].any(0).nonzero()[:, 0].tolist()
+            suspects = slice(columns[0], columns[-1] + 1)
+            spoilt = spoilt_targets(problem.select(lines + run.start).some_targets(suspects))
+            unsettled[lines, suspects] &= ~spoilt.to(unsettled.device)
+            settled = False
+        pending = unsettled.any(1).nonzero()[:, 0] + run.start
         if len(pending) == problem.count <= problem.work_space // numbers_each:
             return rung(problem)
         for some in spans(len(pending), numbers_each, problem.work_space):
