@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..kernels import Backend
+from ..kernels import Backend, portable
 from ..kernels.portable.inverse import eliminate_constant, restore_constant
 from ..problem import Problem
 from ..problem.statistics import RightSides
+from ..problem.triangle import Triangle
 from ..solvers.closed_form import orthogonal
+from .dependent_rows import pseudo_inverse_of_rows
 
 
 class Inverted(NamedTuple):
@@ -22,9 +24,10 @@ class Inverted(NamedTuple):
 
 
 def apply_inverse(
-    problem: Problem, right: RightSides, backend: Backend, offsets: Tensor | None, slopes: Tensor | None = None
-) -> Inverted:
-    """By Cholesky, and by QR where that is not accurate. `slopes` (b, J, D) are those of the fit.
+    problem: Problem, right: RightSides, backend: Backend, offsets: Tensor | None,
+    slopes: Tensor | None = None, ranks: Tensor | None = None,
+) -> Inverted:  # fmt: skip
+    """By Cholesky, and by QR where that is not accurate. `slopes` (b, J, D) and `ranks` (b,) are those of the fit.
 
     The fit's `offsets` (b, K) spare QR a problem without a result, where all are NaN. Without them there is only
     Cholesky, and the host never waits for the device.
@@ -42,7 +45,8 @@ def apply_inverse(
     slopes = torch.zeros_like(solved[..., 1:]) if slopes is None else slopes
     for place, part in problem.select(pending).chunks(qr_work_space(problem)):
         some = pending[place]
-        found = _by_qr(part, RightSides(*(t[some] for t in right)), slopes[some], backend)
+        root = _inverse_root(part, None if ranks is None else ranks[some], backend)
+        found = _through_root(part, RightSides(*(t[some] for t in right)), slopes[some], *root)
         for whole, values in zip(result, found, strict=True):
             whole[some] = values
     return Inverted(*result)
@@ -53,9 +57,23 @@ def qr_work_space(problem: Problem) -> int:
     return 2 * (problem.features + 1) * max(problem.rows, 8 * min(problem.features, problem.rows))
 
 
-def _by_qr(problem: Problem, right: RightSides, slopes: Tensor, backend: Backend) -> tuple[Tensor, ...]:
+def _inverse_root(problem: Problem, ranks: Tensor | None, backend: Backend) -> tuple[Triangle, Tensor, Tensor]:
+    """`orthogonal.inverse_root`. A wide problem of known rank first tries the products of its rows."""
+    if ranks is None or not problem.is_wide:
+        return orthogonal.inverse_root(problem, backend)
+    rows = portable.centred_rows(problem)[0]
+    rows = rows._replace(factor=rows.factor[..., : problem.features])
+    inverse, certified = pseudo_inverse_of_rows(problem, rows.factor, ranks, backend)
+    root = backend.matmul(inverse, rows.factor)
+    if len(pending := (~certified).nonzero()[:, 0]):
+        root[pending] = orthogonal.inverse_root(problem.select(pending), backend)[1]
+    return rows, root, ranks
+
+
+def _through_root(
+    problem: Problem, right: RightSides, slopes: Tensor, rows: Triangle, root: Tensor, rank: Tensor
+) -> tuple[Tensor, ...]:
     (centre, vectors), features = right, problem.features
-    rows, root, rank = orthogonal.inverse_root(problem, backend)
     mean, weight = rows.origin[:, :features] - centre + rows.drift[:, :features], rows.weight[:, None]
     centred, low = eliminate_constant(problem, vectors, mean), (rank < features)[:, None, None]
     half = centred @ root.mT

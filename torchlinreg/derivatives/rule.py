@@ -62,15 +62,25 @@ def fill_gradients(
     out = out[:4]
     if not problem.is_wide:
         return _tall(problem, vectors, backend, may_wait, out)
-    needed_qr = _wide(problem, vectors, backend, may_wait, out)
-    if may_wait and len(dependent := _with_dependent_rows(problem, fitted, vectors.fit)):
-        some = [None if t is None else t[dependent] for t in out]
-        own = _Vectors(*(part[dependent] for part in vectors))
-        needed_qr |= _tall(problem.select(dependent), own, backend, may_wait, some)
-        for whole, found in zip(out, some, strict=True):
-            if whole is not None and found is not None:
-                whole[dependent] = found
-    return needed_qr
+    if not may_wait:
+        return _wide(problem, vectors, backend, may_wait, out)
+    ranks, rows = _own(problem, fitted.counts).amax(1).long().unbind(-1)
+    # `_wide` cannot serve dependent rows. A ridge gives the rank D.
+    dependent = (ranks != problem.features) & (ranks < rows - int(problem.intercept))
+    dependent = (dependent & ~vectors.fit[..., 0].isnan().all(1)).nonzero()[:, 0]
+    if len(dependent) == problem.count:
+        return _tall(problem, vectors, backend, may_wait, out, ranks)
+    if not len(dependent):
+        return _wide(problem, vectors, backend, may_wait, out)
+    vectors_left = vectors._replace(fit=vectors.fit.index_fill(0, dependent, math.nan))  # which spares them QR
+    _wide(problem, vectors_left, backend, may_wait, out)
+    some = [None if t is None else t[dependent] for t in out]
+    own = _Vectors(*(part[dependent] for part in vectors))
+    _tall(problem.select(dependent), own, backend, may_wait, some, ranks[dependent])
+    for whole, found in zip(out, some, strict=True):
+        if whole is not None and found is not None:
+            whole[dependent] = found
+    return True
 
 
 def _to_vectors(problem: Problem, fitted: Fitted) -> _Vectors:
@@ -102,16 +112,19 @@ def _finite_(values: Tensor) -> Tensor:
     return values.nan_to_num_(0.0, 0.0, 0.0)
 
 
-def _tall(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> bool:
+def _tall(
+    problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool,
+    out: Sequence[Tensor | None], ranks: Tensor | None = None,
+) -> bool:  # fmt: skip
     origin, fit, gradient = vectors
     right = RightSides(origin[:, : problem.features], gradient)
     # A heavy row's w r is lost in the rounding of a float32 fit. Such a row also fails the certificate of float64.
     is_delicate = may_wait and problem.dtype is torch.float32 and has_real_weights(problem)
     is_delicate &= out[0] is not None or out[2] is not None
     judged = replace(problem, dtype=torch.float64) if is_delicate else problem
-    inverted = apply_inverse(judged, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:])
+    inverted = apply_inverse(judged, right, backend, fit[..., 0] if may_wait else None, fit[..., 1:], ranks)
     if is_delicate and inverted.null_part is not None:
-        fit = _refined(judged, vectors, backend)
+        fit = _refined(judged, vectors, backend, ranks)
     u = _finite_(inverted.solved)
     if out[3] is not None:
         out[3].copy_(-(u[..., 1:] * fit[..., 1:]).sum((1, 2), keepdim=True))
@@ -146,13 +159,13 @@ def _fill_rows(
         backend.row_gradients(problem, Adjoint(origin, fit, u), out[:3])
 
 
-def _refined(problem: Problem, vectors: _Vectors, backend: Backend) -> Tensor:
+def _refined(problem: Problem, vectors: _Vectors, backend: Backend, ranks: Tensor | None) -> Tensor:
     """The fit after one step of refinement, which restores the digits of float64."""
     origin, fit, _ = vectors
     products = backend.residual_products(problem, origin, fit)
     products[..., 1:] -= problem.ridges()[:, None, None] * fit[..., 1:]
     right = RightSides(origin[:, : problem.features], _finite_(products).contiguous())
-    return fit + _finite_(apply_inverse(problem, right, backend, fit[..., 0]).solved)
+    return fit + _finite_(apply_inverse(problem, right, backend, fit[..., 0], ranks=ranks).solved)
 
 
 def _has_many_targets(problem: Problem) -> bool:
@@ -173,13 +186,6 @@ def _design_gradient(problem: Problem, adjoint: Adjoint, backend: Backend, dX: T
         data, weights = problem.row_range(rows).load()
         found = backend.matmul(_finite_(data.sub_(origin[:, None])), matrix)
         dX[:, rows] = _finite_(found.add_(of_terms[:, :1]).mul_(weights))
-
-
-def _with_dependent_rows(problem: Problem, fitted: Fitted, fit: Tensor) -> Tensor:
-    """The positions of the wide problems that `_wide` cannot serve. A ridge gives the rank D."""
-    rank, rows = _own(problem, fitted.counts).amax(1).unbind(-1)
-    dependent = (rank != problem.features) & (rank < rows - int(problem.intercept))
-    return (dependent & ~fit[..., 0].isnan().all(1)).nonzero()[:, 0]
 
 
 def _wide(problem: Problem, vectors: _Vectors, backend: Backend, may_wait: bool, out: Sequence[Tensor | None]) -> bool:
