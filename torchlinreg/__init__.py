@@ -1,7 +1,14 @@
 """Linear regression on PyTorch: one fit or millions, fast and accurate by default."""
 
 from . import linalg
-from .classification import LinearClassifier, LogisticModel, fit_logistic, fit_perceptron
+from .classification import (
+    LinearClassifier,
+    LogisticModel,
+    MultinomialModel,
+    fit_logistic,
+    fit_multinomial,
+    fit_perceptron,
+)
 from .glm import HuberModel, PoissonModel, fit_huber, fit_poisson
 from .groups import GroupModel
 from .groups.fitting import fit_groups
@@ -16,8 +23,9 @@ from .streaming import Accumulator
 
 __all__ = [
     "Accumulator", "ConvergenceError", "DescentModel", "GradientDescent", "GroupModel", "HuberModel", "LassoCVModel",
-    "LinearClassifier", "LinearModel", "LogisticModel", "PoissonModel", "RidgeCVModel", "RollingModel", "Summary",
-    "fit", "fit_groups", "fit_huber", "fit_logistic", "fit_perceptron", "fit_poisson", "fit_rolling", "lasso_cv",
-    "linalg", "ridge_cv", "summarize", "summarize_groups", "summarize_rolling",
+    "LinearClassifier", "LinearModel", "LogisticModel", "MultinomialModel", "PoissonModel", "RidgeCVModel",
+    "RollingModel", "Summary", "fit", "fit_groups", "fit_huber", "fit_logistic", "fit_multinomial", "fit_perceptron",
+    "fit_poisson", "fit_rolling", "lasso_cv", "linalg", "ridge_cv", "summarize", "summarize_groups",
+    "summarize_rolling",
 ]  # fmt: skip
 __version__ = "0.1.0"

@@ -1,0 +1,126 @@
+"""The penalised cross-entropy of the softmax, and two approximations of its Hessian."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...problem import spans
+from ..lbfgs import Preconditioner, Tangent
+from .design import Design, Run
+
+# Added to a curvature in the coordinates of the design, where it is at most 1, so that its inverse is finite.
+TINY = 1e-200
+# The share by which the Hessian's diagonal is raised, which is more than its rounding.
+DAMPING = 1e-13
+
+
+class Objective:
+    """A point (b, C (1 + D)) sums to 0 over the classes that are `present` (b, C, 1), and is 0 for the others.
+
+    Its notes (b, C + 1) are each class's mean curvature, and the largest loss of a row.
+    """
+
+    def __init__(self, design: Design, classes: int) -> None:
+        self.design, like = design, design.basis
+        self.shape = len(like), classes, like.shape[1]
+        sums = like.new_zeros(self.shape)
+        for run in design.runs():
+            members = like.new_zeros(len(like), classes, run.labels.shape[2]).scatter_(1, run.labels, 1.0)
+            sums += design.sums(run, _weighted(members, run))
+        self.sizes = sums[..., :1]
+        # Without an intercept nothing can take a class's chance to 0, so all classes take part.
+        self.present = (self.sizes > 0) | (not design.problem.intercept) | ~design.usable[:, None, None]
+        self.levels = torch.zeros_like(self.sizes).masked_fill_(~self.present, -math.inf)
+        self._shares = self.present.double() / self.present.sum(1, keepdim=True)
+        means = design.pulled_back(sums)
+        self._means = (means[..., 1:] / means[..., :1]).nan_to_num_(0.0, 0.0, 0.0)
+
+    def start(self) -> Tensor:
+        """The best planes without slopes."""
+        logs = self.sizes.log().nan_to_num_(0.0, 0.0, 0.0) * self.design.weight.sqrt() * self.design.problem.intercept
+        return self.centred(pad(logs, (0, self.shape[2] - 1))).flatten(1)
+
+    def centred(self, point: Tensor) -> Tensor:
+        """The same chances from a point (b, C, 1 + D) that sums to 0."""
+        return (point - self._shares.mT.bmm(point)).mul_(self.present)
+
+    def planes(self, point: Tensor) -> Tensor:
+        """(b, C, 1 + D). A class that is not present has the level -inf."""
+        planes = self.design.planes(point.view(self.shape))
+        planes[..., :1] += self.levels
+        return planes
+
+    def __call__(self, point: Tensor) -> Tangent:
+        design, planes = self.design, self.planes(point)
+        sums = pad(planes[..., 1:] * design.ridges, (1, 0))
+        value = (sums[..., 1:] * planes[..., 1:]).sum((1, 2)) / 2
+        curvatures, worst = torch.zeros_like(self.sizes), torch.zeros_like(value)
+        for run in design.runs():
+            logs = design.scores(run, planes).log_softmax(1)
+            losses = logs.gather(1, run.labels).neg_()
+            # The chance of a row's other classes is summed, as 1 less that of its own would round to 0.
+            slopes = logs.exp_().scatter_(1, run.labels, 0.0)
+            others = slopes.sum(1, keepdim=True)
+            losses = torch.log1p(-others).neg_().where(others < 0.5, losses)
+            slopes.scatter_(1, run.labels, others.neg_())
+            sizes = slopes.abs()
+            curvatures += _weighted(sizes.addcmul_(sizes, sizes, value=-1), run).sum(2, keepdim=True)
+            worst = worst.maximum((losses if run.weights is None else losses * (run.weights != 0)).amax((1, 2)))
+            value += _weighted(losses, run).sum((1, 2))
+            sums += design.sums(run, _weighted(slopes, run))
+        notes = torch.cat([(curvatures / design.weight)[..., 0], worst[:, None]], 1)
+        return Tangent(point, value, self.centred(design.pulled_back(sums)).flatten(1), notes)
+
+    def class_by_class(self, curvatures: Tensor) -> Preconditioner:
+        """It takes each class's Hessian for its mean curvature (b, C) times the Gram matrix, about the class's mean."""
+        shares = self.design.ridge_shares
+        inverse = (curvatures[..., None].clamp(min=TINY) * (1 - shares) + shares).reciprocal_()
+
+        def precondition(gradient: Tensor) -> Tensor:
+            gradient = gradient.reshape(self.shape)
+            step = (gradient - pad(gradient[..., :1] * self._means, (1, 0))).mul_(inverse)
+            step[..., 0] -= torch.linalg.vecdot(step[..., 1:], self._means)
+            return self.centred(step).flatten(1)
+
+        return precondition
+
+    def exact(self, at: Tangent) -> Preconditioner:
+        """It solves with the Hessian at this point, or is `class_by_class` where that cannot be factored."""
+        upper, failed = torch.linalg.cholesky_ex(self._hessian(at.point), upper=True)
+        rough = self.class_by_class(at.notes[:, :-1]) if failed.any() else None
+
+        def precondition(gradient: Tensor) -> Tensor:
+            half = torch.linalg.solve_triangular(upper, gradient[:, None], upper=True, left=False)
+            step = torch.linalg.solve_triangular(upper.mT, half, upper=False, left=False)
+            step = self.centred(step.reshape(self.shape)).flatten(1)
+            return step if rough is None else step.where(failed[:, None] == 0, rough(gradient))
+
+        return precondition
+
+    def _hessian(self, point: Tensor) -> Tensor:
+        """It is made regular along the directions that a point does not take."""
+        design, planes, (count, classes, terms) = self.design, self.planes(point), self.shape
+        hessian = point.new_zeros(count, classes * terms, classes * terms)
+        for run in design.runs():
+            chances = design.scores(run, planes).softmax(1)
+            chances = chances if run.weights is None else chances.mul_(run.weights.sqrt())
+            for rows in spans(chances.shape[2], count * classes * terms, design.problem.work_space):
+                columns = (chances[:, :, None, rows] * design.whitened(run.X[:, rows])[:, None]).flatten(1, 2)
+                hessian -= design.backend.matmul(columns, columns.mT)
+        blocks = hessian.view(count, classes, terms, classes, terms)
+        own = blocks.diagonal(0, 1, 3).movedim(3, 1).zero_()
+        own -= blocks.sum(3)  # as each line sums to 0 over the classes; p - p² would cancel
+        slopes = design.basis[:, 1:] * design.ridges.sqrt()
+        own += slopes.mT.bmm(slopes)[:, None]
+        typical = own.diagonal(0, 2, 3).mean(1) + TINY
+        own += design.idle[:, None] + torch.diag_embed((~self.present).double().expand(-1, -1, terms))
+        together = (self._shares * self.present.mT)[..., None]
+        blocks.diagonal(0, 2, 4).addcmul_(together, typical[:, None, None])
+        hessian.diagonal(0, 1, 2).mul_(1 + DAMPING)
+        return hessian
+
+
+def _weighted(values: Tensor, run: Run) -> Tensor:
+    return values if run.weights is None else values.mul_(run.weights)
