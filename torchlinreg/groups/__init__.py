@@ -83,18 +83,6 @@ class GroupModel(LinearModel):
             return super().r2(X, y, weights=weights, nan_policy=nan_policy)
         return self._by_group(*self._with_groups(X, y, weights, groups), "r2", nan_policy)
 
-    def to_frame(self) -> Any:
-        """A DataFrame of the intercept and the slopes, by label. With K targets its columns are (target, term)."""
-        import pandas
-
-        coef = self._flat()._stored_predictor().coef
-        table = torch.cat([self.intercept.reshape(*coef.shape[:2], 1), coef], -1).flatten(1)
-        columns = pandas.Index(["intercept", *(self.feature_names or (f"x{j}" for j in range(coef.shape[-1])))])
-        if self._many_targets:
-            targets = pandas.Index(self.target_names or range(coef.shape[1]), tupleize_cols=False)
-            columns = pandas.MultiIndex.from_product([targets, columns], names=["target", "term"])
-        return pandas.DataFrame(to_numpy(table), LabelTable(self._flat_labels()).to_index(), columns)
-
     def __getitem__(self, index: Any) -> Self:
         refuse_label(index, "model")
         return super().__getitem__(index)
@@ -118,6 +106,9 @@ class GroupModel(LinearModel):
     ) -> tuple[ArrayLike, ArrayLike, ArrayLike, ArrayLike]:
         X, y, weights, groups = self._aligned(X=X, y=y, weights=weights, groups=groups)
         return X, to_tensor("y", y) if y is None else y, weights, groups
+
+    def _frame_index(self) -> Any:
+        return LabelTable(self._flat_labels()).to_index()
 
     def _flat_labels(self) -> np.ndarray:
         return self._table.values[to_numpy(self._label_positions.flatten())]

@@ -158,7 +158,7 @@ def as_shown(labels: Any) -> Any:
     """Labels as users get them: several keys become tuples."""
     if not (names := getattr(getattr(labels, "dtype", None), "names", None)):
         return labels
-    columns = (labels[name].ravel() for name in names)
+    columns = (np.asarray(labels)[name].ravel() for name in names)
     tuples = zip(*(column if column.dtype.kind in "Mm" else column.tolist() for column in columns), strict=True)
     return np.fromiter(tuples, object, labels.size).reshape(labels.shape)[()]
 
