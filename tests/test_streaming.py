@@ -316,3 +316,30 @@ def test_a_saved_state_still_opens(version):
             assert all(unknown.isnan().all() for unknown in errors_and_logs(each))
         else:
             assert_close(torch.cat(errors_and_logs(each)), [8.0, math.log(4)])
+
+
+@pytest.mark.parametrize("dtype, tol", [(F32, 1e-5), (F64, 1e-11)])
+def test_decay_multiplies_the_weights_so_far(on, pieces, dtype, tol):
+    X, y = randn(2, 600, 3, dtype=dtype), randn(2, 600, dtype=dtype)
+
+    def decayed(X, y):
+        accumulator = tlr.Accumulator().decay(0.1)
+        for piece in zip(X.split(200, 1), y.split(200, 1), strict=True):
+            accumulator.decay(0.25).update(*piece)
+            tlr.Accumulator().merge(accumulator).decay(0.1)  # which shares the contents
+        return accumulator.decay(1).decay(0.5).fit(ridge=9.0)
+
+    weights = 0.5 * 0.25 ** (2 - torch.arange(600, dtype=dtype) // 200)
+    assert_same_fit(on(decayed)(X, y), tlr.fit(X, y, weights=weights, ridge=9.0), tol)
+
+
+def test_weights_that_decay_out_of_range():
+    X, y = randn(40, 2), randn(40)
+    accumulator = tlr.Accumulator().update(X[:20], y[:20])
+    for _ in range(9):
+        accumulator.decay(1e-100)
+    assert_close(accumulator.fit().coef, tlr.fit(X[:20], y[:20]).coef)
+    assert_close(accumulator.update(X[20:], y[20:]).fit().coef, tlr.fit(X[20:], y[20:]).coef)
+    for factor in 0, 1.5, NAN:
+        with pytest.raises(ValueError, match="factor must be above 0"):
+            accumulator.decay(factor)

@@ -249,3 +249,19 @@ def test_a_fold_that_holds_out_all_but_faint_rows(back_end, dtype):
     moderate = torch.cat([weights[:12], weights[12:] / 2.0**-900])
     found, wanted = (tlr.ridge_cv(X, y, [0.0, 1.0], weights=w, folds=5).cv_mse for w in (weights, moderate))
     assert_close(found, wanted, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("share", [0.8, 0.99])
+@pytest.mark.parametrize("length", [100, 3000])
+def test_a_stream_whose_pieces_are_mostly_heavy(dtype, share, length):
+    """The means of the weights look even, and only the light rows tell the last two columns apart."""
+    X, is_heavy = torch.randint(-9, 10, (3 * length, 3)).to(dtype), torch.arange(3 * length) % 100 < 100 * share
+    X[is_heavy, 2] = X[is_heavy, 1]
+    y, weights = X @ torch.tensor([1, 2, 5], dtype=dtype), torch.where(is_heavy, 1e14, 1.0)
+    accumulator = tlr.Accumulator()
+    for piece in zip(X.split(length), y.split(length), weights.split(length), strict=True):
+        accumulator.update(*piece)
+    for model in accumulator.fit(), merged_and_saved(X, y, weights, length):
+        assert model.rank == 3
+        assert_close(model.coef, [1, 2, 5], 1e-6)
