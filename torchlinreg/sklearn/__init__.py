@@ -26,8 +26,9 @@ from ..regression import fit
 from ..selection import ridge_cv
 from .base import FLAG, JOBS, MAX_ITER, TOL, Device, Regressor, Rule, one_of, refuse_non_finite, to_penalties
 from .lasso import ElasticNet, Lasso, LassoCV
+from .logistic import LogisticRegression
 
-__all__ = ["ElasticNet", "Lasso", "LassoCV", "LinearRegression", "Ridge", "RidgeCV"]
+__all__ = ["ElasticNet", "Lasso", "LassoCV", "LinearRegression", "LogisticRegression", "Ridge", "RidgeCV"]
 
 # The default of `LinearRegression.tol`, below which scikit-learn takes a singular value for 0.
 _RANK_TOL = 1e-6
@@ -207,9 +208,3 @@ class RidgeCV(Regressor):
             models = fit(X_train, y[None, train], ridge=alphas, intercept=self.fit_intercept, device=self.device)
             total += models.r2(X_test, y[None, test]).numpy().mean(1)
         return total / len(folds)
-
-
-def __getattr__(name: str) -> object:
-    if name != "LogisticRegression":
-        raise AttributeError(name)
-    return __import__("importlib").import_module(f"{__name__}.logistic").LogisticRegression

@@ -43,6 +43,14 @@ MAX_ITER = Rule(lambda n: n is None or (isinstance(n, Integral) and int(n) > 0),
 TOL = Rule(lambda tol: isinstance(tol, float | Real) and float(tol) >= 0, "pass a number of at least 0")
 
 
+def check_parameters(estimator: Any) -> None:
+    for name, rule in estimator._RULES.items():
+        if not rule.accepts(value := getattr(estimator, name)):
+            raise ValueError(f"{name}={value!r} is not supported: {rule.advice}")
+    if not isinstance(estimator.fit_intercept, bool | np.bool_):
+        raise TypeError(f"fit_intercept must be True or False, got {estimator.fit_intercept!r}")
+
+
 class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     _RULES: ClassVar[dict[str, Rule]]
 
@@ -73,11 +81,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _checked(self, X: ArrayLike, y: ArrayLike, weights: ArrayLike) -> tuple[Any, Any, Any, Axes]:
         """The data as arrays, and the names of its features and targets."""
         refuse_tracing(type(self).__name__, X, y, weights)
-        for name, rule in self._RULES.items():
-            if not rule.accepts(value := getattr(self, name)):
-                raise ValueError(f"{name}={value!r} is not supported: {rule.advice}")
-        if not isinstance(self.fit_intercept, bool | np.bool_):
-            raise TypeError(f"fit_intercept must be True or False, got {self.fit_intercept!r}")
+        check_parameters(self)
         (X, y, weights), axes, _ = align(X=X, y=y, sample_weight=weights)
         validate_data(self, X, y, skip_check_array=True)
         design, targets = _floats(X, 2), _floats(y, 1, 2)
