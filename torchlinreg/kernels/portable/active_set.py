@@ -90,9 +90,10 @@ class _Search:
         (x_units, y_unit), (norms, size) = (t.tensor_split([features], 1) for t in (units, vector_norm(tableau, dim=1)))
         scales = norms.hypot(fits.floors.repeat_interleave(each, 0) / x_units)
         back, zeros = y_unit / x_units, torch.zeros_like(x)
+        weights, lassos = weights / x_units, lassos / y_unit  # the product of the two units may be out of range
         is_inside = (lower < x) & (x < upper) & ((x != 0) | (weights * lassos.amax(1, keepdim=True) == 0))
         feature = torch.arange(features, device=x.device).expand_as(x)
-        columns = x / back, lower / back, upper / back, zeros, weights / x_units / y_unit, norms, scales, back, feature
+        columns = x / back, lower / back, upper / back, zeros, weights, norms, scales, back, feature
         return _Search(
             tableau, torch.stack([*columns, is_inside, zeros], 1), torch.zeros_like(spoilt, dtype=torch.int64),
             size.maximum(reach[:, 0] / y_unit), lassos, spoilt * length, torch.zeros_like(size),
