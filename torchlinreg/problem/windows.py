@@ -50,6 +50,12 @@ class WindowRule(NamedTuple):
     def start(self, entry: int) -> int:
         return max(0, entry + 1 - self.length) if self.starts is None else int(self.starts[entry])
 
+    def all_starts(self, rows: int, device: torch.device) -> Tensor:
+        """`start` for each entry of a series of so many rows."""
+        if self.starts is not None:
+            return self.starts
+        return torch.arange(1 - self.length, rows + 1 - self.length, device=device).clamp(min=0)
+
     def row_range(self, rows: slice) -> "WindowRule":
         """For a run of the rows, at whose start the windows are cut off."""
         starts = None if self.starts is None else (self.starts[rows] - rows.start).clamp(min=0)

@@ -100,7 +100,7 @@ def _in_runs(layout: Layout, usable: Tensor) -> tuple[Layout, Tensor, Tensor, Te
     about as many windows as these have rows.
     """
     rule, places, counts = layout.rule, torch.arange(len(usable), device=usable.device), usable.cumsum(0)
-    starts = (places + 1 - rule.length).clamp(min=0) if rule.starts is None else rule.starts
+    starts = rule.all_starts(len(usable), usable.device)
     zeros = (torch.frexp((pad(counts, (1, 0))[starts] ^ counts).double()).exponent - 1).clamp(min=0)
     numbers, run_of_window, sizes = (counts >> zeros << zeros).unique_consecutive(True, True)
     stops = sizes.cumsum(0)

@@ -1,7 +1,8 @@
 """A fit for every window of a batch of series.
 
 The back end solves each window whose rank it can certify. Any other is solved from its QR factor, as on the last
-rung of the ladder. Short windows with too many features for a kernel are ordinary problems, in overlapping views.
+rung of the ladder. With many features, `window_updates` comes first. Short windows with too many features for a kernel
+are ordinary problems, in overlapping views.
 """
 
 import math
@@ -22,12 +23,15 @@ from ..problem.triangle import Triangle
 from ..problem.weights import rescaled, scale_of
 from ..problem.windows import NOT_FINITE, WindowRule
 from ..runtime.pages import on_huge_pages
+from . import window_updates
 from .closed_form import ladder, orthogonal, regrouping
 
 # The most features for which the CPU and a GPU have a kernel.
 MAX_CPU_FEATURES, MAX_GPU_FEATURES = 255, 8
 # Past those, a window of up to this many rows for each feature is summed afresh sooner than merged.
 SHORT_WINDOW_PER_FEATURE = 8
+# A kernel takes all windows again if the updates leave more than this share, as a window from its factor costs more.
+MAX_LEFT_BY_UPDATES = 1 / 16
 # From this ratio of weights on, a window's answer of least norm needs the evened rows even where its rank does not.
 BLURRING_RATIO = 2.0**26
 # Once a total weight has decayed to less, some of the weights in it that matter are subnormal, and have lost digits.
@@ -79,6 +83,8 @@ def _solve(series: Problem, windows: WindowRule, check: Callable[[], None]) -> S
     solution = Solution.empty(replace(series, batch=(*series.batch, series.rows)))
     if not solution.intercept.numel():
         check()
+    elif _solve_by_updates(series, windows, check, solution.reshaped(series.count, series.rows)):
+        pass
     elif _is_summed_afresh(series, windows):
         check()
         for place, part in series.chunks(series.rows * _numbers_per_row(series)):
@@ -93,6 +99,20 @@ def _solve(series: Problem, windows: WindowRule, check: Callable[[], None]) -> S
         if lowest == UNSETTLED:
             _solve_unsettled(series, windows, solution.reshaped(series.count, series.rows))
     return solution
+
+
+def _solve_by_updates(series: Problem, windows: WindowRule, check: Callable[[], None], solution: Solution) -> bool:
+    """Returns whether that was the way to go."""
+    if not window_updates.run_length(series, windows):
+        return False
+    check()
+    window_updates.solve(series, windows, solution)
+    if left := int((solution.rank == UNSETTLED).sum()):
+        has_other_way = _has_kernel(series) or _is_summed_afresh(series, windows)
+        if has_other_way and left > MAX_LEFT_BY_UPDATES * int(solution.rank.count_nonzero()):
+            return False
+        _solve_unsettled(series, windows, solution)
+    return True
 
 
 def _doubt_low_ranks(series: Problem, windows: WindowRule, solution: Solution) -> None:
@@ -162,10 +182,13 @@ def _evened(series: Problem, windows: WindowRule, uneven: Tensor) -> Callable[[T
     return of_entries if windows.decay or (rank_rule.has_real_weights(series) and uneven.any()) else None
 
 
+def _has_kernel(series: Problem) -> bool:
+    return series.features <= (MAX_GPU_FEATURES if series.on_gpu else MAX_CPU_FEATURES)
+
+
 def _is_summed_afresh(series: Problem, windows: WindowRule) -> bool:
-    has_kernel = series.features <= (MAX_GPU_FEATURES if series.on_gpu else MAX_CPU_FEATURES)
     regular = windows.starts is None and windows.decay is None
-    return regular and not has_kernel and windows.length <= SHORT_WINDOW_PER_FEATURE * series.features
+    return regular and not _has_kernel(series) and windows.length <= SHORT_WINDOW_PER_FEATURE * series.features
 
 
 def _numbers_per_row(series: Problem) -> int:

@@ -11,7 +11,7 @@ from ...problem import Omit, Problem, spans
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution
 from ...problem.tolerances import judge_design
-from ...problem.triangle import Triangle, reduced, stacked, triangulate
+from ...problem.triangle import Triangle, reduced, stacked, through_mean, triangulate
 from ...problem.windows import NOT_FINITE, Level, WindowRule, plan_levels
 from . import qr
 
@@ -58,6 +58,12 @@ class WindowTriangles:
             penalty = series.penalty.map(series.select(owners).take)
             yield entries[run], found._replace(factor=square), replace(self._as_batch(square), penalty=penalty)
 
+    def load(self, positions: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """`Problem.load` of the rows at these positions, shaped like `present`. The others get the weight 0."""
+        loaded = self.each_row.select(positions.flatten()).load()
+        data, weights = (t.view(*present.shape, t.shape[2]) for t in loaded)
+        return data, weights.where(present[..., None], 0.0)
+
     def _cores(self, items: Triangle | None, levels: list[Level]) -> Triangle | None:
         """Those of the first of these levels, series after series. Its `items` are the rows if they are None."""
         level, *upper = levels
@@ -96,8 +102,7 @@ class WindowTriangles:
         return parts[0] if items is None and cores is None else self._merge(parts, len(owners))
 
     def _of_rows(self, positions: Tensor, present: Tensor, roots: Tensor | None) -> Triangle:
-        data, weights = (t.view(*present.shape, t.shape[2]) for t in self.each_row.select(positions).load())
-        weights = weights.where(present[..., None], 0.0)
+        data, weights = self.load(positions, present)
         if roots is None:
             return self.triangle(self._as_batch(data, weights))
         # A row whose weight has faded to 0 is still counted, and still spoils its window if it is not finite.
@@ -134,27 +139,37 @@ def _faded(rows: Triangle, roots: Tensor | None) -> Triangle:
     return rows._replace(factor=factor, weight=weight, pair_weight=pair_weight, residual=residual)
 
 
-def _solve_full_rank(rows: Triangle, settings: Problem, min_rows: int) -> Solution:
-    """Back substitution, where the inverse of the factor shows that the rank rule cuts nothing."""
+def substitute(rows: Triangle, settings: Problem) -> tuple[Tensor, Tensor, Callable[[Tensor | float], Tensor]]:
+    """The square factor R with the ridge, the slopes (b, K, D), and a test that the rank rule cuts nothing.
+
+    The test takes the weighted sums of squares (b, D) of any further rows, and then holds with those rows too.
+    """
     features, factor = settings.features, rows.factor
     determined = rows.rows >= features + settings.intercept
     identity = torch.eye(*factor.shape[1:], dtype=factor.dtype, device=factor.device)
-    finite = (factor.sum(1) * 0 + rows.origin + rows.weight[:, None]).isfinite()
     if settings.penalty.has_ridge:
         ridges = settings.ridges()
         factor = triangulate(torch.cat([ridges.sqrt()[:, None, None] * identity, factor], 1), features)
-        determined, finite = determined | (ridges > 0), finite & ridges.isfinite()[:, None]
-    (R, right), (x_drift, y_drift) = factor.tensor_split([features], 2), rows.drift.tensor_split([features], 1)
-    coef = torch.linalg.solve_triangular(R, right, upper=True).mT
-    offset = y_drift - (coef * x_drift[:, None]).sum(-1)
+        determined = determined | (ridges > 0)
+    R, right = factor.tensor_split([features], 2)
 
-    inverse_diagonal = torch.linalg.solve_triangular(R, identity[:, :features], upper=True).square().sum(2)
-    scales = R.square().sum(1) + rows.weight[:, None] * rows.origin[:, :features].square()
-    fragility, magnitude = (inverse_diagonal * scales).sqrt().sum(1), inverse_diagonal.sum(1) + 1 / rows.weight
-    full_rank = judge_design(0.0, fragility, magnitude, features, 0.0, settings.cutoff)[1] & determined
+    def is_full_rank(more_squares: Tensor | float) -> Tensor:
+        inverse_diagonal = torch.linalg.solve_triangular(R, identity[:, :features], upper=True).square().sum(2)
+        scales = R.square().sum(1) + rows.weight[:, None] * rows.origin[:, :features].square() + more_squares
+        fragility, magnitude = (inverse_diagonal * scales).sqrt().sum(1), inverse_diagonal.sum(1) + 1 / rows.weight
+        return judge_design(0.0, fragility, magnitude, features, 0.0, settings.cutoff)[1] & determined
+
+    return R, torch.linalg.solve_triangular(R, right, upper=True).mT, is_full_rank
+
+
+def _solve_full_rank(rows: Triangle, settings: Problem, min_rows: int) -> Solution:
+    features, (_, coef, is_full_rank) = settings.features, substitute(rows, settings)
+    finite = (rows.factor.sum(1) * 0 + rows.origin + rows.weight[:, None]).isfinite()
+    if settings.penalty.has_ridge:
+        finite &= settings.ridges().isfinite()[:, None]
     finite = finite[:, features:] & finite[:, :features].all(1, keepdim=True) & ~rows.residual.isnan()
     enough = rows.rows[:, None] >= min_rows
-    rank = torch.where(full_rank[:, None] & offset.isfinite() & enough & finite, features, UNSETTLED)
-    solution = Solution.through(settings, coef, rows.origin, offset, rank, rows.rows)
+    rank = torch.where(is_full_rank(0.0)[:, None] & enough & finite, features, UNSETTLED)
+    solution = through_mean(rows, settings, coef, rank)
     solution.rank.masked_fill_(~enough, 0).masked_fill_(~finite, NOT_FINITE)
     return solution
