@@ -1,5 +1,6 @@
-"""Derive the tables and the plots in `docs` from `bench/results`, or print one suite's."""
+"""Derive the tables and the plots in `docs` from `bench/results`, or print one suite's ratios and times."""
 
+import math
 import re
 import sys
 from collections import defaultdict
@@ -8,7 +9,7 @@ from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
 
-from . import results
+from . import crossover, results
 from .suites import SUITES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -28,10 +29,6 @@ def fastest(rows, names):
     return min(timed, key=lambda row: float(row["best_ms"]), default=None)
 
 
-def speed_up(rows, ours, peers):
-    return float(fastest(rows, peers)["best_ms"]) / float(rows[ours]["best_ms"])
-
-
 def table(header, lines):
     return "\n".join("| " + " | ".join(line) + " |" for line in (header, ["---"] * len(header), *lines))
 
@@ -40,23 +37,30 @@ def digits(number):
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
+def span(numbers):
+    low, high = digits(min(numbers)), digits(max(numbers))
+    return low if low == high else f"{low} to {high}"
+
+
+def worst_error(rows):
+    errors = [float(row["error"]) for row in rows]
+    return "NaN" if any(map(math.isnan, errors)) else f"{max(errors):.0e}".replace("0e+00", "0")
+
+
 def floors_table(suite):
-    cases, ratios = by_case(suite), defaultdict(list)
+    """A line for each floor, over the cases that have it."""
+    cases, races = by_case(suite), defaultdict(list)
     for case in SUITES[suite].CASES:
         for floor in case.floors:
-            if floor.ours in cases[case.name] and fastest(cases[case.name], floor.peers):
-                ratios[floor].append(speed_up(cases[case.name], floor.ours, floor.peers))
-    lines = [
-        [
-            f.label,
-            " or ".join(f.peers),
-            f"**{digits(geometric_mean(r))}×**",
-            f"{digits(min(r))} to {digits(max(r))}" if len(r) > 1 else "",
-            f"{digits(f.ratio)}×",
-        ]
-        for f, r in ratios.items()
-    ]
-    return table(["Job", "Against the fastest", "Speed", "Range", "Floor"], lines) if lines else ""
+            if floor.ours in cases[case.name] and (peer := fastest(cases[case.name], floor.peers)):
+                races[floor].append((cases[case.name][floor.ours], peer))
+    lines = []
+    for floor, pairs in races.items():
+        ratios = [float(peer["best_ms"]) / float(ours["best_ms"]) for ours, peer in pairs]
+        speed = f"**{digits(geometric_mean(ratios))}×**" + f" ({span(ratios)})" * (len(ratios) > 1)
+        times, errors = span([float(ours["best_ms"]) for ours, _ in pairs]), map(worst_error, zip(*pairs, strict=True))
+        lines.append([floor.label, " or ".join(floor.peers), speed, f"{digits(floor.ratio)}×", times, *errors])
+    return table(["Job", "Peer", "Speed", "Floor", "Our ms", "Our error", "Its error"], lines) if lines else ""
 
 
 def times_table(suite):
@@ -87,11 +91,14 @@ def resources_table(_):
 
 
 def sweep_table(_):
+    def mean(ratio, count):
+        return f"**{ratio}×** ({count})" if ratio else ""
+
     lines = [
-        [r["case"], f"**{r['mean']}×**", f"{r['worst']} to {r['best']}", f"{r['slower']} of {r['count']}"]
+        [r["case"], mean(r["long_mean"], r["long_count"]), mean(r["mean"], r["count"]), f"{r['worst']} to {r['best']}"]
         for r in results.read("sweep")
     ]
-    return table(["Call", "Speed", "Range", "Slower in"], lines)
+    return table(["Call", "Jobs of 10 ms or more", "All jobs", "Range"], lines)
 
 
 def digits_table(_):
@@ -124,7 +131,8 @@ def main():
     for page in DOCS.glob("*.md"):
         page.write_text(pattern.sub(lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page.read_text()))
     plot()
+    crossover.plot()
 
 
 if __name__ == "__main__":
-    print(floors_table(sys.argv[1]) or times_table(sys.argv[1])) if sys.argv[1:] else main()
+    print(floors_table(sys.argv[1]), times_table(sys.argv[1]), sep="\n\n") if sys.argv[1:] else main()

@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 from ...problem import Problem, spans
 from ...problem.statistics import Adjoint
 
-
 # On the CPU a run of rows takes this share of the work space, so that its few arrays stay in the cache.
 CACHED_SHARE = 8
 
