@@ -50,17 +50,17 @@ def solve_groups(
 
 def map_groups(
     table: Problem, codes: Tensor, groups: int, nan_policy: str, recorded: bool,
-    function: Callable[[Problem, Tensor], Result],
+    function: Callable[[Problem, Tensor], Result], chosen: Tensor | None = None,
 ) -> tuple[list[Result], Tensor | None]:  # fmt: skip
     """`function(batch, its groups)` for each batch, and each group's place among all their problems, if not its own."""
     batches: Iterable[tuple[Tensor, Problem]]
     if recorded:
         batches = portable.gather(table, codes, groups, at_once=True)
     else:
-        batches = kernels.backend_for(table).gather(table, codes, groups, None)
+        batches = kernels.backend_for(table).gather(table, codes, groups, None if chosen is None else to_numpy(chosen))
     with _naming_rows_of(table, nan_policy):
         members, results = zip(*((members, function(batch, members)) for members, batch in batches), strict=True)
-    if len(members) == 1:
+    if len(members) == 1 or chosen is not None:
         return list(results), None
     order, own = torch.cat(members), torch.arange(groups, device=table.device)
     return list(results), None if not (table.on_gpu or recorded) and order.equal(own) else own.scatter(0, order, own)
