@@ -14,7 +14,7 @@ import torchlinreg as tlr
 from tests.other_shapes import assert_same_fit, on_each_back_end  # noqa: F401
 from tests.reference import DATA, F32, F64, INF, NAN, assert_close, assert_promised, conditioned, constructed, randn
 from torchlinreg.solvers import triangles
-from torchlinreg.solvers.streams import gram, stream, tree
+from torchlinreg.solvers.streams import anchor, gaps, gram, stream, tree
 
 
 @pytest.fixture(params=["waiting", "reduced"])
@@ -290,8 +290,8 @@ def test_a_stream_keeps_its_residuals_and_log_weights(on, pieces, dtype, noise, 
 
 def test_residuals_follow_their_targets():
     X, y = pd.DataFrame(randn(60, 2), columns=["a", "b"]), pd.DataFrame(randn(60, 2), columns=["u", "v"])
-    for gaps in 0, 1:
-        y.iloc[:gaps, 1] = NAN
+    for missing in 0, 1:
+        y.iloc[:missing, 1] = NAN
         first, second, whole = (tlr.Accumulator(nan_policy="omit") for _ in range(3))
         first.update(X[:30], y[:30]).merge(second.update(X[30:][["b", "a"]], y[30:][["v", "u"]]))
         assert_close(errors_and_logs(first)[0], errors_and_logs(whole.update(X, y))[0])
@@ -343,3 +343,54 @@ def test_weights_that_decay_out_of_range():
     for factor in 0, 1.5, NAN:
         with pytest.raises(ValueError, match="factor must be above 0"):
             accumulator.decay(factor)
+
+
+@pytest.mark.parametrize("dtype, features, heavy, first_gap", [(F32, 3, 1, 0), (F64, 3, 1e9, 200), (F64, 40, 1, 15)])
+def test_gaps_in_a_few_targets_leave_the_others_together(pieces, dtype, features, heavy, first_gap):
+    X, y, weights = randn(2, 600, features, dtype=dtype), randn(2, 600, 12, dtype=dtype), torch.rand(600, dtype=dtype)
+    X[1, 7, 0] = y[0, first_gap, 9] = y[:, 20:25, 9] = y[1, 300, 0] = y[0, 590, 1:4] = NAN
+    weights[100:300] *= heavy
+    accumulator, tol = tlr.Accumulator(nan_policy="omit"), 1e-5 if dtype is F32 else 1e-9
+    for start, stop in (0, 10), (10, 18), (18, 160), (160, 400), (400, 580), (580, 600):
+        accumulator.update(X[:, start:stop], y[:, start:stop], weights[start:stop])
+        assert isinstance(accumulator._contents.stream, gaps.FewGaps) == (min(first_gap, 20) < stop < 600)
+        options = dict(weights=weights[:stop], nan_policy="omit")
+        for each in accumulator, copy.copy(accumulator), tlr.Accumulator(nan_policy="omit").merge(accumulator):
+            assert_same_fit(each.fit(), tlr.fit(X[:, :stop], y[:, :stop], **options), tol)
+        if stop == 580:
+            assert_close(accumulator.summarize().stderr, tlr.summarize(X[:, :stop], y[:, :stop], **options).stderr, tol)
+            twice = tlr.Accumulator(nan_policy="omit").merge(accumulator).decay(0.5).merge(accumulator)
+            assert_close(twice.fit(3.0).coef, accumulator.fit(2.0).coef, tol)
+            with pytest.raises(ValueError, match="target 9"):
+                accumulator.update(X[:, :1], torch.zeros(2, 1, 12).index_fill(2, torch.tensor(9), INF))
+
+
+@pytest.mark.parametrize("intercept, ridge, decay", [(True, 0.0, 1), (False, 0.0, 0.99), (True, 2.0, 1)])
+def test_a_fit_after_each_row_needs_few_new_factors(monkeypatch, intercept, ridge, decay):
+    monkeypatch.setattr(anchor, "MIN_FEATURES", 1)
+    monkeypatch.setattr(anchor, "MAX_ROWS", 20)
+    made, make = [], anchor.Anchor.of
+    monkeypatch.setattr(anchor.Anchor, "of", lambda *given: made.append(1) or make(*given))
+    X, y, weights = randn(2, 100, 4) + 1e3 * intercept, randn(2, 100, 2), torch.rand(2, 100, dtype=F64)
+    X[0, 50, 1], weights[1, 60], X[1, 80, 0], y[0, 95, 1] = NAN, 0, 1e5, NAN
+    accumulator = tlr.Accumulator(intercept, "omit").update(X[:, :2], y[:, :2], weights[:, :2])
+    for n in range(3, 101):
+        accumulator.decay(decay).update(X[:, n - 1 : n], y[:, n - 1 : n], weights[:, n - 1 : n])
+        faded = weights[:, :n] * decay ** (n - 1 - torch.arange(n, dtype=F64).clamp(min=1))
+        want = tlr.fit(X[:, :n], y[:, :n], weights=faded, ridge=ridge, intercept=intercept, nan_policy="omit")
+        assert_same_fit(accumulator.fit(ridge), want, 1e-8)
+        assert n not in range(30, 95) or accumulator._contents.anchor.inverse is not None
+    assert 5 <= len(made) <= 9
+
+
+@pytest.mark.parametrize("dtype, kappa, offset", [(F32, 1e3, 0), (F32, 1, 1e3), (F64, 1e10, 0), (F64, 1, 1e10)])
+def test_a_fit_after_each_row_keeps_the_promises(monkeypatch, dtype, kappa, offset):
+    monkeypatch.setattr(anchor, "MIN_FEATURES", 1)
+    X, y = conditioned(140, 4, kappa, dtype)
+    X, accumulator = X + offset, tlr.Accumulator()
+    for piece in zip(*(t.split([20] + [1] * 120) for t in (X, y)), strict=True):
+        model = accumulator.update(*piece).fit()
+    assert accumulator._contents.anchor.terms.shape[1] == 120
+    assert_promised(model, X, y)
+    assert_promised(accumulator.fit(3.0), X, y, ridge=3.0)
+    assert_promised(accumulator.merge(copy.copy(accumulator)).fit(3.0), X.repeat(2, 1), y.repeat(2), ridge=3.0)

@@ -1,4 +1,4 @@
-"""Standard errors for groups and windows, against a few lines of NumPy. Errors are relative, in sampled fits."""
+"""Standard errors for groups and windows, a gap among many targets, and a fit after each row."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ import torchlinreg as tlr
 from ..cases import Case, Floor, Job
 
 ROWS, GROUPS, WINDOW = 1_000_000, 10_000, 250
+PIECE_ROWS, FIRST_ROWS, LATER_ROWS = 1000, 2000, 600
 
 
 def table(features):
@@ -65,7 +66,7 @@ def by_cumsum(data):
     return partial(from_sums, *(t.numpy() for t in data), window_sums)
 
 
-def ours(summarize, data):
+def errors(summarize, data):
     def call():
         summary = summarize(*data)
         return summary.params, summary.stderr
@@ -73,21 +74,90 @@ def ours(summarize, data):
     return call
 
 
-def case(name, build, summarize, peer, contender, floor):
-    contenders = {"tlr": partial(ours, summarize), peer: contender}
-    return Case(name, build, contenders, 1e-10, [Floor(name, "tlr", (peer,), floor)])
+def many_targets(rows, features):
+    X = torch.randn(rows, features, dtype=torch.float64)
+    clean = X.sum(1, keepdim=True) + torch.randn(rows, 1000, dtype=torch.float64)
+    y, used = clean.clone(), torch.arange(rows) != rows // 5
+    y[~used, 617] = torch.nan
+    want = np.stack([standard_errors(X, y[:, 3]), standard_errors(X[used], y[used, 617])], 1)
+    return Job([X, y], lambda stderr: np.abs(stderr[:, [3, 617]].numpy() / want - 1).max(), (X, y, clean))
+
+
+def at_once(X, y):
+    return tlr.summarize(X, y, nan_policy="omit").stderr
+
+
+def in_pieces(X, y):
+    accumulator = tlr.Accumulator(nan_policy="omit")
+    for piece in zip(X.split(PIECE_ROWS), y.split(PIECE_ROWS), strict=True):
+        accumulator.update(*piece)
+    return accumulator.summarize().stderr
+
+
+def one_gap(what, call, rows, features):
+    name = f"{what} of {rows:,}×{features}, one NaN in 1,000 targets"
+    contenders = {
+        "tlr": lambda data: partial(call, *data[:2]),
+        "without the NaN": lambda data: partial(call, data[0], data[2]),
+    }
+    floor = Floor(name, "tlr", ("without the NaN",), 1 / 3)
+    return Case(name, partial(many_targets, rows, features), contenders, 1e-10, [floor])
+
+
+def arriving(features):
+    X = torch.randn(FIRST_ROWS + LATER_ROWS, features, dtype=torch.float64)
+    y = X.sum(1) + 1 + torch.randn(len(X), dtype=torch.float64)
+    want = tlr.fit(X, y, solver="lstsq").coef.numpy()
+    return Job([X, y], lambda coef: np.abs(np.asarray(coef) / want - 1).max(), (X, y))
+
+
+def row_by_row(data):
+    first = tlr.Accumulator().update(*(t[:FIRST_ROWS] for t in data))
+    rows = list(zip(*(t[FIRST_ROWS:].split(1) for t in data), strict=True))
+
+    def call():
+        accumulator = tlr.Accumulator().merge(first)
+        return [accumulator.update(*row).fit() for row in rows][-1].coef
+
+    return call
+
+
+def by_fresh_cholesky(data):
+    A, y = torch.nn.functional.pad(data[0], (1, 0), value=1.0), data[1][:, None]
+    first = [A[:FIRST_ROWS].T @ t[:FIRST_ROWS] for t in (A, y)]
+
+    def call():
+        gram, right = (t.clone() for t in first)
+        for a, value in zip(A[FIRST_ROWS:], y[FIRST_ROWS:], strict=True):
+            params = torch.cholesky_solve(right.addr_(a, value), torch.linalg.cholesky(gram.addr_(a, a)))
+        return params[1:, 0]
+
+    return call
+
+
+def case(name, build, ours, peer, contender, floor):
+    return Case(name, build, {"tlr": ours, peer: contender}, 1e-10, [Floor(name, "tlr", (peer,), floor)])
 
 
 CASES = [
     *(
-        case(f"errors of 10,000 groups, 1,000,000×{d}", partial(grouped, d), tlr.summarize_groups, "bincount", by_bincount, 3)
+        case(
+            f"errors of 10,000 groups, 1,000,000×{d}", partial(grouped, d),
+            partial(errors, tlr.summarize_groups), "bincount", by_bincount, 3,
+        )
         for d in (3, 4)
     ),
     *(
         case(
             f"errors of windows of {WINDOW}, 1,000,000×{d}", partial(windowed, d),
-            partial(tlr.summarize_rolling, window=WINDOW), "cumulative sums", by_cumsum, 2,
+            partial(errors, partial(tlr.summarize_rolling, window=WINDOW)), "cumulative sums", by_cumsum, 2,
         )
         for d in (3, 4)
+    ),
+    *(one_gap("errors", at_once, *shape) for shape in [(2000, 20), (5000, 60)]),
+    *(one_gap("a stream", in_pieces, *shape) for shape in [(10_000, 20), (20_000, 60)]),
+    case(
+        f"a fit after each of {LATER_ROWS} rows, 500 features", partial(arriving, 500),
+        row_by_row, "an outer product and Cholesky", by_fresh_cholesky, 1 / 1.5,
     ),
 ]  # fmt: skip

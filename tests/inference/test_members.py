@@ -12,6 +12,7 @@ from scipy import stats
 import torchlinreg as tlr
 from tests.inference.test_summary import options, peer
 from tests.reference import F32, F64, NAN, array, assert_close, randn
+from torchlinreg.inference import estimate
 
 MEMBERS = "params", "stderr", "pvalues", "r2", "adj_r2", "df_resid", "fvalue", "log_likelihood", "bic"
 
@@ -88,6 +89,23 @@ def test_a_summary_is_indexed_by_target(settings):
     assert s[1:].to_frame().index.unique("target").tolist() == ["v", "w"]
     with pytest.raises(KeyError, match="'z' is not among"):
         s["z"]
+
+
+@pytest.mark.parametrize("settings", [{}, dict(cov="HC3", intercept=False), dict(ridge=2.0), options("cluster", 40)])
+def test_gaps_in_a_few_targets_leave_the_others_together(settings, monkeypatch, small_work_space):
+    X, y, settings = randn(2, 40, 2), randn(2, 40, 30), settings | dict(nan_policy="omit")
+    X[1, 1:, 1] = 0  # without its first row, this design has low rank
+    X[0, 3, 0] = y[1, 0, 4] = y[0, :, 0] = NAN
+    fitted, solve = [], estimate._all_at_once
+    monkeypatch.setattr(estimate, "_all_at_once", lambda part, *rest: fitted.append(part.targets) or solve(part, *rest))
+    s = tlr.summarize(X, y, **settings)
+    assert fitted[0] == 2 and sum(fitted) == 30
+    for k in 0, 1, 4, 29:
+        assert_same(s[:, k], want := tlr.summarize(X, y[..., k], **settings))
+        assert_close(s.predict(X[1]).conf_int()[:, :, k], want.predict(X[1]).conf_int())
+    y[0, 5, 20] = torch.inf
+    with pytest.raises(ValueError, match="target 20"):
+        tlr.summarize(X, y, **settings)
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC1", "HC3", "cluster"])

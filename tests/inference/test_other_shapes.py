@@ -66,11 +66,24 @@ def test_groups(case):
     for label in s.labels:
         want, rows = of_rows(groups == label, X, y, by_row, settings), np.flatnonzero(groups == label)[-3:]
         assert_same(s.loc[label], want, 1e-7)
-        assert_close(
-            s.predict(X[rows], groups[rows]).stderr,
-            want.predict(X[rows], offset=0 if case == "poisson" else None).stderr,
-            1e-7,
-        )
+        assert_close(s.predict(X[rows], groups[rows]).stderr, want.predict(X[rows]).stderr, 1e-7)
+
+
+@pytest.mark.parametrize("case", ["plain", "weights", "gaps", "low rank", "far", "integers", "exact"])
+def test_many_rows_are_summed_where_they_lie(case, monkeypatch, launched):
+    (X, y, by_row, settings), groups = table(case, 300), torch.arange(300) % 10
+    groups[0] = 10 if case == "weights" else 0  # a group without a usable row
+    y = y[:, 1] if case == "gaps" else y
+    want = tlr.summarize_groups(X, y, groups, **by_row, **settings)
+    monkeypatch.setattr("torchlinreg.kernels.cpu.launch.groups.MIN_SCATTERED_ROWS", 1)
+    launched.clear()
+    assert_same(tlr.summarize_groups(X, y, groups, **by_row, **settings), want, 1e-8)
+    assert "solve_groups" in launched and ("pad_groups" in launched) == (case in ("weights", "low rank", "exact"))
+    if case == "gaps":  # only the group with a gap needs its targets apart
+        y = randn(300, 2).index_put((torch.tensor(5), torch.tensor(1)), torch.tensor(NAN, dtype=F64))
+        s = tlr.summarize_groups(X, y, groups, **settings)
+        for g in 4, 5:
+            assert_same(s[g], of_rows(groups == g, X, y, by_row, settings))
 
 
 def test_groups_of_any_size_spoil_no_other(device):

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ..derivatives import refuse
 from ..inputs import origins
@@ -17,13 +18,17 @@ from ..problem.solution import Solution
 from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers.closed_form import ladder, regrouping
+from ..solvers.streams import gaps
 from ..solvers.streams.precision import eps_of_columns
 from . import families
-from .options import Options, to_options, with_ridge
-from .records import Analysis
+from .options import Options, check_data, to_options, with_ridge
+from .records import Analysis, collect_targets
 from .rounding import Rounding
 from .rows import count_rows, from_rows
 from .summary import Summary
+
+# Beside so many targets for each feature, the design's own products cost little.
+TARGETS_PER_FEATURE = 4
 
 
 @needs_float64
@@ -101,6 +106,29 @@ def summarize(
 
 def least_squares(problem: Problem, options: Options, rounding: Rounding, nan_policy: str) -> tuple[Solution, Analysis]:
     """The fit is float64, as its residuals may be as small as the rounding of float32."""
+    gapped = gaps.in_few_targets(problem)
+    if gapped is None:
+        return _all_at_once(problem, options, rounding, nan_policy)
+    try:
+        parts = [
+            (some, _all_at_once(problem.some_targets(some), options, rounding.some_targets(some), nan_policy))
+            for some in (gapped, *_others(gapped, problem))
+        ]
+    except ValueError:
+        check_data(problem, nan_policy)  # which names the caller's own target
+        raise
+    return collect_targets(parts, len(problem.batch), problem.targets)
+
+
+def _others(targets: Tensor, problem: Problem) -> tuple[Tensor, ...]:
+    """In runs whose copies fit into the work space, but that are long enough to be worth factoring the design for."""
+    is_other = torch.ones(problem.targets, dtype=torch.bool, device=targets.device).index_fill_(0, targets, False)
+    fitting = problem.work_space // problem.y[..., 0].numel()
+    return is_other.nonzero()[:, 0].split(max(fitting, TARGETS_PER_FEATURE * (problem.features + 1)))
+
+
+def _all_at_once(problem: Problem, options: Options, rounding: Rounding, nan_policy: str) -> tuple[Solution, Analysis]:
+    """The targets all share their design, or else each has its own."""
     solution = own = ladder.solve(replace(problem, dtype=torch.float64), "auto", nan_policy)
     if apart := has_targets_apart(problem):
         problem, options, rounding = problem.target_by_target(), options.target_by_target(), rounding.target_by_target()

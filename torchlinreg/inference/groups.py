@@ -1,11 +1,16 @@
-"""`summarize_groups`: the groups of a long table become padded batches, and each is summarised like any batch."""
+"""`summarize_groups`: the groups of a long table become padded batches, and each is summarised like any batch.
+
+Classical errors need only a group's triangle. Where a kernel finds that accurately, the group is not gathered.
+"""
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from .. import kernels
 from ..derivatives import refuse
 from ..glm.offsets import screen
 from ..groups import GroupModel, refuse_batch
@@ -15,12 +20,16 @@ from ..inputs.arguments import to_problem
 from ..inputs.axes import Axis
 from ..inputs.containers import ArrayLike
 from ..inputs.labels import encode
-from ..problem import Problem
+from ..problem import Problem, spans
+from ..problem.rank_rule import has_real_weights
+from ..problem.solution import UNSETTLED, Solution
+from ..problem.triangle import Triangle
 from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
+from ..solvers import triangles
 from ..solvers.groups import map_groups
 from ..solvers.streams.precision import eps_of_columns
-from . import families
+from . import factors, families
 from .estimate import check_summary, least_squares
 from .families import Fitted
 from .options import Options, to_options, with_ridge
@@ -91,14 +100,49 @@ def summarize_groups(
     if kind.family == "poisson" or options.offset is not None:  # while a row still has the caller's number
         table, offset = screen(table, options.offset, nan_policy)
         options = options._replace(offset=offset)
-    of_batch = partial(_of_batch, options, rounding, nan_policy)
-    parts, _ = map_groups(_with_options(table, options), codes, count, nan_policy, False, of_batch)
+    parts, rest = _from_sums(table, codes, count, options, rounding)
+    if rest is None or len(rest):
+        of_batch = partial(_of_batch, options, rounding, nan_policy)
+        parts += map_groups(_with_options(table, options), codes, count, nan_policy, False, of_batch, rest)[0]
     solution, analysis, outcomes = collect(parts if len(parts) > 1 else [(slice(count), parts[0][1])], (count,))
     model = GroupModel(origin.restore(solution), many_targets, axes, labels)
     summary = Summary(model, table.dtype, kind, *analysis.with_origin(origin))
     if kind.family != "gaussian":
         families.check(outcomes, summary)
     return summary
+
+
+def _from_sums(
+    table: Problem, codes: Tensor, count: int, options: Options, rounding: Rounding
+) -> tuple[list[tuple[Tensor, Fitted]], Tensor | None]:
+    """The groups that `Backend.fused_groups` serves with their results, and the other groups, or None for all."""
+    is_classical = options.cov == "classical" and options.family == "gaussian" and not options.by_row
+    if not (is_classical and table.intercept) or table.penalty.has_ridge or table.on_gpu:
+        return [], None
+    rows = triangles.empty((count,), table.features, table.targets, table.device)
+    solution = kernels.backend_for(table).fused_groups(replace(table, dtype=torch.float64), codes, count, rows)
+    if solution is None:
+        return [], None
+    is_served = ((solution.rank != UNSETTLED) & rows.residual.isfinite()).all(1)
+    rows, served = _with_weight_sums(rows, table, codes), is_served.nonzero()[:, 0]
+    if len(served) < count:
+        rows, solution = triangles.pick(rows, served), Solution(*(part[served] for part in solution))
+    problem = replace(table, batch=(len(served),))
+    runs = ((place, triangles.pick(rows, place), None) for place, _ in problem.chunks(factors.numbers_each(problem)))
+    analysis = factors.from_triangles(problem, solution, rounding, runs)
+    return [(served, Fitted(solution, analysis, solution.counts[:, :0, 0]))], (~is_served).nonzero()[:, 0]
+
+
+def _with_weight_sums(rows: Triangle, table: Problem, codes: Tensor) -> Triangle:
+    """With the pair weight and the log weight, which the kernel leaves out."""
+    if not has_real_weights(table):
+        return rows._replace(pair_weight=rows.weight - 1)
+    pairs = rows.weight.clone()
+    for run in spans(table.rows, table.features + table.targets, table.work_space):
+        weights = cast(Tensor, table.row_range(run).fetch()[2]).flatten()
+        pairs -= codes[run].bincount(weights / rows.weight[codes[run]] * weights, len(pairs))
+        rows.log_weight.add_(codes[run].bincount(weights.log().nan_to_num_(neginf=0.0), len(pairs)))
+    return rows._replace(pair_weight=pairs.clamp_(min=0))
 
 
 def _with_options(table: Problem, options: Options) -> Problem:

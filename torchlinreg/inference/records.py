@@ -1,6 +1,7 @@
 """What a summary keeps of its fits. Every tensor is float64, and has the batch and then the targets in front."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -118,6 +119,16 @@ def collect(parts: Iterable[tuple[slice | Tensor, Record]], batch: tuple[int, ..
                 whole[i], field = _grown(whole[i], shape), _grown(field, shape)
             whole[i][place] = field
     return pytree.tree_unflatten([field.reshape(*batch, *field.shape[1:]) for field in whole], structure)
+
+
+def collect_targets(parts: Iterable[tuple[Tensor, Record]], axis: int, targets: int) -> Record:
+    """The same from the records of some targets each, which lie along `axis`. What they shared is repeated for each."""
+
+    def in_front(field: Tensor, count: int) -> Tensor:
+        return field.movedim(axis, 0).unsqueeze(1).expand(count, *[-1] * field.ndim)
+
+    whole = collect(((some, each(partial(in_front, count=len(some)), part)) for some, part in parts), (targets,))
+    return each(lambda field: field.squeeze(1).movedim(0, axis), whole)
 
 
 def _grown(field: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -50,6 +50,9 @@ class Rounding(NamedTuple):
     def target_by_target(self) -> "Rounding":
         return self._replace(y=self.y.mT.unsqueeze(-1))
 
+    def some_targets(self, which: Tensor) -> "Rounding":
+        return self._replace(y=self.y[..., which.cpu()])
+
     def of_ones(self) -> "Rounding":
         """For a target of ones, which is exact."""
         return self._replace(y=self.x.new_zeros(1, 1))

@@ -15,7 +15,7 @@ from ..problem.triangle import Triangle
 from ..solvers import triangles
 from ..solvers.streams.contents import Contents
 from ..solvers.streams.precision import Precision
-from ..solvers.streams.stream import Stream, solve_stream
+from ..solvers.streams.stream import solve_totals
 from . import factors
 from .estimate import check_summary
 from .options import check_data, with_ridge
@@ -49,8 +49,7 @@ def summarize_contents(held: Contents, intercept: bool, ridge: ArrayLike) -> Sum
         totals = [triangles.pick(rows, own) for rows in totals]
     totals, origin = _from_means(totals, problem, precision, apart)
 
-    stream = Stream(features, False).with_totals(*totals)
-    solution = solve_stream(replace(problem, dtype=torch.float64), stream, problem.batch, None)
+    solution = solve_totals(replace(problem, dtype=torch.float64), totals, False, problem.batch, None)
     runs = (
         (place, triangles.pick(totals[0], place), partial(triangles.pick, totals[1], place) if totals[1:] else None)
         for place, _ in problem.chunks(factors.numbers_each(problem))

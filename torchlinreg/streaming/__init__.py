@@ -132,9 +132,12 @@ class Accumulator(KeptOnHost):
         min_rows: int = 1,
     ) -> LinearModel:
         """The model of all the rows so far. The arguments are those of `torchlinreg.fit`. More rows may follow."""
-        return fit_contents(
-            self._held(), self.intercept, self.nan_policy, ridge, lasso, penalty_weights, bounds, min_rows
-        )
+        held, penalties = self._held(), (ridge, lasso, penalty_weights, bounds)
+        model, anchor = fit_contents(held, self.intercept, self.nan_policy, *penalties, min_rows)
+        with self._lock:
+            if self._contents is held:
+                self._contents = held._replace(anchor=anchor)
+        return model
 
     @never_compiled
     def summarize(self, ridge: ArrayLike = 0.0) -> Summary:

@@ -11,6 +11,8 @@ from ...inputs.axes import UNLABELLED, Axes, Axis, Role, batch_roles, match_labe
 from ...problem import Omit, Problem
 from ...problem.triangle import Triangle, reduced
 from .. import triangles
+from . import gaps
+from .anchor import Anchor
 from .precision import Precision
 from .stream import Stream
 
@@ -40,8 +42,10 @@ class Contents(NamedTuple):
     device: torch.device
     precision: Precision
     has_rows: bool  # until it has a usable row, its precision says nothing
-    stream: Stream
+    stream: Stream | gaps.FewGaps
     has_decayed: bool = False
+    last_rows: int = 0  # of the last piece
+    anchor: Anchor | None = None  # which only makes the next fit quicker
 
     @staticmethod
     def of_piece(piece: Problem, precision: Precision, layout: Layout, axes: Axes, nan_policy: str) -> "Contents":
@@ -64,7 +68,8 @@ class Contents(NamedTuple):
     def decayed(self, factor: float) -> "Contents":
         if factor == 1 or not self.has_rows:
             return self
-        return self._replace(stream=self.stream.decayed(factor), has_decayed=True)
+        anchor = self.anchor and self.anchor.decayed(factor)
+        return self._replace(stream=self.stream.decayed(factor), has_decayed=True, anchor=anchor)
 
     def merged(self, other: "Contents") -> "Contents":
         if self.layout != other.layout:
@@ -78,6 +83,7 @@ class Contents(NamedTuple):
             precision=mine.precision.joined(other.precision),
             stream=mine.stream.with_totals(*other.totals(mine.stream.apart)),
             has_decayed=mine.has_decayed or other.has_decayed,
+            anchor=None,
         )
 
     def to(self, device: torch.device) -> "Contents":
@@ -120,28 +126,27 @@ class Contents(NamedTuple):
 
     def _with_rows(self, piece: Problem, nan_policy: str) -> "Contents":
         """Targets that omit different rows get a statistic each."""
-        held = self
-        if piece.omit and piece.targets > 1 and not held.stream.apart:
-            if not piece.y.isnan().any():
+        stream = self.stream
+        if piece.omit and piece.targets > 1 and isinstance(stream, Stream) and not stream.apart:
+            if not gaps.of_targets(piece).any():
                 piece.omit = Omit.IN_X
-            elif not (held.stream.levels or held.stream.summed or held.stream.waiting):
-                held = held._replace(stream=held.stream._replace(apart=True))
             else:
-                held = held._holding(held.totals(True), True)
-        return held._replace(stream=held.stream.with_rows(piece, nan_policy))
+                stream = gaps.FewGaps(stream)
+        stream = stream.with_rows(piece, nan_policy)
+        anchor = self.anchor.with_rows(piece) if self.anchor and not stream.apart else None
+        return self._replace(stream=stream, last_rows=piece.rows, anchor=anchor)
 
     def totals(self, apart: bool) -> list[Triangle]:
         """`Stream.totals`, and with `apart` a triangle for each target."""
         totals = self.stream.totals()
         if apart == self.stream.apart:
             return totals
-        positions = torch.arange(len(totals[0].weight) * (self.layout.targets or 1), device=self.device)
-        return [triangles.target_by_target(rows, self.layout.features, positions) for rows in totals]
+        return [gaps.apart(rows, self.layout.features) for rows in totals]
 
     def _holding(self, totals: list[Triangle], apart: bool) -> "Contents":
         """With these in place of its own."""
         stream = Stream(self.layout.features, apart).with_totals(*totals)
-        return self._replace(stream=stream, device=totals[0].weight.device)
+        return self._replace(stream=stream, device=totals[0].weight.device, anchor=None)
 
     def _in_order_of(self, axes: Axes) -> "Contents":
         """With its problems, features and targets in the order of these labels, and with all that both know."""

@@ -21,9 +21,11 @@ from ...problem import Problem, rank_rule
 from ...problem.double_double import two_sum
 from ...problem.rank_rule import WEIGHT_RANGE, has_real_weights
 from ...problem.solution import Solution, solve_in_chunks
+from ...problem.statistics import column_norms
+from ...problem.tolerances import RANK_MARGIN
 from ...problem.triangle import Triangle
 from ...runtime.pages import on_huge_pages
-from .. import triangles, whitening
+from .. import triangles
 from ..penalised import small
 from . import gram, tree
 from .precision import Columns
@@ -53,6 +55,10 @@ class Stream(NamedTuple):
     even: "Stream | None" = None  # all rows but those that wait, with their weights evened out
     is_determined: bool = False  # whether the weighted rows are known to determine all slopes with a wide margin
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.levels or self.summed or self.waiting)
+
     def with_rows(self, piece: Problem, nan_policy: str) -> "Stream":
         """A small `piece` waits for more rows. It is then changed to hold copies of its tensors."""
         piece, origin = origins.subtract(piece)
@@ -75,7 +81,7 @@ class Stream(NamedTuple):
         """With the `totals` of another stream."""
         stream = self._noting_weights(rows, uneven=even is not None)
         if stream.even:
-            stream = stream._replace(even=stream.even._with_triangle(even or _with_mean_weight_one(rows)))
+            stream = stream._replace(even=stream.even._with_triangle(even or with_mean_weight_one(rows)))
         return stream._with_triangle(rows)
 
     def decayed(self, factor: float) -> "Stream":
@@ -171,18 +177,25 @@ class Stream(NamedTuple):
         """The rows so far stand in for their evened selves."""
         even = Stream(self.features, self.apart)
         if self.levels or self.summed:
-            even = even._with_triangle(_with_mean_weight_one(self._merged()))
+            even = even._with_triangle(with_mean_weight_one(self._merged()))
         return self._replace(even=even)
 
 
 def _is_determined(rows: Triangle, piece: Problem) -> bool:
     """Whether every problem would have full rank even under a cut-off that is `WEIGHT_RANGE` times as large."""
     rows = rows if piece.intercept else triangles.about_zero(rows, piece.features)
-    if rows.factor.shape[1] < piece.features:
-        return False
-    design = whitening.of_triangles(rows, piece)
-    fragility = torch.linalg.vector_norm(design.inverse * design.scales.mT, dim=2).sum(1)
-    return bool((fragility < 1 / (piece.cutoff * WEIGHT_RANGE)).all())
+    return not piece.features or inverse_if_determined(rows, piece, WEIGHT_RANGE) is not None
+
+
+def inverse_if_determined(rows: Triangle, problem: Problem, margin: float) -> Tensor | None:
+    """That of the design's factor, if every problem would have full rank under a cut-off `margin` times as large."""
+    if rows.factor.shape[1] < problem.features:
+        return None
+    R = rows.factor[..., : problem.features]
+    inverse = triangles.inverse(R)
+    scales = column_norms(R).hypot(rows.origin[:, : problem.features] * rows.weight.sqrt()[:, None])
+    fragility = torch.linalg.vector_norm(inverse * scales[..., None], dim=2).sum(1)
+    return inverse if (fragility < RANK_MARGIN / (problem.cutoff * margin)).all() else None
 
 
 def _log_means(rows: Triangle | gram.Sums) -> Tensor:
@@ -191,20 +204,22 @@ def _log_means(rows: Triangle | gram.Sums) -> Tensor:
     return torch.stack([mean.fmin(rows.log_weight / rows.rows), mean])
 
 
-def _with_mean_weight_one(rows: Triangle) -> Triangle:
+def with_mean_weight_one(rows: Triangle) -> Triangle:
     return triangles.scaled(rows, (rows.rows.double().sqrt() / rows.weight.sqrt()).where(rows.rows > 0, 1.0))
 
 
-def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact: Columns) -> Solution:
-    """Solve a stream's triangles. `problem` gives all but the data, and its ridge may widen their `batch`.
+def solve_totals(
+    problem: Problem, totals: list[Triangle], apart: bool, batch: tuple[int, ...], exact: Columns
+) -> Solution:
+    """Solve a stream's `totals`. `problem` gives all but the data, and its ridge may widen their `batch`.
 
     The `exact` features are measured from their mean, as their distance from zero has cost them no digits.
     """
-    features, backend, totals = problem.features, kernels.backend_for(problem), stream.totals()
+    features, backend = problem.features, kernels.backend_for(problem)
     if not problem.intercept:
         totals = [triangles.about_zero(rows, features) for rows in totals]
-    split = not stream.apart and problem.penalty.per_target
-    if stream.apart or split:
+    split = not apart and problem.penalty.per_target
+    if apart or split:
         problem, batch = problem.target_by_target(), (*batch, problem.targets)
     # Which triangle each problem takes, once the ridge has broadcast the batch.
     own = torch.arange(math.prod(batch), device=problem.device).view(*batch, 1, 1)
@@ -226,7 +241,7 @@ def solve_stream(problem: Problem, stream: Stream, batch: tuple[int, ...], exact
 
     solution = solve_in_chunks(problem, 8 * (features + 1) * (features + problem.targets), solve)
     solution.counts.clamp_(min=0)  # UNSETTLED, for data that is not finite
-    return solution.targets_rejoined() if stream.apart or split else solution
+    return solution.targets_rejoined() if apart or split else solution
 
 
 def _check_finite(rows: Triangle, piece: Problem, nan_policy: str) -> None:
