@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .transforms import is_traced
 
-# From this many bytes on, glibc maps every allocation afresh. Its page faults then cost several times the writing.
-LARGE = 2**25
+# From this many bytes on, as in NumPy. glibc often maps such a tensor afresh, and page faults cost more than writing.
+LARGE = 2**22
 MADV_HUGEPAGE = 14
 
 
