@@ -94,3 +94,14 @@ def test_the_triangle_of_each_window(on, rule, unit):
     problem = tlr.inputs.arguments.to_problem(X[None] * unit, y[None] * unit, each)[0]
     used = each.any(1)
     assert_close(got[used], described(tlr.kernels.load("portable").triangle(problem))[used], 1e-10)
+
+
+@pytest.mark.parametrize("dtype", [F32, F64, torch.int64])
+def test_rows_are_taken_bit_for_bit(monkeypatch, launched, dtype):
+    monkeypatch.setattr("torchlinreg.kernels.cpu.launch.groups.MIN_TAKEN_ROWS", 1)
+    values = torch.randint(-(2**63), 2**63 - 1, (1, 300, 2, 3)).to(dtype)
+    for tensor in values, values[..., 1:], values[..., 0], values[0, :, 0].T.contiguous().T[None]:
+        for positions in torch.randint(300, (500,)), torch.tensor([4, 6, 5, 7]), torch.arange(3, 200):
+            launched.clear()
+            assert tlr.kernels.load("cpu").take(tensor, 1, positions).equal(tensor[:, positions])
+            assert "pad_groups" in launched

@@ -132,6 +132,9 @@ class Backend(Protocol):
         `codes` (N,) has each row's group, in [0, groups). A batch is copied only when it is asked for.
         """
 
+    def take(self, tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
+        """`index_select` along an axis that counts from 0, at valid positions, without a gradient."""
+
     def matmul(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
         """`left @ right` in float64, for float64 (b, m, n) and (b, n, K) of any dtype. Both may have any strides.
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import kernels
 from ..inputs import origins
 from ..inputs.arguments import check_ridge
 from ..inputs.screening import check_values
 from ..problem import Problem
 from ..problem.solution import Solution
 from ..problem.windows import WindowRule
-from ..runtime.pages import on_huge_pages
 from . import windows
 
 # One origin serves a series whose integers lie this close to it: the rank rule still sees a difference of 1.
@@ -52,9 +52,13 @@ def solve(table: Problem, layout: Layout, nan_policy: str) -> Solution:
         if table.on_gpu and isinstance(table.penalty.ridge, Tensor):
             check_ridge(table.penalty.ridge)
 
-    arranged = arrange(table, layout)
-    solution = windows.solve(arranged.series, arranged.layout.rule, check)
-    return arranged.origin.restore(Solution(*map(arranged.by_row, solution)))
+    series, layout, origin = arrange(table, layout)
+    parts = list(windows.solve(series, layout.rule, check))
+    del series  # like each part in turn, so that its memory serves for the next
+    if layout.entries is not None:
+        for i in range(len(parts)):
+            parts[i] = _select(parts[i], len(table.batch), layout.entries)
+    return origin.restore(Solution(*parts))
 
 
 def arrange(table: Problem, layout: Layout) -> Arranged:
@@ -87,8 +91,7 @@ def _select(tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
     shape, axis = list(tensor.shape), axis % tensor.ndim
     own = tensor[tuple(slice(None if step else 1) for step in tensor.stride()[:axis])]
     shape[axis] = len(positions)
-    out = on_huge_pages(own.new_empty(*own.shape[:axis], *shape[axis:]))
-    return torch.index_select(own, axis, positions, out=out).expand(shape)
+    return kernels.load("cpu" if own.is_cpu else "portable").take(own, axis, positions).expand(shape)
 
 
 def _in_runs(layout: Layout, usable: Tensor) -> tuple[Layout, Tensor, Tensor, Tensor]:

@@ -7,7 +7,7 @@ from ...runtime.transforms import never_compiled
 __all__ = [
     "active_set", "evaluate", "fit_windows", "fused_fit", "fused_groups", "fused_triangle", "gather", "held_out_errors",
     "least_norm", "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight", "rough_gram",
-    "row_gradients", "solve_gram", "sum_scores", "triangle",
+    "row_gradients", "solve_gram", "sum_scores", "take", "triangle",
 ]  # fmt: skip
 
 # With the compiler switched off it has none of these, so `kernels.load` gives it the portable ones.
@@ -15,7 +15,7 @@ if not config.DISABLE_JIT:
     from .launch.active_set import active_set
     from .launch.classifiers import pocket_steps
     from .launch.evaluation import evaluate
-    from .launch.groups import fused_groups, gather
+    from .launch.groups import fused_groups, gather, take
     from .launch.held_out import held_out_errors
     from .launch.inverse import solve_gram
     from .launch.matmul import matmul

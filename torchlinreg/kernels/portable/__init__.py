@@ -8,7 +8,7 @@ from .active_set import active_set
 from .elimination import least_norm
 from .evaluation import evaluate
 from .gradients import row_gradients
-from .groups import gather
+from .groups import gather, take
 from .held_out import held_out_errors
 from .inverse import solve_gram
 from .multiplication import matmul
@@ -24,7 +24,7 @@ from .windows import fit_windows
 __all__ = [
     "active_set", "centred_rows", "evaluate", "fit_windows", "fused_fit", "fused_groups", "fused_triangle", "gather",
     "held_out_errors", "least_norm", "matmul", "moments", "pocket_steps", "project", "residual_products", "reweight",
-    "rough_gram", "row_gradients", "solve_gram", "sum_scores", "triangle", "weighted_mean",
+    "rough_gram", "row_gradients", "solve_gram", "sum_scores", "take", "triangle", "weighted_mean",
 ]  # fmt: skip
 
 

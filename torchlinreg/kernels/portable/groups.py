@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...problem import Problem
 from ...problem.groups import Batch, Sorted, plan_batches
+from ...runtime.pages import on_huge_pages
 from ...runtime.transforms import to_numpy
 
 
@@ -19,6 +20,11 @@ def gather(
     batches = plan_batches(table, to_numpy(rows.edges), chosen)
     for together in [batches] if at_once else [[batch] for batch in batches]:
         yield from _copy(table, rows, together)
+
+
+def take(tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
+    out = on_huge_pages(tensor.new_empty(*tensor.shape[:axis], len(positions), *tensor.shape[axis + 1 :]))
+    return torch.index_select(tensor, axis, positions, out=out)
 
 
 def sort_rows(codes: Tensor, groups: int) -> Sorted:

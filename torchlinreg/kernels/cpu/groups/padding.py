@@ -46,14 +46,22 @@ def fill(source: Columns, first: int, rows: int, value: float) -> None:
 
 
 @stage
+def is_consecutive(order: Integers, rows: int) -> bool:
+    n = 1
+    while n < rows and order[n] == order[0] + n:
+        n += 1
+    return n == rows
+
+
+@stage
 def take_rows(source: Columns, order: Integers, first: int, rows: int) -> None:
-    """The batch's rows from `first` on get these, which ascend."""
+    """The batch's rows from `first` on get these."""
     address, row_step, column_step, columns = source.address, source.row_step, source.column_step, source.columns
     size = columns * source.item
     out = source.out + first * size
     if not address:
         fill(source, first, rows, 1.0)
-    elif order[rows - 1] - order[0] == rows - 1:
+    elif is_consecutive(order, rows):
         call_at(source.copy, (address + order[0] * row_step, row_step, column_step, out, size, rows, columns))
     elif not source.same or (columns > MAX_INLINE_COLUMNS and column_step == source.item):
         for n in range(rows):
@@ -78,8 +86,10 @@ def pad_groups(job: Padding, unused: Vectors, task: int, fresh: bool) -> None:
         member, row = divmod(place, job.length)
         edges, rows = integers(job.edges) + integers(job.members)[member], min(job.length - row, stop - place)
         real, order = max(0, min(rows, edges[1] - edges[0] - row)), integers(job.order) + (edges[0] + row)
-        for operand in range(3 if job.weights.out else 2):
+        for operand in range(3):
             source = job.x if operand == 0 else job.y if operand == 1 else job.weights
+            if not source.out:  # it is not wanted, or has no columns
+                continue
             if real:
                 take_rows(source, order, place, real)
             fill(source, place + real, rows - real, 0.0)

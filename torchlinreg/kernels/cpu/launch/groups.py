@@ -1,6 +1,7 @@
 """Launch the kernels that sum the rows of each group, or that sort them and pad the groups."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from ....runtime import threads
 from ....runtime.devices import CPU
 from ....runtime.pages import on_huge_pages
 from ... import routing
+from ...portable import groups as portable
 from ..simd.copying import copy_for
 from ..simd.job import layout
 from .describe import describe, direct_output
@@ -27,6 +29,8 @@ SORT_COST, PAD_COST = 10, 3
 # Rows are added to their groups' sums where they lie if they have at most this many columns, which take 8 cache lines,
 # and are enough to be worth compiling for.
 MAX_SCATTERED_COLUMNS, MIN_SCATTERED_ROWS = 9, 2**15
+# Fewer rows lie in the cache, where torch takes them as quickly.
+MIN_TAKEN_ROWS = 2**16
 
 
 def fused_groups(table: Problem, codes: Tensor, groups: int, out: Triangle | None = None) -> Solution | None:
@@ -92,27 +96,45 @@ def _sort_rows(codes: Tensor, groups: int) -> Sorted:
     return Sorted(order, edges)
 
 
+def take(tensor: Tensor, axis: int, positions: Tensor) -> Tensor:
+    """torch waits for each row in turn, where the kernel has many on their way from memory."""
+    count, width = len(positions), tensor.shape[axis + 1 :].numel()
+    is_one_table = tensor.shape[:axis].numel() == 1 and tensor.dtype in (torch.float32, torch.float64, torch.int64)
+    if not (is_one_table and width and count >= MIN_TAKEN_ROWS):
+        return portable.take(tensor, axis, positions)
+    rows = tensor.reshape(-1, width)
+    rows = rows.view(torch.float64) if rows.dtype is torch.int64 else rows  # which are copied bit for bit
+    (out, record), (edges, members) = _columns(rows, 1, count), torch.tensor([0, count, 0], device=CPU).split(2)
+    _copy_rows([record], Sorted(positions.contiguous(), edges), members, count)
+    return out.view(tensor.dtype).view(*tensor.shape[:axis], count, *tensor.shape[axis + 1 :])
+
+
 def _pad(table: Problem, rows: Sorted, batch: Batch) -> Problem:
-    from ..groups.padding import ColumnsRecord, PaddingRecord
+    sources = table.X, table.y, *([table.weights] if batch.padded or table.weights is not None else [])
+    (X, y, *weights), records = zip(*(_columns(t, len(batch.members), batch.length) for t in sources), strict=True)
+    _copy_rows(records, rows, batch.members, batch.length)
+    return batch.problem(table, X, y, weights[0] if weights else None)
 
-    members, length, count = batch.members, batch.length, batch.members.shape[0]
 
-    def columns(source: Tensor | None) -> tuple[Tensor, ColumnsRecord]:
-        single = source is None or source.dtype in HALF_OR_SINGLE or source.dtype is torch.bool
-        dtype, width = torch.float32 if single else torch.float64, 1 if source is None else source.shape[1]
-        out = on_huge_pages(torch.empty(count, length, width, dtype=dtype, device=CPU))
-        if source is None:
-            return out, ColumnsRecord(0, 0, 0, 1, 0, 0, out.data_ptr(), dtype.itemsize)
-        (row_step, column_step), item, copy = source.stride(), source.itemsize, copy_for(source.dtype, dtype).address
-        steps = row_step * item, column_step * item
-        return out, ColumnsRecord(
-            source.data_ptr(), *steps, width, copy, source.dtype is dtype, out.data_ptr(), dtype.itemsize
-        )
+def _columns(source: Tensor | None, count: int, length: int) -> tuple[Tensor, ctypes.Structure]:
+    """A new batch of floats for the rows of `source`, or for ones, and the record of the two."""
+    from ..groups.padding import ColumnsRecord
 
-    (X, x_record), (y, y_record) = columns(table.X), columns(table.y)
-    weights, record = columns(table.weights) if batch.padded or table.weights is not None else (None, ColumnsRecord())
-    cost = PAD_COST * (table.features + table.targets + 4)
-    step = task_size(count * length, cost) if cost * count * length > 2 * routing.THREAD_COST else count * length + 1
-    job = PaddingRecord(x_record, y_record, record, *(t.data_ptr() for t in (*rows, members)), count, length, step)
-    run("groups.padding.pad_groups", job, max(1, -(-count * length // step)), cost * step, 0)
-    return batch.problem(table, X, y, weights)
+    single = source is None or source.dtype in HALF_OR_SINGLE or source.dtype is torch.bool
+    dtype, width = torch.float32 if single else torch.float64, 1 if source is None else source.shape[1]
+    out = on_huge_pages(torch.empty(count, length, width, dtype=dtype, device=CPU))
+    if source is None:
+        return out, ColumnsRecord(0, 0, 0, 1, 0, 0, out.data_ptr(), dtype.itemsize)
+    steps, copy = (step * source.itemsize for step in source.stride()), copy_for(source.dtype, dtype).address
+    same = source.dtype is dtype
+    return out, ColumnsRecord(source.data_ptr(), *steps, width, copy, same, out.data_ptr(), dtype.itemsize)
+
+
+def _copy_rows(records: Sequence[ctypes.Structure], rows: Sorted, members: Tensor, length: int) -> None:
+    from ..groups.padding import PaddingRecord
+
+    total, cost = len(members) * length, PAD_COST * (sum(record.columns for record in records) + 4)
+    step = task_size(total, cost) if cost * total > 2 * routing.THREAD_COST else total + 1
+    job = PaddingRecord(*records, members=members.data_ptr(), count=len(members), length=length, run=step)
+    job.order, job.edges = rows.order.data_ptr(), rows.edges.data_ptr()
+    run("groups.padding.pad_groups", job, max(1, -(-total // step)), cost * step, 0)

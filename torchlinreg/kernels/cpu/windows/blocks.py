@@ -13,7 +13,7 @@ from ..simd.places import clear
 from ..simd.stage import call_at, stage
 from ..simd.vector import LANES, Vectors, any_lane, doubles, integers, splat, sqrt, where
 from .factors import COUNT, fade, join
-from .items import assign, describe_items, load_rows, root_of, start_of
+from .items import ask_ahead, assign, describe_items, load_rows, root_of, start_of
 from .output import keep_triangle, write
 from .record import (
     FACTORS,
@@ -134,6 +134,7 @@ def fit_items(windows: Windows, work: Vectors) -> None:
         if row == 0 or place == at.tile_rows:
             load_rows(windows, work, OWN, STOP, row, min(at.tile_rows, rows - row), 0)
             place = 0
+        ask_ahead(windows, work, row)
         if decays:
             move_on(windows, work, row, prefix)
         call_at(windows.add_row, (windows, work + (at.tile + place), prefix, prefix, scratch))

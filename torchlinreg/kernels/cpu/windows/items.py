@@ -5,6 +5,7 @@ so short windows and small groups cost no more than their rows.
 """
 
 from ..lanes.tile import load_tile
+from ..simd.gather import prefetch
 from ..simd.places import locate
 from ..simd.stage import stage
 from ..simd.vector import LANES, Vectors, doubles, integers
@@ -95,6 +96,18 @@ def root_of(windows: Windows, row: int, later: int) -> float:
     clock = doubles(windows.clock)
     age = (clock[2 * later] - clock[2 * row]) + (clock[2 * later + 1] - clock[2 * row + 1])
     return 2.0 ** (max(age, 0.0) / windows.halflife * -0.5)
+
+
+@stage
+def ask_ahead(windows: Windows, work: Vectors, step: int) -> None:
+    """Prefetch the `step`-th LANES rows after the lanes' items: a cache line for each column, in either layout."""
+    job, own = windows.job, integers(work + windows.own) + (LANES - 1)
+    row, line = own[STOP * LANES] + step * LANES, 8 * LANES
+    for operand in range(2):
+        source, columns = (job.y, job.at.targets) if operand else (job.x, job.at.features)
+        first = own[(BASES + operand) * LANES] + row * source.row_step
+        for c in range(columns):
+            prefetch(first + c * max(source.column_step, line))
 
 
 @stage
