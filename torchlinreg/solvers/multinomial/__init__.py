@@ -2,6 +2,7 @@
 
 A step takes two products with the rows. Its preconditioner first knows only each class's mean curvature. Once the
 steps have cost as much as the exact Hessian would, that takes over, so a small problem runs Newton's method.
+A search that is not over after a round of steps goes on in new coordinates, chosen by the rows that are still in doubt.
 """
 
 import math
@@ -13,30 +14,35 @@ from torch import Tensor
 from ...problem import Problem
 from ...problem.penalty import NO_PENALTY
 from ...problem.solution import UNSETTLED, Solution
-from ...problem.tolerances import DOUBLE_CUTOFF
+from ...problem.tolerances import DOUBLE_CUTOFF, EPS64
 from ...problem.weights import rescaled, scale_of
 from ...runtime.progress import Report
 from .. import penalised, runs, triangles
-from ..lbfgs import Search
+from ..lbfgs import Search, Tangent
 from ..reweighting import Outcome
 from .design import NUMBERS_A_SCORE, Design
-from .objective import Objective
+from .objective import Objective, doubts
 from .separation import is_free
 
-MAX_STEPS = 3000
+# Each round ends after so many steps in all. Most problems need less than the first.
+ROUNDS = 0, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3000
+MAX_STEPS = ROUNDS[-1]
 # Of the root of twice the height above the minimum, in units of a row's weight. Half of that bounds the error of each
 # row's chances. The steps only estimate it, so these are well below what is promised.
 TOLERANCES = {torch.float32: 5e-5, torch.float64: 1e-9}
 # Without a ridge, the search goes on until any chances that fall for ever are surely below `SURE_CHANCE`.
 UNPENALISED_TOLERANCE = 1e-11
-# A search that has come this close, and no closer in so many steps, has reached the rounding of its sums.
-STALL, STALL_STEPS = 1e-6, 20
+# While a gross outlier's doubt falls, its curvature hides the height of the other rows. The search must outlast that.
+SKEWED_TOLERANCE = 1e-14
+# A search whose height has stayed within this range for so many steps has reached the rounding of its sums, if that
+# height is within this factor of what the design's rounding explains, and no more than the last number.
+STALL_RANGE, STALL_STEPS, STALL_MARGIN, MAX_STALL = 1e3, 20, 1e3, 1e-5
 # No row's weight counts as less than this share of the mean.
-LIGHTEST = 1e-16
+LIGHTEST = 1e-14
+# When coordinates are chosen, a doubt below this share of the largest counts as next to none, however far out its row.
+NO_DOUBT, LEAST_DOUBT = 1e-14, 1e-100
 # The Hessian of n unknowns costs as much as n / STEP_UNKNOWNS steps. None is made for more than MAX_UNKNOWNS.
 STEP_UNKNOWNS, MAX_UNKNOWNS = 4, 2048
-# Problems without a ridge that still run are tested for separation after so many steps, and twice as many, and so on.
-FIRST_TEST = 32
 
 
 def solve(problem: Problem, classes: int, report: Report) -> tuple[Solution, Tensor]:
@@ -60,10 +66,10 @@ def solve(problem: Problem, classes: int, report: Report) -> tuple[Solution, Ten
 
 def _solve_chunk(problem: Problem, classes: int, report: Report) -> tuple[Solution, Tensor]:
     is_narrowed = problem.is_wide and problem.penalty.has_ridge and bool((problem.ridges() > 0).all())
-    design = Design(_narrowed(problem) if is_narrowed else problem, classes)
-    objective = Objective(design, classes)
-    point, outcomes = _minimise(objective, report)
-    planes, rank = design.planes(point.view(objective.shape)), design.rank.where(design.usable, UNSETTLED)
+    first = Design(_narrowed(problem) if is_narrowed else problem, classes)
+    design, planes, outcomes = _minimise(first, classes, report)
+    rank, absent = first.rank.where(first.usable, UNSETTLED), planes[..., 0] == -math.inf
+    planes = planes.masked_fill(absent[..., None], 0.0)
     rows = torch.full_like(rank, problem.rows) if problem.weights is None else problem.weights.count_nonzero((1, 2))
     if is_narrowed or (design.usable & (rank < problem.features)).any():  # the slopes of least norm give these scores
         scores = torch.cat([design.scores(run, planes) for run in design.runs()], 2).mT
@@ -73,8 +79,8 @@ def _solve_chunk(problem: Problem, classes: int, report: Report) -> tuple[Soluti
     else:
         origin = torch.cat([design.centre[:, 0], planes[..., 0]], 1)
         found = Solution.through(problem, planes[..., 1:], origin, 0 * planes[..., 0], rank[:, None], rows)
-    found.intercept.add_(objective.levels[..., 0])
-    found.level[..., 0].add_(objective.levels[..., 0])
+    for level in found.intercept, found.level[..., 0]:
+        level.masked_fill_(absent, -math.inf)
     return found, outcomes
 
 
@@ -90,40 +96,70 @@ def _narrowed(problem: Problem) -> Problem:
     return replace(problem, X=X, features=problem.rows, coarse=None, cutoff=DOUBLE_CUTOFF)
 
 
-def _minimise(objective: Objective, report: Report) -> tuple[Tensor, Tensor]:
-    design, search = objective.design, Search(objective, objective.start())
-    unknowns, is_bare = search.best.point.shape[1], design.usable & (design.ridges[:, 0, 0] == 0)
+def _minimise(first: Design, classes: int, report: Report) -> tuple[Design, Tensor, Tensor]:
+    """The last design, the planes about its centre, and the outcomes."""
+    objective, problem, running = Objective.without_slopes(first, classes), first.problem, first.usable
+    is_bare = first.usable & (first.ridges[:, 0, 0] == 0) & (objective.present.sum((1, 2)) > 1)
+    separable = torch.zeros_like(running)
+    tolerances = first.weight.new_full(running.shape, TOLERANCES[problem.dtype]).masked_fill_(
+        is_bare, UNPENALISED_TOLERANCE
+    )
+    for steps in map(range, ROUNDS, ROUNDS[1:]):
+        design, searched = objective.design, running
+        best, running = _search(objective, running, is_bare, tolerances, steps, report)
+        planes = objective.planes(best.point)
+        separable |= searched & is_bare & _is_all_right(best)
+        if (asked := searched & is_bare & ~separable).any():
+            separable |= is_free(first, first.moved(planes, design.centre), asked)
+        emphasis = doubts(design, planes)
+        emphasis.masked_fill_(emphasis <= NO_DOUBT * emphasis.amax(1, keepdim=True), LEAST_DOUBT)
+        emphasis = emphasis if problem.weights is None else emphasis.mul_(problem.weights)
+        emphasis *= first.usable[:, None, None]
+        tolerances.masked_fill_(is_skewed := design.is_skewed(emphasis), SKEWED_TOLERANCE)
+        running = searched & ~separable & (running | is_skewed)
+        if not running.any():
+            break
+        following = Design(problem, classes, emphasis)
+        objective = Objective(following, following.moved(planes, design.centre))
+    outcomes = torch.where(running, Outcome.RUNNING, Outcome.CONVERGED)
+    return design, planes, outcomes.masked_fill_(separable, Outcome.SEPARABLE)
+
+
+def _search(
+    objective: Objective, running: Tensor, is_bare: Tensor, tolerances: Tensor, steps: range, report: Report
+) -> tuple[Tangent, Tensor]:
+    """One round. It returns where it has ended, and which problems (b,) are still running."""
+    problem, search = objective.design.problem, Search(objective, torch.zeros_like(objective.start).flatten(1))
+    unknowns, (mean, lightest) = objective.start[0].numel(), _row_weights(problem)
+    rounding = (STALL_MARGIN * EPS64 * objective.design.condition * (mean / lightest).sqrt()).clamp_(max=MAX_STALL)
     period = max(1, unknowns // STEP_UNKNOWNS) if unknowns <= MAX_UNKNOWNS else MAX_STEPS
-    mean, lightest = _row_weights(design.problem)
-    tolerances = torch.full_like(mean, TOLERANCES[design.problem.dtype]).masked_fill_(is_bare, UNPENALISED_TOLERANCE)
-    running, separable = design.usable.clone(), torch.zeros_like(design.usable)
-    lowest, waited = torch.full_like(mean, math.inf), torch.zeros_like(mean)
-    for step in range(MAX_STEPS):
+    lowest, waited = torch.full_like(lightest, math.inf), torch.zeros_like(lightest)
+    for step in steps:
         best = search.best
-        if step < period:
+        if step < max(period, steps.start + 1):  # a round's first step overlooks the rows that are sure
             precondition = objective.class_by_class(best.notes[:, :-1])
-        elif step % period == 0:
+        elif (step - max(period, steps.start + 1)) % period == 0:
             precondition = objective.exact(best)
             search.forget()
-        height = search.aim(precondition)
+        height = search.aim(precondition) / lightest.minimum(best.value).clamp_(min=math.ulp(0.0))
         waited, lowest = (waited + 1).where(height >= lowest / 2, 0.0), height.where(height < lowest / 2, lowest)
-        has_stalled = (waited >= STALL_STEPS) & (height <= STALL**2 * mean.minimum(best.value))
-        separable |= running & is_bare & (best.notes[:, -1] < math.log(2)) & (objective.present.sum((1, 2)) > 1)
-        if step >= FIRST_TEST and step.bit_count() == 1 and (asked := running & is_bare & ~separable).any():
-            separable |= is_free(objective, best.point, asked)
-        running &= ~(separable | has_stalled | (height <= tolerances.square() * lightest.minimum(best.value)))
+        has_stalled = (waited >= STALL_STEPS) & (height <= (STALL_RANGE * lowest).minimum(rounding.square()))
+        arrived = has_stalled | (height <= tolerances.square())
+        running = running & ~arrived & ~(is_bare & _is_all_right(best))
         if not running.any():
             break
         search.step(running)
         report(1)
-    if (asked := is_bare & ~separable).any():
-        separable |= is_free(objective, search.best.point, asked)
-    outcomes = torch.where(running, Outcome.RUNNING, Outcome.CONVERGED)
-    return search.best.point, outcomes.masked_fill_(separable, Outcome.SEPARABLE)
+    return search.best, running
+
+
+def _is_all_right(at: Tangent) -> Tensor:
+    """(b,): whether every row's own class has a chance above 1/2, by more than rounding."""
+    return at.notes[:, -1] < -math.log(0.5 + MAX_STALL)
 
 
 def _row_weights(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The mean and the least (b,) of the weights that are not 0."""
+    """The mean and the least (b,) of those that are not 0."""
     weights = torch.ones_like(problem.y[:, :1]) if problem.weights is None else problem.weights
     mean = weights.sum((1, 2)) / weights.count_nonzero((1, 2))
     return mean, weights.where(weights > 0, math.inf).amin((1, 2)).maximum(LIGHTEST * mean)

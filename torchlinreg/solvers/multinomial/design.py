@@ -10,10 +10,14 @@ from torch.nn.functional import pad
 
 from ... import kernels
 from ...problem import Problem, spans
+from ...problem.statistics import column_norms
+from ...problem.tolerances import DOUBLE_CUTOFF
 from .. import eigen, triangles, whitening
 
 # Products with X as it is lose few digits if no column's mean is more than so many times its spread.
 MAX_OFF_CENTRE = 100.0
+# Coordinates serve badly once a column's variance among the rows that matter is below this share of what they assume.
+MIN_SPREAD = 1e-6
 # A pass holds about so many numbers for each row and class.
 NUMBERS_A_SCORE = 4
 
@@ -32,14 +36,16 @@ class Design:
     Attributes:
         ridge_shares: (b, 1, 1 + D), the diagonal of the ridge. That of the weighted Gram matrix is 1 less this.
         idle: (b, 1 + D, 1 + D), the projector on the coordinates that change no plane.
+        condition: (b,), about that of the weighted X with unit columns, by which the products' rounding grows.
         usable: (b,), whether there are rows, and all of them are finite. The other problems are given no weight.
     """
 
-    def __init__(self, problem: Problem, classes: int) -> None:
-        """The problem comes from `runs.gather`."""
+    def __init__(self, problem: Problem, classes: int, emphasis: Tensor | None = None) -> None:
+        """The problem comes from `runs.gather`. The Gram matrix has its weights, or else the `emphasis` (b, N, 1)."""
         self.problem, self.backend, self.ridges = problem, kernels.backend_for(problem), problem.ridges()[:, None, None]
-        found = _whiten(problem)
-        totals = found.weight + found.factor.sum((1, 2), True) + problem.y.where(self._used(), 0.0).sum(1, True)
+        found = _whiten(problem if emphasis is None else replace(problem, weights=emphasis, cutoff=DOUBLE_CUTOFF))
+        labels = problem.y if problem.weights is None else problem.y.where(problem.weights != 0, 0.0)
+        totals = found.weight + found.factor.sum((1, 2), True) + labels.sum(1, True)
         self.usable = ((totals + self.ridges).isfinite() & (found.weight > 0))[:, 0, 0]
         self.centre, self.weight, factor, inverse, self.ridges = (
             t.where(self.usable[:, None, None], 0.0)
@@ -60,24 +66,27 @@ class Design:
         self.rank = problem.features - self.idle.diagonal(0, 1, 2)[:, 1:].sum(1).round().long()
 
         width = problem.count * (problem.features + NUMBERS_A_SCORE * classes)
-        self._spans = list(spans(problem.rows, width, problem.work_space))
-        self._in_place = len(self._spans) > 1 and self._can_read_in_place(factor)
+        self._spans, self._squares = list(spans(problem.rows, width, problem.work_space)), factor.square().sum(1, True)
+        self.condition = (
+            (inverse * column_norms(pad(factor, (0, 0, 0, 1)))[..., None]).square().sum((1, 2)).add_(1).sqrt_()
+        )
+        self._in_place = len(self._spans) > 1 and self._can_read_in_place()
         self.shift = torch.zeros_like(self.centre) if self._in_place else self.centre
         self._kept = self._load(slice(None)) if len(self._spans) == 1 else None
 
     def runs(self) -> Iterator[Run]:
         return iter([self._kept]) if self._kept else map(self._load, self._spans)
 
+    def moved(self, planes: Tensor, centre: Tensor) -> Tensor:
+        """The same planes (b, C, 1 + D), which had another `centre`."""
+        return planes + pad(planes[..., 1:] @ (self.centre - centre).mT, (0, self.problem.features))
+
     def planes(self, point: Tensor) -> Tensor:
         return self.backend.matmul(point, self.basis.mT)
 
     def scores(self, run: Run, planes: Tensor) -> Tensor:
         """(b, C, n), for planes in the terms [1, x - centre]."""
-        level = (
-            planes[..., :1].baddbmm(planes[..., 1:], (self.shift - self.centre).mT)
-            if self._in_place
-            else planes[..., :1]
-        )
+        level = planes[..., :1].baddbmm(planes[..., 1:], (self.shift - self.centre).mT)
         return self.backend.matmul(planes[..., 1:], run.X.mT).add_(level)
 
     def sums(self, run: Run, values: Tensor) -> Tensor:
@@ -93,22 +102,25 @@ class Design:
         """Some rows of a run in these coordinates, as (b, 1 + D, n)."""
         return self.backend.matmul(self.basis.mT, pad(X + (self.shift - self.centre), (1, 0), value=1.0).mT)
 
-    def _used(self) -> Tensor:
-        return (
-            torch.ones_like(self.problem.y, dtype=torch.bool)
-            if self.problem.weights is None
-            else self.problem.weights != 0
+    def is_skewed(self, emphasis: Tensor) -> Tensor:
+        """(b,): whether a column has nearly all of its spread in rows that have lost their `emphasis` (b, N, 1)."""
+        sums, squares = torch.zeros_like(self.centre), torch.zeros_like(self.centre)
+        for rows, run in zip(self._spans, self.runs(), strict=True):
+            X, weights = run.X.double(), emphasis[:, rows].mT
+            sums, squares = sums.baddbmm(weights, X), squares.baddbmm(weights, X.square())
+        total = emphasis.sum(1, keepdim=True)
+        return ((squares - sums.square() / total + self.ridges) / total < MIN_SPREAD * self._squares / self.weight).any(
+            (1, 2)
         )
 
-    def _can_read_in_place(self, factor: Tensor) -> bool:
-        is_near = self.centre.square() * self.weight <= MAX_OFF_CENTRE**2 * factor.square().sum(1, keepdim=True)
-        is_sound = is_near.all() & self.usable.all()
-        if self.problem.weights is not None:  # an absent row may hold anything, but zeros are harmless
-            absent = self.problem.weights[0, :, 0] == 0
-            for rows in self._spans:
-                far = (self.problem.X[0, rows][absent[rows]] - self.centre[0]).square() * self.weight[0]
-                is_sound &= (far <= MAX_OFF_CENTRE**4 * factor[0].square().sum(0)).all()
-        return bool(is_sound) and self.problem.count == 1
+    def _can_read_in_place(self) -> bool:
+        """For a problem that has several runs, and so is alone."""
+        limits = MAX_OFF_CENTRE**2 * (self._squares / self.weight)[0]
+        is_sound = (self.centre.square() <= limits).all() & self.usable.all()
+        for rows in self._spans if self.problem.weights is not None else ():  # absent rows may hold anything
+            absent = self.problem.X[0, rows][self.problem.weights[0, rows, 0] == 0]
+            is_sound &= (absent.square() <= limits).all()
+        return self.problem.count == 1 and bool(is_sound)
 
     def _load(self, rows: slice) -> Run:
         part = self.problem.row_range(rows)

@@ -17,46 +17,43 @@ DAMPING = 1e-13
 
 
 class Objective:
-    """A point (b, C (1 + D)) sums to 0 over the classes that are `present` (b, C, 1), and is 0 for the others.
+    """A point (b, C (1 + D)) is a move away from the planes `start` (b, C, 1 + D).
 
+    A class whose level is -inf there is not `present`. A point is 0 for those, and sums to 0 over the others.
     Its notes (b, C + 1) are each class's mean curvature, and the largest loss of a row.
     """
 
-    def __init__(self, design: Design, classes: int) -> None:
-        self.design, like = design, design.basis
-        self.shape = len(like), classes, like.shape[1]
-        sums = like.new_zeros(self.shape)
-        for run in design.runs():
-            members = like.new_zeros(len(like), classes, run.labels.shape[2]).scatter_(1, run.labels, 1.0)
-            sums += design.sums(run, _weighted(members, run))
-        self.sizes = sums[..., :1]
-        # Without an intercept nothing can take a class's chance to 0, so all classes take part.
-        self.present = (self.sizes > 0) | (not design.problem.intercept) | ~design.usable[:, None, None]
-        self.levels = torch.zeros_like(self.sizes).masked_fill_(~self.present, -math.inf)
+    def __init__(self, design: Design, start: Tensor, means: Tensor | None = None) -> None:
+        """`means` (b, C, D) are those of the classes' rows, in the design's coordinates."""
+        self.design, self.start, self.shape, self.present = design, start, start.shape, start[..., :1].isfinite()
         self._shares = self.present.double() / self.present.sum(1, keepdim=True)
-        means = design.pulled_back(sums)
-        self._means = (means[..., 1:] / means[..., :1]).nan_to_num_(0.0, 0.0, 0.0)
+        self._means = torch.zeros_like(start[..., 1:]) if means is None else means
 
-    def start(self) -> Tensor:
-        """The best planes without slopes."""
-        logs = self.sizes.log().nan_to_num_(0.0, 0.0, 0.0) * self.design.weight.sqrt() * self.design.problem.intercept
-        return self.centred(pad(logs, (0, self.shape[2] - 1))).flatten(1)
+    @staticmethod
+    def without_slopes(design: Design, classes: int) -> "Objective":
+        """It starts from the best planes that have none."""
+        sums = design.basis.new_zeros(len(design.basis), classes, design.basis.shape[1])
+        for run in design.runs():
+            members = sums.new_zeros(len(sums), classes, run.labels.shape[2]).scatter_(1, run.labels, 1.0)
+            sums += design.sums(run, _weighted(members, run))
+        levels = sums[..., :1].log().where(design.usable[:, None, None] & design.problem.intercept, 0.0)
+        levels -= levels.where(levels.isfinite(), math.nan).nanmean(1, keepdim=True)
+        means = design.pulled_back(sums)
+        means = (means[..., 1:] / means[..., :1]).nan_to_num_(0.0, 0.0, 0.0)
+        return Objective(design, pad(levels, (0, design.problem.features)), means)
 
     def centred(self, point: Tensor) -> Tensor:
         """The same chances from a point (b, C, 1 + D) that sums to 0."""
         return (point - self._shares.mT.bmm(point)).mul_(self.present)
 
     def planes(self, point: Tensor) -> Tensor:
-        """(b, C, 1 + D). A class that is not present has the level -inf."""
-        planes = self.design.planes(point.view(self.shape))
-        planes[..., :1] += self.levels
-        return planes
+        return self.design.planes(point.view(self.shape)).add_(self.start)
 
     def __call__(self, point: Tensor) -> Tangent:
         design, planes = self.design, self.planes(point)
         sums = pad(planes[..., 1:] * design.ridges, (1, 0))
         value = (sums[..., 1:] * planes[..., 1:]).sum((1, 2)) / 2
-        curvatures, worst = torch.zeros_like(self.sizes), torch.zeros_like(value)
+        curvatures, worst = torch.zeros_like(self._shares), torch.zeros_like(value)
         for run in design.runs():
             logs = design.scores(run, planes).log_softmax(1)
             losses = logs.gather(1, run.labels).neg_()
@@ -120,6 +117,12 @@ class Objective:
         blocks.diagonal(0, 2, 4).addcmul_(together, typical[:, None, None])
         hessian.diagonal(0, 1, 2).mul_(1 + DAMPING)
         return hessian
+
+
+def doubts(design: Design, planes: Tensor) -> Tensor:
+    """(b, N, 1): each row's chance of being in another class than its own."""
+    runs = ((run, design.scores(run, planes).softmax(1)) for run in design.runs())
+    return torch.cat([chances.scatter_(1, run.labels, 0.0).sum(1) for run, chances in runs], 1)[..., None]
 
 
 def _weighted(values: Tensor, run: Run) -> Tensor:
