@@ -15,7 +15,7 @@ from ...problem.solution import Predictor
 from ...problem.tolerances import ACCURACY, DOUBLE_CUTOFF
 from ...problem.weights import rescaled, scale_of
 from .. import runs
-from . import line_search, separation
+from . import line_search, one_factor, separation
 from .iterate import Iterate, choose, largest, predictor_of, put, select
 
 # Most problems take 4 to 8 steps, and a few more where the classes overlap little.
@@ -101,6 +101,12 @@ def _chunks(problem: Problem, loss: Loss, start: Predictor, chosen: Tensor) -> I
 
 def _plain_steps(iterate: Iterate, positions: Tensor) -> Iterator[tuple[Tensor, Predictor, Tensor]]:
     """Take whole steps. It yields positions, their planes and whether those are final; later news replaces earlier."""
+    if one_factor.suits(iterate):
+        iterate, converged = one_factor.steps(iterate)
+        yield positions, iterate.predictor, converged
+        if not len(left := (~converged).nonzero()[:, 0]):
+            return
+        iterate, positions = iterate.select(left), positions[left]
     for reach in iterate.loss.first_reaches:
         fitted, _ = iterate._replace(loss=replace(iterate.loss, reach=reach)).step("cholesky")
         iterate = iterate.at(predictor_of(fitted))
