@@ -38,6 +38,10 @@ def encode(name: str, value: ArrayLike, rows: int, device: torch.device) -> Enco
     """
     if isinstance(table := tables.as_table(name, value), nw.DataFrame) and table.columns:
         return _encode_keys(name, table, rows, device)
+    if isinstance(value, str):
+        raise TypeError(f"{name} is the name {value!r}; pass the column itself, as in frame[{value!r}]")
+    if isinstance(value, list) and value and isinstance(tables.as_table(name, value[0]), nw.Series):
+        raise TypeError(f"{name} is a list of columns; pass several keys as one frame, as in frame[['a', 'b']]")
     labels, codes = _encode(name, value, device)
     if codes.shape != (rows,):
         raise ValueError(

@@ -39,6 +39,8 @@ class Times(NamedTuple):
 def to_times(times: ArrayLike, rows: int, device: torch.device) -> Times:
     """One number or date for each row. Dates with a zone count in UTC."""
     tick = None
+    if isinstance(times, str):
+        raise TypeError(f"times is the text {times!r}; pass a column with the time of each row, as in frame['date']")
     if not isinstance(times, Tensor):
         times = _to_array(times)
         if times.dtype.kind in "Mm":
