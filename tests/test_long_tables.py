@@ -1,5 +1,10 @@
 """Windows in a long table, by count, span and half-life: each is the fit of its own rows."""
 
+import datetime
+
+import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import torch
 
@@ -105,3 +110,98 @@ def test_rows_are_taken_bit_for_bit(monkeypatch, launched, dtype):
             launched.clear()
             assert tlr.kernels.load("cpu").take(tensor, 1, positions).equal(tensor[:, positions])
             assert "pad_groups" in launched
+
+
+def as_frame(rows=60):
+    """Two stocks' rows in no order, by day, with a weekend after every five."""
+    days = pd.bdate_range("2024-03-01", periods=rows // 2, tz="America/New_York").repeat(2)
+    frame = pd.DataFrame({"stock": ["IBM", "GE"] * (rows // 2), "date": days, "x": randn(rows), "y": randn(rows)})
+    return frame.iloc[torch.randperm(rows).numpy()]
+
+
+@pytest.mark.parametrize("times", [None, "ties"])
+@pytest.mark.parametrize("lag", [0, 1, 3])
+def test_a_lag_stays_in_its_group_and_out_of_sample(on, times, lag):
+    X, y, groups, clock = table(120)
+    times, y = times and clock, y[:, 0]
+    model = tlr.fit_rolling(X, y, 9, groups=groups, times=times, min_rows=4)
+    moments, want = torch.arange(120) if times is None else times, torch.full((120,), NAN, dtype=F64)
+    for t in range(120):
+        earlier = moments[(groups == groups[t]) & (moments <= moments[t])].unique()
+        if lag < len(earlier):
+            entry = ((groups == groups[t]) & (moments == earlier[-1 - lag])).nonzero()[-1, 0] if lag else t
+            want[t] = model.intercept[entry] + X[t] @ model.coef[entry]
+    assert_close(on(lambda X: model.to(X.device).predict(X, lag))(X), want)
+    assert_close(on(lambda X, y: model.to(X.device).mse(X, y, lag))(X, y), (y - want).square().nanmean())
+
+
+@pytest.mark.parametrize("span", ["7D", "168h", datetime.timedelta(7), pd.Timedelta("7D"), np.timedelta64(1, "W")])
+def test_dates_count_elapsed_time(span):
+    """The clocks change on 10 March, so seven days then reach back over six dates."""
+    frame = as_frame().assign(other=lambda frame: frame.x**2)
+    hours = torch.tensor((frame.date - frame.date.min()).to_numpy() // np.timedelta64(1, "h"))
+    X, y, groups = (
+        torch.tensor(frame[["x"]].values),
+        torch.tensor(frame[["y", "other"]].values),
+        torch.tensor(frame.index % 2),
+    )
+    want = refits(X, y, membership(groups, hours, span=168, halflife=48)[1], 2)
+    for data in frame, pl.from_pandas(frame):
+        options = dict(groups=data["stock"], times=data["date"], span=span, halflife="2D")
+        assert_same_fit(tlr.fit_rolling(data[["x"]], data[["y", "other"]], **options), want)
+    assert want.n_rows.max() == 6
+
+
+def test_the_model_of_a_long_table():
+    frame = as_frame()
+    model = tlr.fit_rolling(frame[["x"]], frame.y, 10, groups=frame.stock, times=frame.date)
+    own = frame[frame.stock == "IBM"]
+    newest = own.sort_values("date").tail(10)
+    for copy in model, *copies(model):
+        assert copy.to_frame().index.equals(frame.index)
+        assert copy.loc["IBM"].to_frame().equals(model.to_frame().loc[own.index])
+        assert_same_fit(copy.latest().loc["IBM"], tlr.fit(newest[["x"]], newest.y))
+    assert_close(model.loc["IBM"].predict(own[["x"]], 1), model.predict(frame[["x"]], 1)[frame.index % 2 == 0])
+    for fitted in model, model.latest():
+        for index in "IBM", ["IBM", "GE"], slice("IBM", None):
+            with pytest.raises(TypeError, match=r"for a label use model\.loc\['IBM'\]"):
+                fitted[index]
+        with pytest.raises(KeyError, match="no group has the label 'HP'"):
+            fitted.loc["HP"]
+    with pytest.raises(TypeError, match="got a Series; pass no groups"):
+        model.predict(frame[["x"]], frame.stock)
+
+
+def test_several_keys():
+    frame = as_frame().assign(month=lambda frame: frame.date.dt.month)
+    X, y, keys = frame[["x"]], frame.y, frame[["stock", "month"]]
+    model, april = tlr.fit_groups(X, y, keys), frame[(frame.stock == "IBM") & (frame.month == 4)]
+    assert model.labels.tolist() == [("GE", 3), ("GE", 4), ("IBM", 3), ("IBM", 4)]
+    assert model.to_frame().index.names == ["stock", "month"]
+    assert_same_fit(model.loc["IBM", 4], tlr.fit(april[["x"]], april.y))
+    assert_same_fit(tlr.fit_rolling(X, y, groups=keys, times=frame.date).latest(), model)
+    for copy in copies(model):
+        assert_close(copy.predict(april[["x"]], april[["month", "stock"]]), model[3].predict(april[["x"]]))
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        (lambda f: dict(window="30D"), "pass span and times"),
+        (lambda f: dict(span="30D"), "span needs the time of each row"),
+        (lambda f: dict(window=5, span="30D", times=f.date), "cannot be combined"),
+        (lambda f: dict(span=30, times=f.date), "times are dates"),
+        (lambda f: dict(span="30D", times=f.x), "times are numbers"),
+        (lambda f: dict(span="1M", times=f.date), "no fixed length"),
+        (lambda f: dict(halflife="2D"), "needs dates"),
+        (lambda f: dict(halflife=0), "above 0"),
+        (lambda f: dict(times=f.date.where(f.x > 0)), "times is missing"),
+        (lambda f: dict(times="date"), "pass a column"),
+        (lambda f: dict(groups="stock"), "pass the column itself"),
+        (lambda f: dict(groups=[f.stock, f.date]), "several keys as one frame"),
+    ],
+)
+def test_bad_input(options, cause):
+    frame = as_frame()
+    with pytest.raises((TypeError, ValueError), match=cause):
+        tlr.fit_rolling(frame[["x"]], frame.y, **options(frame))

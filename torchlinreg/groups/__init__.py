@@ -177,8 +177,9 @@ def index_of_label(table: LabelTable, positions: Tensor, label: Any) -> tuple[An
 def refuse_label(index: Any, what: str) -> None:
     """For an index of something that has `loc`."""
     items = index if isinstance(index, tuple | list) else (index,)
-    if any(isinstance(item, str | float | datetime.date | np.datetime64) for item in items):
-        label = index[0] if isinstance(index, list) else index
+    items = [end for item in items for end in ((item.start, item.stop) if isinstance(item, slice) else (item,))]
+    if labels := [item for item in items if isinstance(item, str | float | datetime.date | np.datetime64)]:
+        label = labels[0] if isinstance(index, list | slice) else index
         raise TypeError(f"{what}[...] takes positions, got {index!r}; for a label use {what}.loc[{label!r}]")
 
 

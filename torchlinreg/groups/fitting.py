@@ -43,7 +43,8 @@ def fit_groups(
     Args:
         X: (N, D).
         y: (N,) or (N, K).
-        groups: (N,) labels in any order: integers, strings, dates or categories. None may be missing.
+        groups: (N,) labels in any order: integers, strings, dates or categories. None may be missing. A frame of
+            several key columns gives a label that is a tuple.
         intercept, weights, min_rows, nan_policy: as for `fit`.
         ridge, lasso: a number, (G,) or (G, K), in the order of the sorted labels or indexed by them.
         penalty_weights, bounds: as for `fit`, with (G, D) for each group's own.

@@ -134,7 +134,8 @@ class RollingModel(LinearModel):
         score: str | None = None, nan_policy: str = "propagate",
     ) -> Tensor:  # fmt: skip
         """`_apply`, with entry t - `lag` for row t."""
-        lag, series, counts = to_count("lag", lag, 0), self._problem(X, y, weights, nan_policy), self._counts
+        lag = to_count("lag", lag, 0, "; pass no groups or times, as the model keeps those of its fit")
+        series, counts = self._problem(X, y, weights, nan_policy), self._counts
         if series.rows != counts.shape[-3]:
             raise ValueError(
                 f"X has {series.rows} rows, but the model has an entry for each of {counts.shape[-3]}; {_WHOLE_SERIES}"
@@ -154,9 +155,10 @@ class RollingModel(LinearModel):
         return result.nan_to_num(math.nan, math.nan, math.nan) if score and not members.strict else result
 
 
-def to_count(name: str, value: Any, least: int) -> int:
+def to_count(name: str, value: Any, least: int, advice: str = "") -> int:
     if type(value) is not int and (not isinstance(value, numbers.Integral) or isinstance(value, bool)):
-        raise TypeError(f"{name} must be a whole number of rows, got {value!r}")
+        shown = f"a {type(value).__name__}" if getattr(value, "ndim", 0) else repr(value)
+        raise TypeError(f"{name} must be a whole number of rows, got {shown}{advice}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
     return int(value)

@@ -100,7 +100,8 @@ def to_windows(
     (X, y, weights, groups, times), axes, indexes = align(X=X, y=y, weights=weights, groups=groups, times=times)
     table, many_targets = to_problem(X, y, weights, ridge, intercept, nan_policy, axes=axes)
     derivatives.refuse(table, caller)
-    window = None if window is None else to_count("window", window, 1)
+    if window is not None:
+        window = to_count("window", window, 1, "; for a length of time, pass span and times instead")
     min_rows = to_count("min_rows", window or table.features + table.intercept if min_rows is None else min_rows, 0)
     if window and min_rows > window:
         raise ValueError(f"min_rows is {min_rows}, but a window has only {window} rows; pass at most that")
