@@ -74,6 +74,13 @@ def test_memory(record, data):
     record("resources", {"case": f"work space for {data}", "value": f"{peak:.0f}", "limit": 256, "unit": "MB"})
 
 
+def test_memory_of_windows(record):
+    code = PEAK.format(data="randn(3000, 260).double(), randn(3000).double(), None", solver="auto")
+    peak = measure(code.replace('fit(X, y, weights=weights, solver="auto")', "fit_rolling(X, y, 2100)"))
+    case = "work space for 3,000×260 in windows of 2,100"
+    record("resources", {"case": case, "value": f"{peak:.0f}", "limit": 1000, "unit": "MB"})
+
+
 @pytest.mark.parametrize("rows, features, ridge", [(2000, 200_000, 100.0), (30_000, 30_000, 1000.0)])
 def test_memory_of_descent(record, rows, features, ridge):
     ratio = measure(DESCENT_PEAK.format(rows=rows, features=features, ridge=ridge))

@@ -8,44 +8,11 @@ import torch
 import torchlinreg as tlr
 
 from ..cases import Case, Floor, Job
+from .tables import SUMS, by_bincount, by_cumulative_sums, grouped, ours, series, windowed
 
 F32, F64 = torch.float32, torch.float64
 ROWS, FEATURES, GROUPS, WINDOW, CHUNK_ROWS = 2_000_000, 4, 20_000, 250, 65_536
 RIDGES = np.logspace(-1, 4, 10)
-
-
-def series(rows=ROWS, features=FEATURES, dtype=F64):
-    X = torch.randn(rows, features, dtype=dtype)
-    return X, X.sum(1) + 1 + torch.randn(rows, dtype=dtype)
-
-
-def slopes(X, y):
-    design = torch.cat([X, torch.ones_like(X[:, :1])], 1).double()
-    return torch.linalg.lstsq(design, y[:, None].double(), driver="gelsd").solution[:-1, 0]
-
-
-def sampled_error(places, rows, X, y):
-    """The error of a model or of a polars frame of coefficients, at these places of its batch."""
-    want = torch.stack([slopes(X[some], y[some]) for some in rows])
-
-    def error(result):
-        if isinstance(result, tlr.LinearModel):
-            return (result.coef[places] - want).abs().max().item()
-        frame = (result.sort("group") if "group" in result.columns else result)[places].unnest("coefficients")
-        return np.abs(frame.select(f"x{j}" for j in range(FEATURES)).to_numpy() - want.numpy()).max()
-
-    return error
-
-
-def grouped():
-    (X, y), groups, places = series(), torch.randint(GROUPS, (ROWS,)), list(range(0, GROUPS, 1000))
-    return Job([X, y, groups], sampled_error(places, [groups == g for g in places], X, y), (X, y, groups))
-
-
-def windowed(window):
-    (X, y), places = series(), list(range(ROWS - 1, ROWS // 2, -300_000))
-    rows = [slice(t + 1 - window if window else 0, t + 1) for t in places]
-    return Job([X, y], sampled_error(places, rows, X, y), (X, y, window))
 
 
 def polars_frame(X, y, **more):
@@ -59,14 +26,15 @@ def polars_frame(X, y, **more):
 
 def polars_groups(data):
     """By Cholesky, which is quicker than its default."""
-    frame, y, features = polars_frame(*data[:2], group=data[2].numpy())
+    frame, y, features = polars_frame(*data[:2], group=data[2]["groups"].numpy())
     fit = y.ols(*features, add_intercept=True, mode="coefficients", solve_method="chol")
     return lambda: frame.group_by("group").agg(fit)
 
 
 def polars_rolling(data):
     frame, y, features = polars_frame(*data[:2])
-    return lambda: frame.select(y.rolling_ols(*features, window_size=data[2], add_intercept=True, mode="coefficients"))
+    fit = y.rolling_ols(*features, window_size=data[2]["window"], add_intercept=True, mode="coefficients")
+    return lambda: frame.select(fit)
 
 
 def streamed(features):
@@ -127,24 +95,25 @@ def floor(label, peer, ratio):
     return [Floor(label, "tlr", (peer,), ratio)]
 
 
-ROLLING = {"tlr": lambda data: partial(tlr.fit_rolling, *data)}
+ROLLING = {"tlr": ours(tlr.fit_rolling), SUMS: by_cumulative_sums}
 CASES = [
     Case(
         "2,000,000×4 in 20,000 groups, float64",
-        grouped,
-        {"tlr": lambda data: partial(tlr.fit_groups, *data), "polars-ols": polars_groups},
+        partial(grouped, ROWS, FEATURES, GROUPS),
+        {"tlr": ours(tlr.fit_groups), "bincount": by_bincount, "polars-ols": polars_groups},
         1e-12,
-        floor("2 million rows in 20,000 groups", "polars-ols", 10),
+        [Floor("2 million rows in 20,000 groups", "tlr", ("bincount", "polars-ols"), 4)],
     ),
-    Case(
-        f"2,000,000×4, windows of {WINDOW}, float64",
-        partial(windowed, WINDOW),
-        ROLLING | {"polars-ols": polars_rolling},
-        1e-12,
-        floor("2 million rolling windows", "polars-ols", 5),
+    *(
+        Case(
+            f"2,000,000×4, {label}, float64",
+            partial(windowed, ROWS, FEATURES, window),
+            ROLLING | ({"polars-ols": polars_rolling} if window == WINDOW else {}),
+            1e-12,
+            [Floor("2 million rolling windows", "tlr", (SUMS, "polars-ols"), 5)],
+        )
+        for label, window in [(f"windows of {WINDOW}", WINDOW), ("windows of 100,000", 100_000), ("expanding", None)]
     ),
-    Case("2,000,000×4, windows of 100,000, float64", partial(windowed, 100_000), ROLLING, 1e-12),
-    Case("2,000,000×4, expanding, float64", partial(windowed, None), ROLLING, 1e-12),
     *(
         Case(
             f"32 chunks of 65,536×{features}, float32",

@@ -18,9 +18,9 @@ ROWS, GROUPS, STOCKS, WINDOW, HALFLIFE = 1_000_000, 10_000, 400, 250, 60
 SPIKE = 1e8
 
 
-def series(rows, features):
-    X = torch.randn(rows, features, dtype=F64)
-    return X, X.sum(1) + 1 + torch.randn(rows, dtype=F64)
+def series(rows, features, dtype=F64):
+    X = torch.randn(rows, features, dtype=dtype)
+    return X, X.sum(1) + 1 + torch.randn(rows, dtype=dtype)
 
 
 def slopes(X, y, weights=None):
@@ -50,8 +50,9 @@ def job(X, y, places, rows, **options):
     return Job(inputs, sampled_error(places, [slopes(X[some], y[some]) for some in rows]), (X, y, options))
 
 
-def late_rows(rows):
-    return list(range(rows - 1, rows // 2, -(rows // 13)))
+def late_rows(rows, first=0):
+    first = max(first, rows // 2)
+    return list(range(rows - 1, first, -((rows - first) // 7)))
 
 
 def grouped(rows, features, count):
@@ -60,7 +61,7 @@ def grouped(rows, features, count):
 
 
 def windowed(rows, features, window, spike=1.0):
-    (X, y), places = series(rows, features), late_rows(rows)
+    (X, y), places = series(rows, features), late_rows(rows, window or 0)
     X[1000] *= spike
     return job(X, y, places, [slice(max(0, t + 1 - (window or rows)), t + 1) for t in places], window=window)
 
@@ -123,31 +124,26 @@ def between(starts, stops, products):
     return sums[stops] - sums[starts]
 
 
+def in_windows(window, products):
+    sums = products.cumsum()
+    if window:
+        sums[window:] -= sums[:-window]
+    return sums
+
+
 def by_cumulative_sums(data):
     """For the windows of one series whose rows are in order."""
     X, y, window = data[0].numpy(), data[1].numpy(), data[2]["window"]
-
-    def add_up(products):
-        sums = products.cumsum()
-        if window:
-            sums[window:] -= sums[:-window]
-        return sums
-
-    return partial(from_sums, X, y, add_up, slice((window or 2 * X.shape[1]) - 1, None))
+    return partial(from_sums, X, y, partial(in_windows, window), slice((window or 2 * X.shape[1]) - 1, None))
 
 
 def by_sorting_groups(data):
     (X, y), groups, window = (t.numpy() for t in data[:2]), data[2]["groups"].numpy(), data[2]["window"]
 
-    def add_up(products):
-        sums = products.cumsum()
-        sums[window:] -= sums[:-window]
-        return sums
-
     def fit():
         order = groups.astype(np.int16).argsort(kind="stable")  # by radix, for such narrow keys
         labels, found = groups[order], np.empty(X.shape)
-        found[order] = from_sums(X.take(order, 0), y[order], add_up, slice(window - 1, None))
+        found[order] = from_sums(X.take(order, 0), y[order], partial(in_windows, window), slice(window - 1, None))
         found[order[window - 1 :][labels[window - 1 :] != labels[: 1 - window]]] = np.nan
         return found
 
@@ -172,6 +168,24 @@ def by_lfilter(data):
 
     add_up = partial(lfilter, [1.0], [1.0, -(0.5 ** (1 / data[2]["halflife"]))])
     return partial(from_sums, data[0].numpy(), data[1].numpy(), add_up, slice(2 * data[0].shape[1], None))
+
+
+def by_cholesky(data):
+    """For many features. The moments of a full window are the last one's, with a row added and a row subtracted."""
+    from scipy.linalg import blas, lapack
+
+    X, y, window = data[0].numpy(), data[1].numpy(), data[2]["window"]
+
+    def fit():
+        design, found = np.c_[np.ones(len(X)), X], np.full(X.shape, np.nan)
+        gram, right = blas.dsyrk(1.0, design[: window - 1].T, lower=1), y[: window - 1] @ design[: window - 1]
+        for t in range(window - 1, len(X)):
+            gram, right = blas.dsyr(1.0, design[t], lower=1, a=gram, overwrite_a=1), right + y[t] * design[t]
+            found[t], old = lapack.dposv(gram, right, lower=1)[1][1:], t + 1 - window
+            gram, right = blas.dsyr(-1.0, design[old], lower=1, a=gram, overwrite_a=1), right - y[old] * design[old]
+        return found
+
+    return fit
 
 
 def by_numbagg(data):
@@ -208,5 +222,12 @@ CASES = [
     case(
         f"1,000,000×4, windows of {WINDOW}, after a spike", partial(windowed, ROWS, 4, WINDOW, SPIKE),
         tlr.fit_rolling, SUMS, by_cumulative_sums,
+    ),
+    *(
+        case(
+            f"{rows:,}×{features}, windows of {window:,}", partial(windowed, rows, features, window),
+            tlr.fit_rolling, "Cholesky", by_cholesky, 0.2,
+        )
+        for rows, features, window in [(3000, 260, 2100), (6000, 140, 700)]
     ),
 ]  # fmt: skip
