@@ -31,6 +31,15 @@ def test_the_diabetes_data(monkeypatch, capsys):
     assert run_example("diabetes.py", monkeypatch, capsys).count("MSE 2859.6963") == 5
 
 
+def test_the_panel(monkeypatch, capsys):
+    import statsmodels.api as sm
+
+    last_years = sm.datasets.grunfeld.load_pandas().data.query("firm == 'IBM' and year > 1944")
+    want = sm.OLS(last_years.invest, sm.add_constant(last_years[["value", "capital"]])).fit()
+    numbers = " +".join(f"{number:.3f}" for number in (*want.params.iloc[1:], *want.tvalues.iloc[1:]))
+    assert re.search(f"1954 +{numbers}", run_example("panel.py", monkeypatch, capsys))
+
+
 @pytest.mark.parametrize("name", ["scale_and_shift.py", "ridge_head.py"])
 def test_the_training_examples_learn(name, monkeypatch, capsys):
     before, *_, after = map(float, re.findall(r"held-out error ([\d.]+)", run_example(name, monkeypatch, capsys)))
