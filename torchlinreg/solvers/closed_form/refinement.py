@@ -58,14 +58,14 @@ def refine(problem: Problem, solution: Solution, rows: Triangle | None = None) -
             own_rows = triangles.of_rows(design, kernels.backend_for(part))
         else:
             own_rows = Triangle(*(t[index] for t in rows))
-        if refined := _refined(part, Solution(*(t[index].to(problem.device) for t in flat)), own_rows):
+        if refined := _refined(part, flat, index, own_rows):
             for whole, some in zip((flat.coef, flat.intercept, flat.level[..., 1]), refined, strict=True):
                 whole[index] = some.to(whole.device)
     return flat.reshaped(*problem.shape)
 
 
-def _refined(problem: Problem, start: Solution, rows: Triangle) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The slopes, intercepts and offsets, or None if all are accurate already."""
+def _refined(problem: Problem, flat: Solution, index: Tensor, rows: Triangle) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The slopes, intercepts and offsets at these positions of `flat`, or None if all are accurate already."""
     features, backend, ridges = problem.features, kernels.backend_for(problem), problem.ridges()[:, None, None]
     R, identity = rows.factor[..., :features], torch.eye(features, dtype=torch.float64, device=problem.device)
     if problem.penalty.has_ridge:
@@ -76,6 +76,7 @@ def _refined(problem: Problem, start: Solution, rows: Triangle) -> tuple[Tensor,
     if (2 * EPS64 * kappa.square() <= ACCURACY[torch.float64]).all():
         return None
 
+    start = Solution(*(t[index].to(problem.device) for t in flat))
     coef, centre, base, offset = start.coef, start.centre[:, 0], start.level[..., 0], start.level[..., 1]
     origin, drift = torch.cat([centre, base], 1), (rows.origin[:, :features] - centre) + rows.drift[:, :features]
     size = vector_norm(coef * norms, dim=2)

@@ -21,7 +21,8 @@ def project(problem: Problem, projector: Projector) -> Solution:
     passes = -(-lines // MAX_HEIGHT)
     height = -(-lines // passes)
     # Long runs of memory: across the targets if they are adjacent, and otherwise down the rows.
-    width, tile_rows = (128, 16) if in_place else (16, 128)
+    # With many lines the sums of so wide a block would leave the cache, and reading y is not what takes the time.
+    width, tile_rows = ((128, 16) if passes <= 2 else (32, 64)) if in_place else (16, 128)
     width = 2 * max(1, min(width, targets * problem.count // (4 * threads.available() * LANES), targets // LANES) // 2)
     job, solution = describe(replace(problem, X=problem.y), LayoutRecord()), Solution.empty(problem)
     job.x.column_step *= LANES
