@@ -94,6 +94,13 @@ def test_what_light_rows_determine_is_not_taken_for_rounding(dtype):
     assert errors(tlr.fit(X, y, weights=weights, solver="gd"), X, y, weights)[0] <= TOLERANCE[dtype]
 
 
+def test_light_rows_are_fitted_as_closely_as_heavy_ones():
+    (X, y), weights = noisy(randn(100, D), F32), torch.ones(100, dtype=F64)
+    weights[:20] = 1e14
+    residuals = tlr.fit(X, y, weights=weights, solver="gd").predict(X) - y  # so few rows can all be met
+    assert residuals.norm() <= TOLERANCE[F32] * y.norm()
+
+
 @pytest.mark.parametrize("rows", [150, 400])
 def test_a_stalled_problem_raises_soon(rows):
     X, y = conditioned(400, D, 1e12)

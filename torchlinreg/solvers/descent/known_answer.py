@@ -42,8 +42,8 @@ class KnownAnswer(Stopping):
 def fit_tolerance(objective: Objective, tol: float) -> Tensor | float:
     """How far fitted values may be off, (b, 1) or one for all.
 
-    A few rows that far outweigh all others make up the whole norm of y. Then the tolerance shrinks, so that the
-    others are fitted too.
+    A few rows that far outweigh all others make up the whole norm of y. Then the tolerance shrinks by the
+    others' share of that norm, so that they are fitted as closely.
     """
     if not objective.is_uneven or objective.problem.weights is None:
         return tol
@@ -51,4 +51,6 @@ def fit_tolerance(objective: Objective, tol: float) -> Tensor | float:
     next_lighter = weights.where(weights < 1 / WEIGHT_RANGE, 0.0).amax(1, keepdim=True)
     ordered = weights.sort(1, descending=True).values
     median = ordered.take_along_dim(objective.rows[:, None] // 2, 1)
-    return tol * (2 * WEIGHT_RANGE * torch.maximum(next_lighter, median)).clamp(max=1).sqrt()
+    light = torch.maximum(next_lighter, median)
+    share = (light * objective.rows[:, None] / objective.columns.weight).where(light < 1 / WEIGHT_RANGE, 1.0)
+    return tol * share.clamp(max=1).sqrt()
