@@ -106,4 +106,29 @@ def cases(device):
     yield case("ridge head", episodes, ["X"], {"tlr auto": our_ridge_head, **solves(dual_ridge)}, 0.7, device)
 
 
-CASES = list(cases("cpu"))
+def low_rank(rows, features, rank):
+    """The backward pass alone, through a wide design of low rank and through a healthy one."""
+
+    def build():
+        y, low = torch.randn(rows), torch.randn(rows, rank) @ torch.randn(rank, features)
+        designs = {"low rank": low, "full rank": torch.randn(rows, features)}
+
+        def error(result):
+            X = designs[result[0]].detach().double().requires_grad_()
+            coef = torch.linalg.pinv(X - X.mean(0), rtol=1e-5) @ y.double()
+            (wanted,) = torch.autograd.grad(coef.square().sum(), X)
+            return ((result[1] - wanted).norm() / wanted.norm()).item()
+
+        return Job([low, y], error, (designs, y))
+
+    def backward(kind, data):
+        X = data[0][kind].requires_grad_()
+        loss = tlr.fit(X, data[1]).coef.square().sum()
+        return lambda: (kind, *torch.autograd.grad(loss, X, retain_graph=True))
+
+    contenders = {f"tlr, {kind}": partial(backward, kind) for kind in ("low rank", "full rank")}
+    floor = Floor("backward through a wide problem of low rank", "tlr, low rank", ("tlr, full rank",), 1 / 5)
+    return Case(f"backward through {rows}×{features:,} of rank {rank}, cpu", build, contenders, 2e-6, [floor])
+
+
+CASES = [*cases("cpu"), low_rank(360, 5000, 140)]
