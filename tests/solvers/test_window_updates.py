@@ -82,3 +82,21 @@ def test_a_bad_value_is_named():
     X[70, 1] = NAN
     with pytest.raises(ValueError, match="row 70"):
         tlr.fit_rolling(X, randn(100), 40)
+
+
+def test_a_ridge_that_does_not_decay_leaves_each_window_to_its_factor(settled):
+    X, y, groups, _ = table(100)
+    model = tlr.fit_rolling(X, y, 30, groups=groups, halflife=9, ridge=2.0, min_rows=5)
+    assert_same_fit(model, refits(X, y, membership(groups, window=30, halflife=9)[1], 5, ridge=2.0))
+    assert not settled[0].any()
+
+
+@pytest.mark.parametrize("window", [110, 200])
+def test_features_that_are_really_many(on, monkeypatch, settled, window):
+    """The shorter windows have too few rows to spare for a run."""
+    monkeypatch.setattr(window_updates, "MAX_RUN", 32)
+    (X, y), last = conditioned(window + 40, 100, 1e6), slice(-window, None)
+    model = on(tlr.fit_rolling)(X, y, window)
+    want = tlr.fit(X[last], y[last]).coef
+    assert (model.coef[-1] - want).norm() < 1e-9 * want.norm()  # a few roundings, times the condition number
+    assert settled[0].sum() == (41 if window == 200 else 0)

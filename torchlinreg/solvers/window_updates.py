@@ -29,9 +29,9 @@ MIN_RUN, MAX_RUN = 4, 32
 MAX_SPREAD = 3
 
 
-def run_length(series: Problem, windows: WindowRule) -> int:
+def _run_length(series: Problem, windows: WindowRule) -> int:
     """How many windows share a fit, or 0 if this method does not serve. A row's leverage is about D / (rows - D)."""
-    if series.features < MIN_FEATURES or (windows.decay and series.penalty.has_ridge):  # which does not decay
+    if windows.decay and series.penalty.has_ridge:  # which does not decay
         return 0
     spare = windows.length - series.features
     length = min(MAX_RUN, spare // 2, MAX_LEVERAGE * spare // (4 * series.features))
@@ -40,10 +40,14 @@ def run_length(series: Problem, windows: WindowRule) -> int:
 
 def solve(series: Problem, windows: WindowRule, out: Solution) -> None:
     """Fill `out` (series, N). A window is UNSETTLED unless its common rows have full rank and the others are modest."""
-    runs, rows = _Runs(windows, series.rows, run_length(series, windows), series.device), series.rows
+    length, rows = _run_length(series, windows), series.rows
+    runs = _Runs(windows, rows, length, series.device) if length else None
     for place, part in series.chunks(WindowTriangles.numbers_kept(series)):
         own = Solution(*(t[place] for t in out))
         wanted = _start_without_fits(part, windows, own)
+        if runs is None:
+            own.rank.masked_fill_(wanted, UNSETTLED)
+            continue
         chosen = pad(wanted.any(2), (0, -rows % runs.length)).view(part.count, -1, runs.length).any(2).nonzero()
         if not len(chosen):
             continue

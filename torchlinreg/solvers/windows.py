@@ -103,7 +103,7 @@ def _solve(series: Problem, windows: WindowRule, check: Callable[[], None]) -> S
 
 def _solve_by_updates(series: Problem, windows: WindowRule, check: Callable[[], None], solution: Solution) -> bool:
     """Returns whether that was the way to go."""
-    if not window_updates.run_length(series, windows):
+    if series.features < window_updates.MIN_FEATURES:
         return False
     check()
     window_updates.solve(series, windows, solution)
