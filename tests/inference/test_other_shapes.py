@@ -135,11 +135,12 @@ def test_windows_in_a_batch_of_long_tables(window, device, small_work_space):
         assert_same(s[:, t], tlr.summarize(X[:, rows], y[:, rows]))
 
 
-def test_a_spike_costs_later_windows_no_digits():
+def test_a_spike_costs_later_windows_no_digits(monkeypatch):
+    monkeypatch.setattr("torchlinreg.problem.CHUNK", 2**16)  # so that they come in two runs
     X, y = randn(3000, 2), randn(3000)
     X[100], y[100] = 1e9, 1e12
     s = tlr.summarize_rolling(X, y, 50)
-    for t in 150, 2999:
+    for t in 150, 1637, 1638, 2999:
         assert_same(s[t], tlr.summarize(X[t - 49 : t + 1], y[t - 49 : t + 1]), 1e-11)
 
 

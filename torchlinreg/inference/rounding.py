@@ -17,6 +17,7 @@ from ..problem import Problem
 from ..problem.solution import Solution
 from ..problem.statistics import HIGH_LEVERAGE, column_norms
 from ..problem.tolerances import EPS32, EPS64
+from ..solvers import triangles
 from ..solvers.whitening import Whitening
 from .leverage import whitened_runs
 
@@ -83,7 +84,7 @@ def bounded(
         rank, rows = solution.counts.unbind(-1)
         df = torch.sub(rows, rank, out=torch.empty_like(norm)).sub_(int(problem.intercept)).clamp_(min=0)
     per_df = threshold(df, 0.0, math.nan).rsqrt_()
-    size = torch.einsum("...kj,...j->...k", solution.coef.abs(), design.scales[..., 0, :])
+    size = triangles.dots(solution.coef.abs(), design.scales)[..., 0]
     if problem.intercept:
         size.addcmul_(solution.level[..., 0].abs(), design.weight[..., 0].sqrt())
     noise = (size * SOLVER_ERROR).addcmul_(size, per_df, value=rounding.most)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize
 
 from ..problem import Problem
 from ..problem.solution import Solution
 from ..problem.tolerances import EPS64, GRADIENT_ACCURACY, summation_noise
+from ..solvers import triangles
 from ..solvers.whitening import Whitening
 from .records import Analysis, Estimates, Variation
 from .rounding import Residuals
@@ -72,7 +73,7 @@ def from_factor(
 
 def whitened_slopes(coef: Tensor, factor: Tensor) -> Tensor:
     """(B, K, D). Their squares add up to the explained sum of squares."""
-    return torch.einsum("...kj,...ij->...ki", coef, factor)  # matmul would copy a shared factor
+    return triangles.dots(coef, factor)
 
 
 def _floor(problem: Problem, design: Whitening, residuals: Residuals, sandwich: Sandwich) -> Tensor:
@@ -90,14 +91,17 @@ def _by_parameter(problem: Problem, design: Whitening) -> tuple[Tensor, Tensor, 
     """`root`, `null` and `reach` of `Estimates`. The intercept is the level at the mean, less mean @ coef."""
     # The rank rule lets a null direction v have the length cutoff * |v|_1, and the inverse rounds too.
     tolerance = 4 * problem.cutoff * math.sqrt(problem.features + 1)
-    root, scales, null = design.inverse, design.scales.mT, design.null / design.scales.mT
+    root, reach, null = design.inverse, design.scales.mT.reciprocal(), design.null / design.scales.mT
     if problem.intercept:
-        mean, root, size = design.origin + design.drift, pad(root, (1, 0, 1, 0)), design.weight.sqrt()
-        torch.reciprocal(size, out=root[..., :1, :1])
-        root[..., :1, 1:].sub_(mean @ design.inverse)
+        mean, terms = design.origin + design.drift, problem.features + 1
+        shape, order = (*root.shape[:-2], terms, terms), root.dim_order()  # many small inverses lie batch last
+        root = torch.empty_permuted(shape, order, dtype=root.dtype, device=root.device)
+        root[..., 1:, 1:], root[..., 1:, 0] = design.inverse, 0.0
+        torch.rsqrt(design.weight, out=root[..., :1, :1])
+        torch.neg(triangles.dots(mean, design.inverse.mT), out=root[..., :1, 1:])
         null = torch.cat([-(mean @ null), null], -2) if null.shape[-1] else root[..., :0]
-        scales = torch.cat([size, scales], -2)
-    return root, null / tolerance, (scales * tolerance).reciprocal_()
+        reach = torch.cat([root[..., :1, :1], reach], -2)
+    return root, null / tolerance, reach.div_(tolerance)
 
 
 def _effects(coef: Tensor, factor: Tensor, constant: Tensor | None) -> tuple[Tensor, Tensor | None]:

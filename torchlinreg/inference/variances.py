@@ -60,9 +60,9 @@ def whitened(of: Estimates, rows: Tensor | None = None) -> Whitened:
 def stderr(of: Estimates, contrasts: Whitened) -> Tensor:
     """(B, K, M). NaN where the data cannot identify a contrast, and where its variance is only rounding."""
     root, null, influence, reach = contrasts
-    variance = classical = vecdot(root, root)
+    variance = classical = triangles.sum_along(root.square(), -1)
     if of.meat.shape[-1]:
-        variance = vecdot(root @ of.meat, root)
+        variance = triangles.sum_along((root @ of.meat).mul_(root), -1)
         if influence.shape[-1]:
             variance = variance.clamp_(min=0) + vecdot(influence, influence)
         variance = variance.where(variance >= of.floor[..., None] * classical, math.nan)

@@ -12,11 +12,13 @@ from ..inputs.containers import ArrayLike
 from ..problem import Omit, Problem, rank_rule, spans
 from ..problem.solution import Solution
 from ..problem.triangle import Triangle
+from ..problem.windows import WindowRule
 from ..rolling import RollingModel
 from ..rolling.fitting import to_windows
 from ..runtime.host import needs_float64
 from ..runtime.transforms import never_compiled
 from ..solvers import triangles, window_order, windows
+from ..solvers.closed_form.orthogonal import Evened
 from ..solvers.streams.precision import eps_of_columns
 from ..solvers.window_order import Layout
 from . import factors
@@ -25,6 +27,9 @@ from .options import check_data
 from .records import Kind, each
 from .rounding import Rounding
 from .summary import Summary
+
+# A run of entries reads one window's rows before its own. It is at least so many times as long.
+MIN_WINDOWS_PER_RUN = 8
 
 
 @needs_float64
@@ -89,26 +94,39 @@ def summarize_rolling(
 
 
 def _runs(series: Problem, layout: Layout, rows: int) -> Iterator[factors.Run]:
-    """The triangles of the entries of a table of so many `rows`. Only those of a few series are alive at once."""
-    size = factors.numbers_each(series)
+    """The triangles of the entries of a table of so many `rows`. Only those of a few series are alive at once.
+
+    Of a long series with short windows, only those of a run are.
+    """
+    size, rule = factors.numbers_each(series), layout.rule
+    is_local = layout.entries is None and MIN_WINDOWS_PER_RUN * rule.length * size <= series.work_space
     for owners, part in series.chunks(series.rows * size // 2):
-        whole, evened = windows.triangles(part, layout.rule), cache(partial(_evened, part, layout))
+        whole = None if is_local and part.count == 1 else _triangles(part, rule)
         for run in spans(part.count * rows, size, series.work_space):
             chosen: slice | Tensor = run
             if layout.entries is not None:
                 places = torch.arange(run.start, run.stop, device=series.device)
                 chosen = places // rows * series.rows + layout.entries[places % rows]
-
-            def even(evened: Any = evened, chosen: slice | Tensor = chosen) -> Triangle | None:
-                return (found := evened()) and triangles.pick(found, chosen)
-
+            if whole is None:
+                some = slice(rule.start(run.start), run.stop)
+                chosen = slice(run.start - some.start, None)
+            found, evened = whole or _triangles(part.row_range(some), rule.row_range(some))
             place = slice(owners.start * rows + run.start, owners.start * rows + run.stop)
-            yield place, triangles.pick(whole, chosen), even if rank_rule.has_real_weights(series) else None
+            yield place, triangles.pick(found, chosen), evened and partial(_picked, evened, chosen)
 
 
-def _evened(series: Problem, layout: Layout) -> Triangle | None:
+def _triangles(series: Problem, rule: WindowRule) -> tuple[Triangle, Evened | None]:
+    evened = cache(partial(_evened, series, rule)) if rank_rule.has_real_weights(series) else None
+    return windows.triangles(series, rule), evened
+
+
+def _picked(evened: Evened, chosen: slice | Tensor) -> Triangle | None:
+    return (found := evened()) and triangles.pick(found, chosen)
+
+
+def _evened(series: Problem, rule: WindowRule) -> Triangle | None:
     """As `orthogonal.Evened` has them."""
     if not (uneven := rank_rule.uneven(series)).any():
         return None
-    rows = windows.triangles(series.evened(), layout.rule)
+    rows = windows.triangles(series.evened(), rule)
     return rows._replace(rows=(rows.rows.view(series.count, -1) * uneven[:, None]).flatten())

@@ -1,6 +1,7 @@
 """Batches of `Triangle`s: made from rows by a back end, merged and picked from."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -71,7 +72,7 @@ def triangulate(data: Tensor, features: int) -> Tensor:
 def inverse(R: Tensor) -> Tensor:
     """Of upper triangles (b, D, D). A singular one gives numbers that are not finite."""
     count, size, _ = R.shape
-    if is_gpu(R.device) or size > MAX_SUBSTITUTED or count < MIN_SUBSTITUTED:
+    if not _are_many_and_small(R, count, size):
         return torch.linalg.solve_triangular(R, torch.eye(size, dtype=R.dtype, device=R.device), upper=True)
     R, found = R.permute(1, 2, 0).contiguous(), R.new_zeros(size, size, count)
     for i in reversed(range(size)):
@@ -80,6 +81,30 @@ def inverse(R: Tensor) -> Tensor:
             found[i, j:].addcmul_(R[i, j], found[j, j:], value=-1)
         found[i, i:] /= R[i, i]
     return found.permute(2, 0, 1)
+
+
+def sum_along(values: Tensor, dim: int) -> Tensor:
+    """`values.sum(dim)`. On the CPU torch takes ten times as long for many short sums as for adding their terms."""
+    size = values.shape[dim]
+    if size < 2 or not _are_many_and_small(values, values.numel() // size, size):
+        return values.sum(dim)
+    first, second, *others = values.unbind(dim)
+    return reduce(Tensor.add_, others, first + second)
+
+
+def dots(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.mT`, likewise. Unlike that, it copies no matrix that the batch shares."""
+    size = left.shape[-1]
+    if not (size and _are_many_and_small(left, left.shape[:-2].numel(), max(*left.shape[-2:], right.shape[-2]))):
+        return torch.einsum("...ij,...kj->...ik", left, right)
+    total = left[..., 0, None] * right[..., None, :, 0]
+    for j in range(1, size):
+        total.addcmul_(left[..., j, None], right[..., None, :, j])
+    return total
+
+
+def _are_many_and_small(like: Tensor, count: int, size: int) -> bool:
+    return not is_gpu(like.device) and size <= MAX_SUBSTITUTED and count >= MIN_SUBSTITUTED
 
 
 def about_zero(rows: Triangle, features: int) -> Triangle:

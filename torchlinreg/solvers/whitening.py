@@ -75,7 +75,7 @@ def of_triangles(
     if problem.penalty.has_ridge:
         rows, evened = orthogonal.penalised(rows, problem.ridges(), features), None
     R, (origin, drift), weight = rows.factor, (t[:, None, :features] for t in rows[1:3]), rows.weight[:, None, None]
-    scales = R.abs().sum(1, keepdim=True).addcmul_(origin.abs(), weight.sqrt())  # at least their norms
+    scales = triangles.sum_along(R.abs(), 1)[:, None].addcmul_(origin.abs(), weight.sqrt())  # at least their norms
     whole = Whitening(origin, drift, weight, scales, R, triangles.inverse(R), R[..., :0])
     if features and low_rank is not None and len(some := low_rank.nonzero()[:, 0]):
         even = evened and (lambda: (found := evened()) and triangles.pick(found, some))
