@@ -6,6 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import CHUNK
+
+# Of a large matrix the CPU takes so many columns at a time, so that their copies stay in the cache.
+NORMS_AT_ONCE = 128
+
 # Above this, a leverage leaves too few digits of 1 - leverage. It is no simple fraction, so no row lies right on it.
 HIGH_LEVERAGE = 1 - math.exp(-7)
 
@@ -137,6 +142,8 @@ class ScoreSums(NamedTuple):
 
 def column_norms(matrix: Tensor) -> Tensor:
     """The norms (b, n) of the columns of (b, m, n), also where their squares would overflow."""
+    if matrix.is_cpu and matrix.numel() > CHUNK and matrix.shape[2] > NORMS_AT_ONCE:
+        return torch.cat([column_norms(some) for some in matrix.split(NORMS_AT_ONCE, 2)], 1)
     largest = matrix.abs().amax(1).clamp(min=math.ulp(0.0))
     return (matrix / largest[:, None]).square_().sum(1).sqrt_() * largest
 
