@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 from scipy.optimize import nnls
-from sklearn.linear_model import LassoCV, lars_path, lasso_path
+from sklearn.linear_model import Lasso, LassoCV, lars_path, lasso_path
 
 import torchlinreg as tlr
 
@@ -37,11 +37,11 @@ def mixtures(designs, count, rows, features):
     return job((X, y), lambda b: nnls(X[b % designs].numpy(), y[b].numpy())[0])
 
 
-def sparse(*shape):
-    """Columns that share a factor, of which a quarter matter."""
+def sparse(*shape, share=0.25):
+    """Columns that share a factor, of which only this `share` matters."""
     X = torch.randn(*shape, dtype=F64) + 0.5 * torch.randn(*shape[:-1], 1, dtype=F64)
     coef = torch.randn(*shape[:-2], shape[-1], 1, dtype=F64)
-    return X, (X @ (coef * (torch.rand_like(coef) < 0.25)))[..., 0] + 1 + torch.randn(shape[:-1], dtype=F64)
+    return X, (X @ (coef * (torch.rand_like(coef) < share)))[..., 0] + 1 + torch.randn(shape[:-1], dtype=F64)
 
 
 def by_lars(X, y, alpha):
@@ -51,6 +51,12 @@ def by_lars(X, y, alpha):
 def lassos(count, rows, features, alpha):
     X, y = sparse(count, rows, features)
     return job((X, y, alpha), lambda b: by_lars(X[b].numpy(), y[b].numpy(), alpha))
+
+
+def one_lasso(rows, features, alpha):
+    X, y = sparse(rows, features, share=40 / features)
+    wanted = Lasso(alpha, tol=1e-15, max_iter=10**4).fit(X.numpy(), y.numpy()).coef_
+    return Job([X, y], lambda coef: worst(np.asarray(coef), wanted), (X, y, alpha))
 
 
 def chosen_lasso(rows, features):
@@ -89,7 +95,7 @@ def nnls_loop(data):
 
 
 def lasso(data):
-    return lambda: tlr.fit(*data[:2], lasso=data[2] * data[1].shape[1]).coef
+    return lambda: tlr.fit(*data[:2], lasso=data[2] * data[1].shape[-1]).coef
 
 
 def lasso_path_loop(data):
@@ -98,6 +104,12 @@ def lasso_path_loop(data):
     X, alphas = np.ascontiguousarray(X.transpose(0, 2, 1)), np.array([data[2]])
     solve = partial(lasso_path, alphas=alphas, precompute=False, check_input=False, tol=TOL)
     return lambda: [solve(A.T, target)[1][:, 0] for A, target in zip(X, y, strict=True)]
+
+
+def scikit_learn(data):
+    """It gets the columns in its own layout for free."""
+    X = np.asfortranarray(data[0].numpy())
+    return lambda: Lasso(data[2], tol=TOL).fit(X, data[1].numpy()).coef_
 
 
 def lasso_cv(data):
@@ -130,6 +142,8 @@ CASES = [
         "5,000 lassos of 82×20", partial(lassos, 5000, 82, 20, 0.1),
         lasso, "scikit-learn's lasso_path in a loop", lasso_path_loop, 25,
     ),
+    case("one lasso, 3,000×1,500", partial(one_lasso, 3000, 1500, 0.1), lasso, "Lasso", scikit_learn, 1),
+    case("one lasso, 600×8,000", partial(one_lasso, 600, 8000, 0.2), lasso, "Lasso", scikit_learn, 1),
     case("lasso_cv, 20,000×300", partial(chosen_lasso, 20_000, 300), lasso_cv, "LassoCV", scikit_learn_cv, 6),
     # Ten times the folds may take twelve times as long.
     case(

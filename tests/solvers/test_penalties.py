@@ -8,8 +8,9 @@ from scipy.optimize import nnls
 import torchlinreg as tlr
 from tests.other_shapes import assert_same_fit, on_each_back_end  # noqa: F401
 from tests.reference import F32, F64, INF, NAN, array, assert_close, conditioned, exact, randn
+from torchlinreg import kernels
 from torchlinreg.solvers import triangles
-from torchlinreg.solvers.penalised import reduction
+from torchlinreg.solvers.penalised import reduction, working_set
 
 NON_NEGATIVE = dict(intercept=False, bounds=(0, None))
 
@@ -44,11 +45,9 @@ def random_problems(seed):
     def integers(most, *shape):
         return torch.tensor(random.integers(-most, most + 1, shape), dtype=F64)
 
-    batch, (rows, features) = (
-        one_of(1, 3, 9),
-        one_of((1, 3), (2, 1), (5, 2), (9, 9), (30, 7), (6, 17), (40, 19), (5, 131)),
-    )
-    designs, most = one_of(1, batch), one_of(1, 1, 40)
+    rows, features = one_of((1, 3), (2, 1), (5, 2), (9, 9), (30, 7), (6, 17), (40, 19), (5, 131))
+    batch, most = one_of(1, 3, 9), one_of(1, 1, 40)
+    designs = one_of(1, batch)
     X = integers(most, designs, rows, features) + one_of(0, 0, most, 100)
     for column in random.integers(features, size=one_of(0, 1, 3)):
         X[..., column] = X[..., random.integers(features, size=2)] @ integers(1, 2)
@@ -86,6 +85,45 @@ def test_templates_that_are_numerically_singular(on, templates):
 def test_far_more_features_than_rows(on, options):
     X, y = randn(3, 12, 300) + 0.5, randn(3, 12)
     assert_minimum(on(tlr.fit)(X, y, **options), X, y, **options)
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e170])
+def test_a_working_set_in_units_whose_products_are_out_of_range(on, unit):
+    X, y, options = randn(8, 200), randn(8), dict(intercept=False, bounds=(0, 0.01))
+    assert_minimum(on(tlr.fit)(X * unit, y * unit, **options), X, y, **options)
+
+
+@pytest.fixture
+def widths(monkeypatch):
+    """How many columns the CPU's active set has been given in each call."""
+    found, backend = [], kernels.load("cpu")
+    solve = backend.active_set
+    monkeypatch.setattr(backend, "active_set", lambda fits: found.append(fits.design.shape[2]) or solve(fits))
+    return found
+
+
+@pytest.mark.parametrize("rows", [300, 700])
+def test_a_large_sparse_fit_solves_only_for_some_columns(widths, rows):
+    X = randn(2, rows, 600) + randn(2, rows, 1)
+    y = X[..., :30] @ randn(30) + randn(2, rows)
+    assert_minimum(tlr.fit(X, y, lasso=0.1 * rows), X, y, lasso=0.1 * rows)
+    assert 1 < len(widths) < 6 and max(widths) < 400
+    X[0, 5, 599] = NAN
+    assert tlr.fit(X, y, lasso=0.1 * rows, nan_policy="propagate").intercept.isnan().tolist() == [True, False]
+
+
+def test_columns_at_their_bounds_leave_the_working_set(widths):
+    X, y = randn(20, 3000), randn(20)
+    assert_minimum(tlr.fit(X, y, bounds=(-1e-3, 1e-3)), X, y, bounds=(-1e-3, 1e-3))
+    assert 0 < max(widths) < 500
+
+
+def test_any_mix_of_options_through_small_working_sets(monkeypatch):
+    monkeypatch.setattr(working_set, "MANY_FEATURES", 2)
+    monkeypatch.setattr(working_set, "MIN_WORKING_SET", 2)
+    for seed in range(120):
+        X, y, options = random_problems(seed)
+        assert_minimum(tlr.fit(X, y, **options), X, y, **options)
 
 
 @pytest.mark.parametrize("dtype, tol", [(F32, 1e-6), (F64, 1e-9)])
@@ -163,9 +201,8 @@ def test_a_path_of_lassos_in_any_order(on, shape):
 def test_gradients_in_every_argument(rows):
     X = randn(2, rows, 5)
     y = X @ torch.tensor([4, -4, 0, 0.5, -0.5], dtype=F64) + 0.05 * randn(2, rows)
-    weights, ridge, lasso, shares, lower, upper = (
-        0.5 + torch.rand(*s, dtype=F64) for s in [(2, rows), *[(2,)] * 2, *[(5,)] * 3]
-    )
+    shapes = (2, rows), (2,), (2,), (5,), (5,), (5,)
+    weights, ridge, lasso, shares, lower, upper = (0.5 + torch.rand(shape, dtype=F64) for shape in shapes)
 
     def call(X, y, weights, ridge, lasso, shares, lower, upper):
         model = tlr.fit(X, y, weights=weights, ridge=ridge, lasso=lasso, penalty_weights=shares, bounds=(lower, upper))
@@ -194,8 +231,8 @@ def test_problems_with_too_few_rows(on):
     "options",
     [
         dict(lasso=-1.0), dict(lasso=INF), dict(penalty_weights=[1, NAN]), dict(penalty_weights=[1, 1, 1]),
-        dict(bounds=(1, 0)), dict(bounds=(None, -INF)), dict(bounds=((0, 1), (0, 1))), dict(bounds=0), dict(min_rows=-1),
-        dict(lasso=1.0, solver="pinv"), dict(bounds=(0, 1), solver="gd"),
+        dict(bounds=(1, 0)), dict(bounds=(None, -INF)), dict(bounds=((0, 1), (0, 1))), dict(bounds=0),
+        dict(min_rows=-1), dict(lasso=1.0, solver="pinv"), dict(bounds=(0, 1), solver="gd"),
     ],
     ids=str,
 )  # fmt: skip

@@ -155,7 +155,8 @@ def _least_holding_lasso(rows: Triangle, problem: Problem, penalty: Penalty, eve
         lower, upper = (coef.where(fits.weights > 0, bound).mT for bound in (fits.lower, fits.upper))
         held = Penalty(lower=lower, upper=upper)
         coef = small.minimise(rows, problem, held, kernels.backend_for(problem), evened).coef[:, :, 0]
-    needed = (working_set.gains(fits, coef[:, :, None]) / fits.weights).where(fits.weights > 0, 0.0)
+    gains = working_set.gains(fits, coef[:, :, None], coef.new_ones(1, 1, 1))
+    needed = (gains / fits.weights).where(fits.weights > 0, 0.0)
     return needed.amax(2).clamp_(min=0).nan_to_num_(0.0, 0.0)
 
 

@@ -6,6 +6,7 @@ design share its triangle, even if their penalties differ.
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -86,7 +87,8 @@ def _in_chunks(problem: Problem, targets: Tensor | None, solver: str, start: Ten
 
     varying = [term for term in problem.penalty.tensors if term.shape[-1] > 1]
     is_path = problem.targets == len(varying) == 1 and varying[0] is problem.penalty.lasso
-    reduce_rows = triangles.shortest if problem.penalty.is_smooth else reduction.triangle
+    is_sparse = fits == 1 and problem.penalty.lasso is not None
+    reduce_rows = triangles.shortest if problem.penalty.is_smooth else partial(reduction.triangle, is_sparse=is_sparse)
 
     def solve_run(part: Problem, run: slice) -> Solution:
         def own(term: Tensor) -> Tensor:

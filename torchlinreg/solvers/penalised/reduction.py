@@ -7,23 +7,33 @@ import torch
 from torch import Tensor
 
 from ... import kernels
+from ...kernels import portable, routing
 from ...kernels.portable.cholesky import NormalEquations
 from ...problem import Problem
 from ...problem.penalty import NO_PENALTY
 from ...problem.tolerances import RANGE
 from ...problem.triangle import Triangle
 from .. import triangles
+from . import working_set
 
 # The largest estimated error of a solve with a Cholesky factor. It is a tenth of what is promised, and any subset of
 # the columns is at least as well conditioned as all of them.
 ACCURACY = {torch.float32: 1e-7, torch.float64: 1e-10}
 # With fewer multiply-adds than this, the CPU's QR takes less time than the torch operations around Cholesky.
 MIN_PRODUCTS = 3 * 10**6
+# With up to so many rows for each feature, a copy of them takes no more memory than factoring their moments.
+MAX_KEPT_RATIO = 4
 
 
-def triangle(problem: Problem) -> Triangle:
-    """`triangles.shortest`, but a certified one has no `log_weight`, and a `pair_weight` of 0: its rank is full."""
+def triangle(problem: Problem, is_sparse: bool = False) -> Triangle:
+    """`triangles.shortest`, but a certified one has no `log_weight`, and a `pair_weight` of 0: its rank is full.
+
+    The centred rows stay as they are if they are wide, or if one lasso (`is_sparse`) will need few of their columns.
+    """
     problem = replace(problem, penalty=NO_PENALTY)
+    is_squat = problem.features >= working_set.MANY_FEATURES and problem.rows <= MAX_KEPT_RATIO * problem.features
+    if routing.is_wide(problem) or (is_sparse and is_squat and not problem.on_gpu):
+        return portable.centred_rows(problem)[0]
     products = problem.count * problem.rows * problem.features * (problem.features + problem.targets)
     if problem.is_wide or not products or (products < MIN_PRODUCTS and not problem.on_gpu):
         return triangles.shortest(problem)

@@ -4,7 +4,7 @@ import math
 
 from ....problem.tolerances import EPS64
 from ..simd.stage import stage
-from ..simd.vector import LANES, Vectors, doubles, integers, lane_numbers, splat, sum_lanes, where
+from ..simd.vector import LANES, Vectors, any_lane, doubles, integers, lane_numbers, magnitude, splat, sum_lanes, where
 from .record import FACTS, FREE, GOAL, KINK, NORM, SIGN, USED, Fits, X
 
 
@@ -42,12 +42,14 @@ def add_column(job: Fits, work: Vectors, place: int, pivot: float) -> None:
     order[place], order[free], integers(work)[FREE] = order[free], chosen, free + 1
     column, fact = tableau + chosen * step, doubles(work + job.facts) + chosen * FACTS
     head, rows, least = doubles(column)[free], lane_numbers() - float(free % LANES), EPS64 * fact[NORM]
-    diagonal = -math.copysign(pivot, head)
+    below = magnitude(where(rows > 0.0, column[first], 0.0))
     for v in range(first + 1, stop):
-        mirror[v], column[v] = column[v], splat(-0.0)
+        mirror[v], column[v], below = column[v], splat(-0.0), below + magnitude(column[v])
+    is_ready = not any_lane(below != 0.0)  # as the next column of a triangular design is
+    diagonal = head if is_ready else -math.copysign(pivot, head)
     mirror[first] = top = where(rows > 0.0, column[first], where(rows == 0.0, head - diagonal, 0.0))
     column[first] = where(rows < 0.0, column[first], where(rows == 0.0, diagonal if pivot > least else least, 0.0))
-    if pivot > least:
+    if pivot > least and not is_ready:
         factor = 1.0 / (diagonal * (head - diagonal))
         for i in range(free + 1, job.features + 1):
             other = tableau + order[i] * step
