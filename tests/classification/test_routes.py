@@ -16,7 +16,7 @@ from tests.solvers.test_properties import seeded
 from torchlinreg import kernels
 from torchlinreg.classification.labels import negative_label
 from torchlinreg.inputs.arguments import to_problem
-from torchlinreg.solvers.reweighting import newton
+from torchlinreg.solvers.reweighting import newton, one_factor
 
 
 @pytest.fixture
@@ -41,6 +41,30 @@ def test_plain_steps_add_up_the_moments_of_runs(skew, intercept, small_work_spac
     model, used = tlr.fit_logistic(X, y, weights=weights, intercept=intercept), weights > 0
     assert_close(params(model), peer(X[used], y[used], weights[used], intercept=intercept), 1e-8)
     assert model.n_rows == 301
+
+
+@pytest.fixture
+def many_features(monkeypatch):
+    monkeypatch.setattr(one_factor, "MIN_FEATURES", 1)
+    monkeypatch.setattr(one_factor, "MIN_NUMBERS", 1)
+
+
+@pytest.mark.parametrize("intercept, ridge", [(True, 0.0), (False, 2.0)])
+def test_one_factor_serves_many_features(intercept, ridge, many_features, monkeypatch):
+    (X, y), weights = noisy(2, 500, 6), torch.rand(500).double()
+    X, weights[:9] = X.cumsum(2) + 3 * intercept, 0
+    monkeypatch.delattr(newton.Iterate, "step")
+    model = tlr.fit_logistic(X.where(weights[:, None] > 0, NAN), y, weights=weights, ridge=ridge, intercept=intercept)
+    assert_close(params(model[1]), peer(X[1], y[1], weights, ridge, intercept), 1e-10)
+
+
+def test_one_factor_hands_on_separation_and_outliers(many_features):
+    X, y = noisy(2, 300, 3, dtype=F32)
+    want = tlr.fit_logistic(X[1, 1:], y[1, 1:])
+    X[0, :, 2], y[0, :4], X[1, 0, 0], y[1, 0] = torch.arange(300) < 4, True, 1e13, True
+    with pytest.raises(tlr.ConvergenceError, match=r"separates the classes in problem 0.*1 of 2") as caught:
+        tlr.fit_logistic(X, y)
+    assert_close(params(caught.value.model[1]), params(want), 1e-5)
 
 
 def test_a_logistic_fit_does_not_depend_on_when_its_neighbours_finish(stand_in):

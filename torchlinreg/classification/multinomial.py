@@ -33,7 +33,8 @@ REASONS = {
     Outcome.SEPARABLE: "planes separate some of the classes{where}, as they do in most linear probes, so the "
     "coefficients grow without limit; pass a ridge above 0, such as ridge=1.0",
     Outcome.RUNNING: f"the fit did not converge in {multinomial.MAX_STEPS} steps{{where}}, because the classes are "
-    "nearly separable, the columns nearly collinear, or some values or weights huge; pass a larger ridge, or clip those",
+    "nearly separable, the columns nearly collinear, or some values or weights far larger than the rest; "
+    "pass a larger ridge, or clip those",
 }
 
 

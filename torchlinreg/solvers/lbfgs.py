@@ -46,10 +46,11 @@ class Search:
         self.steps, self.changes = start.new_empty(2, count, memory, size)
         self.products, self.pairs = start.new_zeros(count, memory, memory), 0
         self.length, self.direction = start.new_ones(count), torch.zeros_like(start)
+        self.scale = start.new_ones(count)  # of the preconditioner, as the last step found it
 
     def forget(self) -> None:
         """For a preconditioner that knows more than the earlier steps."""
-        self.pairs = 0
+        self.pairs, self.scale = 0, torch.ones_like(self.scale)
 
     def aim(self, precondition: Preconditioner) -> Tensor:
         """Choose the next direction. It returns an estimate (b,) of twice the height above the minimum."""
@@ -71,7 +72,7 @@ class Search:
             *(a.where(accepted if a.ndim == 1 else accepted[:, None], b) for a, b in zip(new, old, strict=True))
         )
         self.length = (self.length * SHRINK).clamp_(max=1.0).where(accepted, self.length / SHRINK)
-        is_curved = ((last > first) & last.isfinite())[:, None]
+        is_curved = (accepted & (last > first))[:, None]  # the curvature at a failed point may be far from that here
         self._remember(step.where(is_curved, 0.0), (new.gradient - old.gradient).where(is_curved, 0.0))
 
     def _remember(self, step: Tensor, change: Tensor) -> None:
@@ -88,10 +89,11 @@ class Search:
         upper = self.products[:, :known, :known].roll((-oldest, -oldest), (1, 2))
         curvatures = upper.diagonal(0, 1, 2)
         scale = curvatures[:, -1] / vecdot(changes[:, newest], precondition(changes[:, newest]))
+        self.scale = scale.where(scale > 0, self.scale)
         curvatures.masked_fill_(curvatures <= 0, 1.0)
         shares = solve_triangular(upper, _times(steps, gradient).roll(-oldest, 1)[..., None], upper=True)
         direction = precondition(gradient - _combined(shares.roll(oldest, 1), changes))
-        direction = direction * scale.where(scale > 0, 1.0)[:, None]
+        direction = direction * self.scale[:, None]
         right = curvatures[..., None] * shares - _times(changes, direction).roll(-oldest, 1)[..., None]
         return direction + _combined(solve_triangular(upper.mT, right, upper=False).roll(oldest, 1), steps)
 

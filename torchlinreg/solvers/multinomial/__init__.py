@@ -101,9 +101,8 @@ def _minimise(first: Design, classes: int, report: Report) -> tuple[Design, Tens
     objective, problem, running = Objective.without_slopes(first, classes), first.problem, first.usable
     is_bare = first.usable & (first.ridges[:, 0, 0] == 0) & (objective.present.sum((1, 2)) > 1)
     separable = torch.zeros_like(running)
-    tolerances = first.weight.new_full(running.shape, TOLERANCES[problem.dtype]).masked_fill_(
-        is_bare, UNPENALISED_TOLERANCE
-    )
+    tolerances = torch.full_like(first.condition, TOLERANCES[problem.dtype])
+    tolerances.masked_fill_(is_bare, UNPENALISED_TOLERANCE)
     for steps in map(range, ROUNDS, ROUNDS[1:]):
         design, searched = objective.design, running
         best, running = _search(objective, running, is_bare, tolerances, steps, report)
@@ -136,15 +135,18 @@ def _search(
     lowest, waited = torch.full_like(lightest, math.inf), torch.zeros_like(lightest)
     for step in steps:
         best = search.best
-        if step < max(period, steps.start + 1):  # a round's first step overlooks the rows that are sure
-            precondition = objective.class_by_class(best.notes[:, :-1])
-        elif (step - max(period, steps.start + 1)) % period == 0:
+        rough, unit = objective.class_by_class(best.notes[:, :-1]), lightest.minimum(best.value) + math.ulp(0.0)
+        if step < period:
+            precondition = rough
+        elif (step - max(period, steps.start)) % period == 0:
             precondition = objective.exact(best)
             search.forget()
-        height = search.aim(precondition) / lightest.minimum(best.value).clamp_(min=math.ulp(0.0))
+        height = search.aim(precondition) / unit
         waited, lowest = (waited + 1).where(height >= lowest / 2, 0.0), height.where(height < lowest / 2, lowest)
         has_stalled = (waited >= STALL_STEPS) & (height <= (STALL_RANGE * lowest).minimum(rounding.square()))
         arrived = has_stalled | (height <= tolerances.square())
+        if steps.start:  # rows that had no say in these coordinates must have none in the gradient
+            arrived &= torch.linalg.vecdot(best.gradient, rough(best.gradient)) <= unit
         running = running & ~arrived & ~(is_bare & _is_all_right(best))
         if not running.any():
             break

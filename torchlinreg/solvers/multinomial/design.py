@@ -29,6 +29,10 @@ class Run(NamedTuple):
     labels: Tensor  # (b, 1, n), as positions among the classes
     weights: Tensor | None  # (b, 1, n)
 
+    def weighted(self, values: Tensor) -> Tensor:
+        """In place."""
+        return values if self.weights is None else values.mul_(self.weights)
+
 
 class Design:
     """A point (b, C, 1 + D) stands for the planes `point @ basis.mT` in the terms [1, x - centre].
@@ -66,10 +70,10 @@ class Design:
         self.rank = problem.features - self.idle.diagonal(0, 1, 2)[:, 1:].sum(1).round().long()
 
         width = problem.count * (problem.features + NUMBERS_A_SCORE * classes)
-        self._spans, self._squares = list(spans(problem.rows, width, problem.work_space)), factor.square().sum(1, True)
-        self.condition = (
-            (inverse * column_norms(pad(factor, (0, 0, 0, 1)))[..., None]).square().sum((1, 2)).add_(1).sqrt_()
-        )
+        self._spans = list(spans(problem.rows, width, problem.work_space))
+        norms = column_norms(pad(factor, (0, 0, 0, 1)))
+        self.condition = (inverse * norms[..., None]).square().sum((1, 2)).add_(1).sqrt_()
+        self._squares = norms[:, None].square()
         self._in_place = len(self._spans) > 1 and self._can_read_in_place()
         self.shift = torch.zeros_like(self.centre) if self._in_place else self.centre
         self._kept = self._load(slice(None)) if len(self._spans) == 1 else None
@@ -117,9 +121,9 @@ class Design:
         """For a problem that has several runs, and so is alone."""
         limits = MAX_OFF_CENTRE**2 * (self._squares / self.weight)[0]
         is_sound = (self.centre.square() <= limits).all() & self.usable.all()
-        for rows in self._spans if self.problem.weights is not None else ():  # absent rows may hold anything
-            absent = self.problem.X[0, rows][self.problem.weights[0, rows, 0] == 0]
-            is_sound &= (absent.square() <= limits).all()
+        if (weights := self.problem.weights) is not None:  # absent rows may hold anything
+            for rows in self._spans:
+                is_sound &= (self.problem.X[0, rows][weights[0, rows, 0] == 0].double().square() <= limits).all()
         return self.problem.count == 1 and bool(is_sound)
 
     def _load(self, rows: slice) -> Run:

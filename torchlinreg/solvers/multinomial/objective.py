@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ...problem import spans
 from ..lbfgs import Preconditioner, Tangent
-from .design import Design, Run
+from .design import Design
 
 # Added to a curvature in the coordinates of the design, where it is at most 1, so that its inverse is finite.
 TINY = 1e-200
@@ -35,7 +35,7 @@ class Objective:
         sums = design.basis.new_zeros(len(design.basis), classes, design.basis.shape[1])
         for run in design.runs():
             members = sums.new_zeros(len(sums), classes, run.labels.shape[2]).scatter_(1, run.labels, 1.0)
-            sums += design.sums(run, _weighted(members, run))
+            sums += design.sums(run, run.weighted(members))
         levels = sums[..., :1].log().where(design.usable[:, None, None] & design.problem.intercept, 0.0)
         levels -= levels.where(levels.isfinite(), math.nan).nanmean(1, keepdim=True)
         means = design.pulled_back(sums)
@@ -63,10 +63,10 @@ class Objective:
             losses = torch.log1p(-others).neg_().where(others < 0.5, losses)
             slopes.scatter_(1, run.labels, others.neg_())
             sizes = slopes.abs()
-            curvatures += _weighted(sizes.addcmul_(sizes, sizes, value=-1), run).sum(2, keepdim=True)
+            curvatures += run.weighted(sizes.addcmul_(sizes, sizes, value=-1)).sum(2, keepdim=True)
             worst = worst.maximum((losses if run.weights is None else losses * (run.weights != 0)).amax((1, 2)))
-            value += _weighted(losses, run).sum((1, 2))
-            sums += design.sums(run, _weighted(slopes, run))
+            value += run.weighted(losses).sum((1, 2))
+            sums += design.sums(run, run.weighted(slopes))
         notes = torch.cat([(curvatures / design.weight)[..., 0], worst[:, None]], 1)
         return Tangent(point, value, self.centred(design.pulled_back(sums)).flatten(1), notes)
 
@@ -123,7 +123,3 @@ def doubts(design: Design, planes: Tensor) -> Tensor:
     """(b, N, 1): each row's chance of being in another class than its own."""
     runs = ((run, design.scores(run, planes).softmax(1)) for run in design.runs())
     return torch.cat([chances.scatter_(1, run.labels, 0.0).sum(1) for run, chances in runs], 1)[..., None]
-
-
-def _weighted(values: Tensor, run: Run) -> Tensor:
-    return values if run.weights is None else values.mul_(run.weights)

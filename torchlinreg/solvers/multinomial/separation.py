@@ -32,15 +32,15 @@ def is_free(design: Design, planes: Tensor, asked: Tensor) -> Tensor:
         design.rank,
         Design(replace(problem, weights=counted.double()), planes.shape[1]),
     )
-    objective, effects = Objective(design, planes := design.moved(planes, centre)), []
+    objective, effect = Objective(design, planes := design.moved(planes, centre)), planes.new_zeros(len(planes))
 
     def residual(move: Tensor) -> Tensor:
         moved, sums = design.planes(move.view(objective.shape)), torch.zeros_like(planes)
-        effects[:] = []
+        effect.zero_()
         for run in design.runs():
             changes, in_doubt = design.scores(run, moved), design.scores(run, planes).softmax(1) > SURE_CHANCE
-            changes = (changes - changes.gather(1, run.labels)).mul_(in_doubt).mul_(run.weights)
-            effects.append(changes.square().sum((1, 2)))
+            changes = run.weighted((changes - changes.gather(1, run.labels)).mul_(in_doubt))
+            effect.add_(changes.square().sum((1, 2)))
             sums -= design.sums(run, changes.scatter_(1, run.labels, -changes.sum(1, keepdim=True)))
         return objective.centred(design.pulled_back(sums)).view_as(move)
 
@@ -51,7 +51,7 @@ def is_free(design: Design, planes: Tensor, asked: Tensor) -> Tensor:
     for rest, _ in islice(conjugate_gradients(residual, lambda r: r, move), MAX_PASSES):
         length = vecdot(rest, rest)[:, 0]
         asked = asked & (length > VANISHED * size)
-        free |= asked & (sum(effects) <= NO_EFFECT * length)
+        free |= asked & (effect <= NO_EFFECT * length)
         if not (asked & ~free).any():
             break
     return free
