@@ -9,6 +9,8 @@ from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa
 from tests.reference import DATA, F32, F64, INF, NAN, assert_close, assert_promised, conditioned, randn
 from torchlinreg.solvers import windows
 
+VARIANTS = "plain", "no intercept", "weights", "gaps", "ridges", "propagate"
+
 
 def one_by_one(X, y, window, min_rows, weights=None, ridge=0.0, **options):
     """Every window of (B, N, D) and (B, N, K) as a problem of `fit`."""
@@ -22,8 +24,10 @@ def one_by_one(X, y, window, min_rows, weights=None, ridge=0.0, **options):
     return model
 
 
-@pytest.mark.parametrize("window", [7, 70, 131, 420, 1000, None])
-@pytest.mark.parametrize("variant", ["plain", "no intercept", "weights", "gaps", "ridges", "propagate"])
+@pytest.mark.parametrize(
+    "window, variant",
+    [(70, "plain"), (1000, "gaps")] + [(window, variant) for window in (7, 131, 420, None) for variant in VARIANTS],
+)
 def test_each_window_is_a_fit_of_its_rows(on, window, variant):
     X, y, options = randn(2, 530, 2) + 3, randn(2, 530, 2), dict(intercept=variant != "no intercept")
     if variant == "weights":

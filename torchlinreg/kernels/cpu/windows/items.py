@@ -6,6 +6,7 @@ so short windows and small groups cost no more than their rows.
 
 from ..lanes.tile import load_tile
 from ..simd.gather import prefetch
+from ..simd.job import SINGLE
 from ..simd.places import locate
 from ..simd.stage import stage
 from ..simd.vector import LANES, Vectors, doubles, integers
@@ -100,7 +101,7 @@ def root_of(windows: Windows, row: int, later: int) -> float:
 
 @stage
 def ask_ahead(windows: Windows, work: Vectors, step: int) -> None:
-    """Prefetch the `step`-th LANES rows after the lanes' items: a cache line for each column, in either layout."""
+    """Prefetch the `step`-th LANES rows after the lanes' items, a cache line for each column, and their results."""
     job, own = windows.job, integers(work + windows.own) + (LANES - 1)
     row, line = own[STOP * LANES] + step * LANES, 8 * LANES
     for operand in range(2):
@@ -108,6 +109,12 @@ def ask_ahead(windows: Windows, work: Vectors, step: int) -> None:
         first = own[(BASES + operand) * LANES] + row * source.row_step
         for c in range(columns):
             prefetch(first + c * max(source.column_step, line))
+    entry = own[SERIES * LANES] * job.rows + row
+    for number in range(windows.part_count if windows.depth > 1 else 0):
+        part = integers(windows.parts) + 4 * number
+        size = part[1] * (4 if part[3] == SINGLE else 8)
+        for offset in range(0, size * LANES, line):
+            prefetch(part[0] + entry * size + offset)
 
 
 @stage

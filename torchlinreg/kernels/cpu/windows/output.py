@@ -15,9 +15,6 @@ from ..simd.vector import I32, I64, LANES, Vectors, broadcast, call_llvm, double
 from .factors import COUNT, RESIDUALS, WEIGHT
 from .record import FROM, OWN, PLACES, SERIES, SKIPPED, TO, WANTED, Windows
 
-# A lane asks for the memory that it will write so many bytes later.
-AHEAD = 256
-
 
 def _turner(element: ir.Type, item: int) -> Any:
     kind, integer_vector = ir.VectorType(element, LANES), ir.VectorType(I64, LANES)
@@ -29,7 +26,6 @@ def _turner(element: ir.Type, item: int) -> Any:
             place, low, high = (b.load(b.gep(own, [I64(name * LANES + lane)])) for name in (PLACES, FROM, TO))
             inside = b.and_(*(b.icmp_signed(sign, numbers, broadcast(b, n)) for sign, n in ((">=", low), ("<", high))))
             address, convert = b.add(place, b.mul(first, I64(item))), b.fptosi if element is I64 else b.fptrunc
-            loads.prefetch(b, b.add(address, I64(AHEAD)))
             arguments = convert(run, kind), b.inttoptr(address, kind.as_pointer()), I32(1), inside
             call_llvm(b, f"llvm.masked.store.v{LANES}{element.intrinsic_name}.p0", ir.VoidType(), *arguments)
 
