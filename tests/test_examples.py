@@ -27,6 +27,11 @@ def test_the_photograph(monkeypatch, capsys, tmp_path):
     assert (tmp_path / "fits.png").stat().st_size > 10_000
 
 
+def test_unmixing(monkeypatch, capsys):
+    unbounded, non_negative = map(int, re.findall(r"(\d+)%", run_example("unmixing.py", monkeypatch, capsys)))
+    assert non_negative > unbounded + 10
+
+
 def test_the_diabetes_data(monkeypatch, capsys):
     assert run_example("diabetes.py", monkeypatch, capsys).count("MSE 2859.6963") == 5
 
