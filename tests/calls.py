@@ -29,6 +29,8 @@ FITS = {
     "fit_groups": lambda X, y: tlr.fit_groups(X, y, labels(len(X))).coef,
     "fit_rolling": lambda X, y: tlr.fit_rolling(X, y, 8).coef,
     "ridge_cv": lambda X, y: tlr.ridge_cv(X, y, [0.1, 10.0]).cv_mse,
+    "lasso": lambda X, y: tlr.fit(X, y, lasso=y[0].abs(), penalty_weights=X[0].abs(), bounds=(-0.1, None)).coef,
+    "lasso_cv": lambda X, y: tlr.lasso_cv(X, y, 3).cv_mse,
     "summarize": lambda X, y: tlr.summarize(X, y, cov="cluster", clusters=labels(len(X))).stderr,
     "Summary.predict": lambda X, y: tlr.summarize(X, y).predict(X).conf_int(),
     "Summary.f_test": lambda X, y: tlr.summarize(X, y).f_test(["x0", "x1"], y[:2]).fvalue,

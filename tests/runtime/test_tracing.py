@@ -25,7 +25,7 @@ ROWS = 24
 TRACEABLE = {
     "fit", "fit with options", "pinv", "backward", "linear predict", "linear residuals", "linear mse", "linear r2",
     "groups predict of one", "rolling predict", "rolling residuals", "logistic predict", "logistic predict_proba",
-    "perceptron decision_function", "multinomial predict_proba", "poisson predict", "lstsq",
+    "perceptron decision_function", "multinomial predict_proba", "poisson predict", "lstsq", "lasso",
 }  # fmt: skip
 REFUSED = [name for name in FITS | METHODS if name not in TRACEABLE]
 

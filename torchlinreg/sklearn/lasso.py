@@ -54,7 +54,8 @@ class ElasticNet(Regressor):
         X, y, weights, axes = self._checked(X, y, sample_weight)
         weights, total = _normalised(weights, len(y))
         strength, ratio, targets = total * float(self.alpha), float(self.l1_ratio), y.size // len(y)
-        self.n_iter_, self.dual_gap_ = (1, 0.0) if targets == 1 else ([1] * targets, np.zeros(targets))
+        self.n_iter_: int | list[int] = 1 if targets == 1 else [1] * targets
+        self.dual_gap_ = 0.0 if targets == 1 else np.zeros(targets)
         return self._fit(X, y, weights, strength * (1 - ratio), lasso=strength * ratio)._named(axes)
 
     @property

@@ -65,6 +65,16 @@ OTHER_SHAPES = """
         assert tlr.Accumulator().update(X, y, weights).update(X, y).update(X, y).fit(1.0).coef.isfinite().all()
     print("done")
 """
+PENALTIES = """
+    from torchlinreg.solvers.penalised import reduction
+    reduction.MIN_PRODUCTS = 0
+    shapes = [(1, 1, 1, 1), (17, 13, 3, 1), (9, 37, 8, 2), (3, 7, 17, 1), (1, 5, 131, 3)]
+    for at_end, (batch, rows, features, targets), ridge in itertools.product((0, 1), shapes, (0.0, 0.1)):
+        X, y = (empty(batch, rows, n, dtype=torch.float64).normal_() for n in (features, targets))
+        for own in dict(lasso=0.01), dict(bounds=(-0.2, None)):
+            assert tlr.fit(X, y, ridge=ridge, **own).coef.isfinite().all()
+    print("done")
+"""
 STATISTICS = """
     routing.THREAD_COST = 5000
     torch.Tensor.new_zeros = lambda t, *shape, dtype=None: t.new_empty(*shape, dtype=dtype).zero_()
@@ -80,6 +90,8 @@ STATISTICS = """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
-@pytest.mark.parametrize("calls", [FITS, OTHER_SHAPES, STATISTICS], ids=["fit", "other shapes", "statistics"])
+@pytest.mark.parametrize(
+    "calls", [FITS, OTHER_SHAPES, PENALTIES, STATISTICS], ids=["fit", "other shapes", "penalties", "statistics"]
+)
 def test_no_kernel_leaves_its_arrays(calls):
     assert run_python(GUARDED + calls) == "done"

@@ -5,7 +5,7 @@ active set follows the path of lassos there, and the fold's own triangle gives t
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
@@ -126,9 +126,10 @@ def _choose(problem: Problem, penalty: Penalty, search: Search) -> tuple[Solutio
     for run in spans(len(folds), problem.count * numbers_each, problem.work_space):
         indices = range(run.start, run.stop)
         training, held_out = _batched(list(islice(all_trained, len(indices)))), _batched([*map(of_fold, indices)])
-        evened_folds = _evened_without(problem, folds[run])
-        errors += _errors(training, held_out, whole.weight, problem, penalty, lassos, evened_folds)
-        search.report(problem.count * problem.targets * sum(_length(fold) for fold in folds[run]))
+        rows, evened_folds = sum(map(_length, folds[run])), _evened_without(problem, folds[run])
+        for some, found in _errors(training, held_out, whole.weight, problem, penalty, lassos, evened_folds):
+            errors[:, some] += found
+            search.report(problem.count * rows * (some.stop - some.start))
 
     scores = _shared(errors, search.together, torch.nanmean)
     best = scores.nan_to_num(math.inf, math.inf).argmin(2, keepdim=True)
@@ -170,8 +171,11 @@ def _batched(some: list[Triangle]) -> Triangle:
 def _errors(
     training: Triangle, held_out: Triangle, weight: Tensor, problem: Problem, penalty: Penalty, lassos: Tensor,
     evened: Evened | None,
-) -> Tensor:  # fmt: skip
-    """(b, K, A): what F folds add to the mean errors. The triangles are F b, and `weight` (b,) is that of all rows."""
+) -> Iterator[tuple[slice, Tensor]]:  # fmt: skip
+    """Runs of k targets, each with what F folds add to their mean errors (b, k, A).
+
+    The triangles are F b, and `weight` (b,) is that of all rows.
+    """
     features, folds, backend = problem.features, len(training.weight) // problem.count, kernels.backend_for(problem)
     weight = weight.repeat(folds)[:, None, None]
     share = training.weight[:, None, None] / weight
@@ -182,7 +186,7 @@ def _errors(
     design, y = (torch.cat([held_out.factor, (apart * root).where(root != 0, 0.0)], 1) / weight.sqrt()).split(
         [features, problem.targets], 2
     )
-    errors = (held_out.residual[..., None] / weight.sqrt()).square().repeat(1, 1, lassos.shape[2])
+    left_out = (held_out.residual[..., None] / weight.sqrt()).square().masked_fill_(share == 0, math.nan)
     numbers_each = small.numbers_of_fit(replace(problem, penalty=penalty)) + 2 * lassos.shape[2] * (features + 1)
     for run in spans(problem.targets, len(share) * numbers_each, problem.work_space):
         factor = torch.cat([training.factor[..., :features], training.factor[..., features:][..., run]], 2)
@@ -190,8 +194,8 @@ def _errors(
         path = lassos[:, run].repeat(folds, 1, 1) * share
         coef = small.minimise(training._replace(factor=factor), problem, own, backend, evened, path).coef
         fitted = backend.matmul(coef.flatten(1, 2), design.mT).unflatten(1, coef.shape[1:3])
-        errors[:, run] += fitted.sub_(y.mT[:, run, None]).square_().sum(3)
-    return errors.masked_fill_(share == 0, math.nan).unflatten(0, (folds, -1)).sum(0)
+        errors = fitted.sub_(y.mT[:, run, None]).square_().sum(3) + left_out[:, run]
+        yield run, errors.unflatten(0, (folds, -1)).sum(0)
 
 
 def _evened_without(problem: Problem, folds: Sequence[Fold]) -> Evened | None:

@@ -73,7 +73,7 @@ def _part(fits: PenalisedFits, members: Tensor, others: Tensor, start: Tensor) -
         design, targets = triangles.triangulate(torch.cat([design, targets], 2), size).tensor_split([size], 2)
     return PenalisedFits(
         design, own(fits.floors[:, None])[:, 0], targets.mT, fits.lassos.flatten(0, 1)[:, None],
-        *map(own, (fits.weights, fits.lower, fits.upper, start.nan_to_num(0.0, 0.0, 0.0))),
+        own(fits.weights), own(fits.lower), own(fits.upper), own(start.nan_to_num(0.0, 0.0, 0.0)),
         None if fits.ridges is None else own(fits.ridges), fits.cutoff,
     )  # fmt: skip
 
