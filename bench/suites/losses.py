@@ -125,8 +125,8 @@ def poisson_by_hand(data, tol=1e-4):
     return call
 
 
-def huber_by_hand(data, delta, tol=1e-7):
-    """It drops the problems that have finished, whenever those are half of the rest."""
+def huber_by_hand(data, delta, tol=1e-8):
+    """This `tol` just gives the accuracy that we promise. It drops finished problems once they are half of the rest."""
     X, y = data
 
     def call():

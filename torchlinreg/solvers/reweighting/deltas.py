@@ -18,7 +18,7 @@ from ...problem.loss import SCORE_ROUNDING, Huber
 from ...problem.solution import Predictor
 from ...problem.tolerances import ACCURACY
 from .. import penalised, runs
-from .iterate import between, choose, predictor_of, put, select
+from .iterate import Iterate, between, choose, predictor_of, put, select
 from .median import median
 from .newton import Outcome, Result, solve, try_plain_steps
 
@@ -85,6 +85,12 @@ def _follow(
     floor, delta = _rounding_of(problem), _own_delta(problem, found.predictor)
     is_own, goal = goal is None, torch.zeros_like(delta) if goal is None else goal
     done, unknown = delta.maximum(goal) <= floor, torch.full_like(delta, math.nan)
+    for reach in Huber.first_reaches if is_own else ():  # these steps bring delta closer too
+        step = predictor_of(
+            Iterate.of(problem, Huber(delta[:, None, None], reach), found.predictor).step("cholesky")[0]
+        )
+        found = found._replace(predictor=choose(~done & step.level[:, 0, 1].isfinite(), step, found.predictor))
+        delta = _own_delta(problem, found.predictor).maximum(delta / MAX_FALL)
     search = Search(delta.maximum(goal), unknown, unknown, 0 * delta, torch.full_like(delta, math.inf))
     found, ahead = found._replace(outcomes=torch.full_like(positions, Outcome.CONVERGED)), found.predictor
     delta = goal
@@ -99,7 +105,7 @@ def _follow(
         delta, last, before = search.delta, search.last, found.predictor
         loss = Huber(delta[:, None, None])
         start = Result.start(ahead, found.design_rank)
-        found = solve(problem, replace(loss, first_reaches=()) if fits else loss, start)
+        found = solve(problem, replace(loss, first_reaches=()) if fits or is_own else loss, start)
         own = _own_delta(problem, found.predictor)
         gap = (own if is_own else goal) - delta
         search = search.narrowed(gap, halve=is_own and fits >= SECANT_FITS and fits % 2 == 0)
