@@ -45,6 +45,12 @@ def test_the_panel(monkeypatch, capsys):
     assert re.search(f"1954 +{numbers}", run_example("panel.py", monkeypatch, capsys))
 
 
+def test_the_linear_probe_ranks_the_features(monkeypatch, capsys):
+    printed = run_example("linear_probe.py", monkeypatch, capsys)
+    sums, pixels, convolutions = map(float, re.findall(r"test error ([\d.]+)", printed))
+    assert convolutions < pixels < 0.05 < sums
+
+
 @pytest.mark.parametrize("name", ["scale_and_shift.py", "ridge_head.py"])
 def test_the_training_examples_learn(name, monkeypatch, capsys):
     before, *_, after = map(float, re.findall(r"held-out error ([\d.]+)", run_example(name, monkeypatch, capsys)))
