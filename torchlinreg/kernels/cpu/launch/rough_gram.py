@@ -26,11 +26,12 @@ DEPTH = 1024
 # A sketch of fewer rows for each feature would be a poor preconditioner, and might miss rare values.
 MIN_SKETCH_RATIO = 5
 # A pass over a float32 row takes as long as its products with so many features for each lane of a vector,
-PASS_COST = 3.5
+PASS_COST = 4.5
 # and so many times as long if it is copied first. More threads than this do not make it any faster.
 COPY_COST, MEMORY_THREADS = 3, 4
-# The logarithm of the factor by which conjugate gradients must shrink the error.
-CONVERGENCE = {torch.float32: 19, torch.float64: 33}
+# The logarithm of the factor by which conjugate gradients must shrink the error. In float64 that is 33, but the
+# last third of the way takes compensated passes, which cost over twice as much.
+CONVERGENCE = {torch.float32: 19, torch.float64: 48}
 
 
 def rough_gram(problem: Problem, shift: Tensor, may_merge: bool) -> RoughMoments:
@@ -74,7 +75,7 @@ def rows_to_merge(problem: Problem) -> int:
 
     def cost(merged: int) -> float:
         # The rate follows from the law of Marchenko and Pastur. Without merging, only the rounding is left.
-        rate = max(math.sqrt(features * (merged - 1) / rows), 1e-3)
+        rate = max(math.sqrt(features * (merged - 1) / rows), 1e-4)
         return features / merged + one_pass * CONVERGENCE[problem.dtype] / -math.log(rate)
 
     return min(range(1, max(1, min(rows // (MIN_SKETCH_RATIO * features), features)) + 1), key=cost)
