@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from ...kernels import Backend, portable
 from ...problem import Problem
+from ...runtime.devices import is_gpu
 
 # The shift is the mean of about so many rows, evenly spread, but of no more than one in so many.
 SHIFT_ROWS, MIN_SHIFT_STEP = 128, 8
@@ -24,6 +25,8 @@ MIN_SHARP_RATIO = 8
 INVERSE_STEPS, OVERESTIMATE = 4, 3
 # A trial step of conjugate gradients has between these multiples of its direction.
 SHORTEST_STEP, LONGEST_STEP = 0.1, 2.0
+# Up to so many right-hand sides are solved one by one: BLAS's routine for several first copies the triangle.
+MAX_SINGLE_SOLVES = 4
 
 
 class RoughFactor:
@@ -76,6 +79,8 @@ class RoughFactor:
         return self._solve_scaled((right / size).float()) * (self.scales * size)
 
     def _solve_scaled(self, right: Tensor) -> Tensor:
+        if not is_gpu(right.device) and 1 < right.shape[1] <= MAX_SINGLE_SOLVES:
+            return torch.cat([self._solve_scaled(one) for one in right.split(1, 1)], 1)
         half = solve_triangular(self.upper, right, upper=True, left=False)
         return solve_triangular(self.upper.mT, half, upper=False, left=False)
 

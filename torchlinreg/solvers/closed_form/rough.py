@@ -34,9 +34,8 @@ def solve(problem: Problem, backend: Backend) -> tuple[Solution, bool]:
         return solution
 
     columns = 1 + problem.features + problem.targets
-    return solve_in_chunks(problem, columns * (problem.features + min(problem.rows, SHIFT_ROWS)), solve_chunk), all(
-        verdicts
-    )
+    solution = solve_in_chunks(problem, columns * (problem.features + min(problem.rows, SHIFT_ROWS)), solve_chunk)
+    return solution, all(verdicts)
 
 
 class _Passes:
