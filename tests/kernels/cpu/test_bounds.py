@@ -47,7 +47,8 @@ FITS = """
 """
 OTHER_SHAPES = """
     from torchlinreg.solvers.streams import stream
-    stream.FEW_NUMBERS = 0
+    from torchlinreg.kernels.cpu.launch import groups as launcher
+    stream.FEW_NUMBERS, launcher.MIN_TAKEN_ROWS = 0, 1
     shapes = [(1, 5, 1, 1), (3, 37, 3, 2), (9, 131, 10, 1), (1, 50_001, 2, 1),
               (1, 77, 19, 29), (2, 9, 12, 1), (1, 300, 1, 301), (37, 61, 3, 2)]
     for at_end, shape, dtype in itertools.product((0, 1), shapes, (torch.float32, torch.float64)):
@@ -60,6 +61,9 @@ OTHER_SHAPES = """
         for window in 3, rows // 2 + 1, None:
             model = tlr.fit_rolling(X, y, window, min_rows=1, weights=weights)
             assert model.predict(X, 1)[:, 1:].isfinite().all() and model.r2(X, y, weights=weights).isfinite().all()
+        timed = dict(groups=groups, times=torch.randint(rows, (rows,)), span=rows / 2, halflife=rows, min_rows=1)
+        assert tlr.fit_rolling(*last, **timed).coef.isfinite().all()
+        assert tlr.fit_groups(*last, empty(rows, dtype=torch.int64).random_(999)).coef.isfinite().all()
         model = tlr.fit_groups(*last, groups, weights=weights[-1])
         assert model.residuals(*last, groups).isfinite().all() and model.mse(*last, groups).isfinite().all()
         assert tlr.Accumulator().update(X, y, weights).update(X, y).update(X, y).fit(1.0).coef.isfinite().all()
