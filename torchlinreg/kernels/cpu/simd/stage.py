@@ -19,6 +19,7 @@ from numba.core.typing.templates import infer_global, make_concrete_template
 from numba.extending import intrinsic, lower_builtin
 
 from . import disk_cache
+from .compiler import StageCompiler, collector_paused
 
 _PLAIN = {int: types.int64, float: types.float64, bool: types.boolean, type(None): types.void}
 # The compiled code, which is called by its address only.
@@ -36,7 +37,8 @@ def stage(function: Any, variant: str = "", reorder: bool = False, **kinds: Any)
 
     def build() -> tuple[Any, str]:
         fastmath = {"contract", "reassoc"} if reorder else {"contract"}
-        jit = njit(signature, error_model="numpy", fastmath=fastmath, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+        no_wrappers = dict(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+        jit = njit(signature, error_model="numpy", fastmath=fastmath, pipeline_class=StageCompiler, **no_wrappers)
         compiled = jit(function).overloads[signature.args]
         return compiled.library, compiled.fndesc.llvm_func_name
 
@@ -102,7 +104,8 @@ def _load_or_build(key: str, build: Callable[[], tuple[Any, str]]) -> int:
         rtsys.initialize(cpu_target.target_context)  # the code may refer to Numba's run-time library
         library = cpu_target.target_context.codegen().unserialize_library(code)
     else:
-        library, name = build()
+        with collector_paused():
+            library, name = build()
         disk_cache.save(key, (library.serialize_using_object_code(), name))
     _libraries.append(library)
     return library.get_pointer_to_function(name)
