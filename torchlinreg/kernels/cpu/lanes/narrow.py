@@ -5,7 +5,8 @@ twice as fast, because every offset is a constant, no block is padded, and the n
 for while these are multiplied. Each shape is compiled apart, so only large jobs use it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from ..simd.strided import STEP, Cell, Reader, Source
 from ..simd.vector import BLOCK, I64, LANES, VECTOR, Vectors, align_spills, broadcast, integers, lowered
 
 FIRST_PASS, SHIFTED, REFINEMENT = range(3)  # find a shift and sum; sum; sum the residuals' products
+# So many sums leave enough registers to read the rows.
+MAX_DIRECT_SUMS = BLOCK * (BLOCK - 1)
 _FUSE = ("contract",)
 _ZERO, _ONE, _NAN = (ir.Constant(VECTOR, [float(value)] * LANES) for value in (0, 1, "nan"))
 
@@ -45,22 +48,32 @@ class _Pass:
         if not self.shape.down_rows:  # else all lanes share a shift, which is found beforehand
             with b.if_then(b.icmp_signed("==", mode, I64(FIRST_PASS))):
                 self._first_usable_row() if self.weighted else self._mean_of_first_rows()
-        with b.if_else(b.icmp_signed("==", mode, I64(REFINEMENT))) as branches:
-            for branch, refinement in zip(branches, (True, False), strict=True):
-                with branch:
-                    for pair in self._pairs(refinement):
-                        b.store(_ZERO, self._slot(self._place(*pair)))
+        refining, direct = b.icmp_signed("==", mode, I64(REFINEMENT)), len(self._pairs(False)) <= MAX_DIRECT_SUMS
+        for refinement in self._either(refining):
+            for pair in self._pairs(refinement):
+                b.store(_ZERO, self._slot(self._place(*pair)))
         with cgutils.for_range_slice(b, I64(0), self.rows, I64(at.tile_rows)) as (first, _):
             stop = self._least(b.add(first, I64(at.tile_rows)), self.rows)
             tile = b.gep(self._slot(at.tile), [b.mul(self._within(first), I64(-at.columns))])
-            with cgutils.for_range_slice(b, first, stop, I64(STEP)) as (start, _):
-                self._fill(tile, self._within(start))
-            with b.if_else(b.icmp_signed("==", mode, I64(REFINEMENT))) as branches:
-                for branch, refinement in zip(branches, (True, False), strict=True):
-                    with branch:
-                        self._add_products(tile, first, stop, refinement)
+            if not direct:
+                self._fill(tile, first, stop)
+            for refinement in self._either(refining):
+                if direct:
+                    self._add_directly(first, stop, refinement)
+                else:
+                    self._add_from_tile(tile, first, stop, refinement)
         if not self.weighted:
-            self._add(at.state + ROWS, broadcast(b, b.sitofp(self.rows, ir.DoubleType())))
+            count = broadcast(b, b.sitofp(self.rows, ir.DoubleType()))
+            self._add(at.state + ROWS, count)
+            with b.if_then(b.not_(refining)):
+                b.store(count, self._slot(at.gram))
+
+    def _either(self, condition: Any) -> Iterator[bool]:
+        """True and then False, each while its branch is written."""
+        with self.b.if_else(condition) as branches:
+            for branch, value in zip(branches, (True, False), strict=True):
+                with branch:
+                    yield value
 
     def _mean_of_first_rows(self) -> None:
         b, cells = self.b, dict(self._read(I64(0)))
@@ -102,65 +115,108 @@ class _Pass:
             yield from found.items()
         yield from data
 
-    def _fill(self, tile: Any, start: Any) -> None:
+    def _shifted(self, start: Any, fresh: Any = None) -> Iterator[tuple[Cell, Any]]:
+        """The cells of the tile for STEP rows. An absent row is zero, and so is any before row `fresh`."""
         b, usable = self.b, {}
-        line = b.gep(tile, [b.mul(start, I64(self.at.columns))])
+        if fresh is not None:
+            usable = {n: broadcast(b, b.icmp_signed(">=", b.add(start, I64(n)), fresh)) for n in range(STEP - 1)}
         for (n, c), value in self._read(start):
+            if c:
+                value = b.fsub(value, b.load(self._slot(self.at.shift + c)))
+            value = b.select(usable[n], value, _ZERO) if n in usable else value
             if c == 0:
                 usable[n] = self._nonzero(value)
-            else:
-                value = b.fsub(value, b.load(self._slot(self.at.shift + c)))
-                value = b.select(usable[n], value, _ZERO) if self.weighted else value
-            b.store(value, b.gep(line, [I64(n * self.at.columns + c)]))
+            yield (n, c), value
 
-    def _add_products(self, tile: Any, first: Any, stop: Any, refinement: bool) -> None:
+    def _add_directly(self, first: Any, stop: Any, refinement: bool) -> None:
+        """With no tile in between, one loop reads and multiplies, so memory is never idle."""
+        b, pairs = self.b, self._pairs(refinement)
+        with self._sums(pairs, True) as add, cgutils.for_range_slice(b, first, stop, I64(STEP)) as (fresh, _):
+            start = self._within(fresh)
+            self._prefetch(fresh, STEP, slice(None))
+            cells = dict(self._shifted(start, fresh))
+            for n in range(STEP):
+                row = [cells.get((n, c), _ONE) for c in range(self.at.columns)]
+                if refinement and not self.weighted:
+                    row[0] = b.select(b.icmp_signed(">=", b.add(start, I64(n)), fresh), _ONE, _ZERO)
+                add(self._with_residuals(row) if refinement else row)
+
+    def _fill(self, tile: Any, first: Any, stop: Any) -> None:
+        b, columns = self.b, self.at.columns
+        with cgutils.for_range_slice(b, first, stop, I64(STEP)) as (fresh, _):
+            start = self._within(fresh)
+            line = b.gep(tile, [b.mul(start, I64(columns))])
+            self._prefetch(fresh, STEP, slice(0, None, 2))
+            for (n, c), value in self._shifted(start):
+                b.store(value, b.gep(line, [I64(n * columns + c)]))
+
+    def _add_from_tile(self, tile: Any, first: Any, stop: Any, refinement: bool) -> None:
         """One loop over the tile's rows for each group of sums that fits into the registers."""
         b, at, pairs = self.b, self.at, self._pairs(refinement)
         loops = -(-len(pairs) // (BLOCK * BLOCK - BLOCK // 2))
         for number in range(loops):
             group = pairs[number * len(pairs) // loops : (number + 1) * len(pairs) // loops]
-            places = [self._place(*pair) for pair in group]
-            places += [at.state + ROWS] * (self.weighted and number == 0)
-            sums = [cgutils.alloca_once_value(b, _ZERO) for _ in places]
-            with cgutils.for_range_slice(b, first, stop, I64(1)) as (n, _):
-                line = b.gep(tile, [b.mul(n, I64(at.columns))])
-                if refinement and number == 0:
-                    self._subtract_fit(line)
-                for reader in self.readers:
-                    reader.prefetch(n, slice(number, None, loops))
-                for total, term in zip(sums, self._terms(line, group), strict=False):
-                    b.store(b.fadd(b.load(total), term, flags=_FUSE), total)
-            for place, total in zip(places, sums, strict=True):
-                self._add(place, b.load(total))
+            subtracts = refinement and number == 0
+            with self._sums(group, number == 0) as add, cgutils.for_range_slice(b, first, stop, I64(1)) as (n, _):
+                line, row = b.gep(tile, [b.mul(n, I64(at.columns))]), [_ONE] * at.columns
+                for c in range(at.columns):
+                    if self.weighted if c == 0 else subtracts or any(c in pair for pair in group):
+                        row[c] = b.load(b.gep(line, [I64(c)]))
+                if subtracts:
+                    row = self._with_residuals(row)
+                    for c in range(at.terms, at.columns):
+                        b.store(row[c], b.gep(line, [I64(c)]))
+                self._prefetch(n, 1, slice(1 + 2 * number, None, 2 * loops))
+                add(row)
+
+    @contextmanager
+    def _sums(self, pairs: list[Cell], counts: bool) -> Iterator[Callable[[list[Any]], None]]:
+        """A function that adds one row's products to registers, which go to `gram` at the end."""
+        b = self.b
+        places = [self._place(*pair) for pair in pairs] + [self.at.state + ROWS] * (self.weighted and counts)
+        sums = [cgutils.alloca_once_value(b, _ZERO) for _ in places]
+
+        def add(row: list[Any]) -> None:
+            for total, term in zip(sums, self._terms(row, pairs), strict=False):
+                b.store(b.fadd(b.load(total), term, flags=_FUSE), total)
+
+        yield add
+        for place, total in zip(places, sums, strict=True):
+            self._add(place, b.load(total))
 
     def _pairs(self, refinement: bool) -> list[Cell]:
         """The columns to multiply, in an order in which neighbours share their operands."""
         terms = self.at.terms
         lines = range(terms if refinement else 0, self.at.columns)
         pairs = [(i, j) for i in lines for j in range(i + 1) if j < terms or (j == i and not refinement)]
+        pairs = pairs if self.weighted or refinement else pairs[1:]  # without weights, the first is the count
         return sorted(pairs, key=lambda pair: ((pair[0] - 1) // (BLOCK - 1), pair[1]))
 
     def _place(self, i: int, j: int) -> int:
         return int(self.at.gram + i * self.at.gram_step + min(j, self.at.gram_columns))
 
-    def _terms(self, line: Any, pairs: list[Cell]) -> Iterator[Any]:
+    def _terms(self, row: list[Any], pairs: list[Cell]) -> Iterator[Any]:
         """One row's products, and then 1 where the row is usable. LLVM merges what repeats."""
-        b, weight = self.b, self.b.load(line) if self.weighted else _ONE
+        b = self.b
         for i, j in pairs:
-            left, right = (b.load(b.gep(line, [I64(c)])) if c else _ONE for c in (i, j))
-            yield b.fmul(b.fmul(left, weight), right, flags=_FUSE)
-        yield b.select(self._nonzero(weight), _ONE, _ZERO)
+            left = b.fmul(row[i], row[0]) if self.weighted and i else row[i]
+            yield b.fmul(left, row[j], flags=_FUSE) if j else left
+        yield b.select(self._nonzero(row[0]), _ONE, _ZERO)
 
-    def _subtract_fit(self, line: Any) -> None:
-        b, at = self.b, self.at
+    def _with_residuals(self, row: list[Any]) -> list[Any]:
+        b, at, row = self.b, self.at, list(row)
         for k in range(at.targets):
-            target = b.gep(line, [I64(at.terms + k)])
-            residual = b.load(target)
             for j in range(at.terms):
-                value = b.load(b.gep(line, [I64(j)])) if j else _ONE
+                value = _ONE if j == 0 and self.weighted else row[j]
                 term = b.fmul(value, b.load(self._slot(at.coef + k * at.terms + j)), flags=_FUSE)
-                residual = b.fsub(residual, term, flags=_FUSE)
-            b.store(residual, target)
+                row[at.terms + k] = b.fsub(row[at.terms + k], term, flags=_FUSE)
+        return row
+
+    def _prefetch(self, first: Any, rows: int, share: slice) -> None:
+        """Each loop asks for its share of the later data, as memory is fastest at an even pace."""
+        for reader in self.readers:
+            for n in range(rows):
+                reader.prefetch(self.b.add(first, I64(n)), share)
 
     def _within(self, start: Any) -> Any:
         """The last STEP rows overlap those before them."""

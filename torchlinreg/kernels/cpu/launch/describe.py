@@ -19,7 +19,7 @@ from ..simd.strided import STEP, Source
 from ..simd.vector import LANES
 
 # How far ahead of each lane its data is asked for.
-PREFETCH_BYTES = 12288
+PREFETCH_BYTES = 8192
 
 
 def describe(problem: Problem, at: LayoutRecord, dense: bool = False) -> JobRecord:

@@ -22,10 +22,10 @@ def lane_addresses(builder: Any, bases: Any, row: Any, spacing: Any, last: Any, 
     return found
 
 
-def prefetch(builder: Any, address: Any) -> None:
-    """Ask for a cache line. A prefetch never faults, so the address may lie past the data."""
+def prefetch(builder: Any, address: Any, level: int = 2) -> None:
+    """Ask for a line to come into that level of cache. A prefetch never faults, so the address may lie past the data."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
 
 def read_adjacent(builder: Any, dtype: torch.dtype, address: Any) -> Any:

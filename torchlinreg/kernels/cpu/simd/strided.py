@@ -75,7 +75,7 @@ class Reader:
         else:
             lines = [I64(line) for line in range(0, LANES * source.row_step * self.item, 64)]
         for line in lines[share] if source.columns else ():
-            loads.prefetch(b, b.add(address, line))
+            loads.prefetch(b, b.add(address, line), level=1)
 
     def _read_group(self, distance: Any, offsets: list[int]) -> Iterator[Any]:
         b, dtype, step, span = self.b, self.source.dtype, self.source.row_step, max(offsets) + 1
