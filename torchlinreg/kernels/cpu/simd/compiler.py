@@ -16,6 +16,7 @@ _SKIPPED = {
     "with_lifting", "inline_closure_likes", "rewrite_semantic_constants", "rewrite_dynamic_raises",
     "make_function_op_code_to_jit_function", "inline_inlinables", "find_literally", "literal_unroll",
     "LiteralPropagation", "inline_overloads", "nopython_rewrites", "nopython_supported_feature_validation",
+    "ir_legalization",  # it only adds the instructions that release references
 }  # fmt: skip
 
 
