@@ -36,7 +36,7 @@ class Shape(NamedTuple):
 
 
 class _Pass:
-    """LLVM code for the pass. Its tile is row by row: the weight, then the shifted columns."""
+    """LLVM code for the pass. A row is its weight, then the shifted columns. Many sums need a tile of such rows."""
 
     def __init__(self, builder: Any, shape: Shape, work: Any, rows: Any, readers: list[Reader]) -> None:
         self.b, self.shape, self.work, self.rows, self.readers = builder, shape, work, rows, readers
@@ -137,7 +137,7 @@ class _Pass:
             cells = dict(self._shifted(start, fresh))
             for n in range(STEP):
                 row = [cells.get((n, c), _ONE) for c in range(self.at.columns)]
-                if refinement and not self.weighted:
+                if refinement and not self.weighted:  # a row that was summed before must have no residual
                     row[0] = b.select(b.icmp_signed(">=", b.add(start, I64(n)), fresh), _ONE, _ZERO)
                 add(self._with_residuals(row) if refinement else row)
 

@@ -1,16 +1,21 @@
-"""Numba's compiler without the work that a stage does not need, which is half of all.
+"""Numba's compiler without the work that a stage does not need.
 
-A stage has no arrays, reference counts, closures, `with` or `raise`. Whatever a later Numba renames here is
-merely not skipped.
+A stage has no arrays, reference counts, inner functions, `with` or `raise`. Nothing here changes how
+Numba compiles other code.
 """
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from operator import setitem
 from typing import Any
 
+from numba import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.errors import TypingError
+from numba.core.registry import cpu_target
 
 _SKIPPED = {
     "with_lifting", "inline_closure_likes", "rewrite_semantic_constants", "rewrite_dynamic_raises",
@@ -20,7 +25,7 @@ _SKIPPED = {
 }  # fmt: skip
 
 
-class _Library(JITCodeLibrary):  # type: ignore[misc]
+class _Library(JITCodeLibrary):
     """It is optimised once. Numba does that three times, to remove reference counts in between."""
 
     def _optimize_functions(self, module: Any) -> None:
@@ -31,9 +36,44 @@ class _Library(JITCodeLibrary):  # type: ignore[misc]
         passes.run(self._final_module, builder)
 
 
-class StageCompiler(CompilerBase):  # type: ignore[misc]
+class _Operator(types.Function):
+    """It remembers its signatures. Numba tries dozens of templates for each `+` and `[]`, several times over."""
+
+    def get_call_type(self, _: Any, args: Any, kws: Any) -> Any:
+        if (signature := _signature(self, tuple(args))) is None:
+            raise TypingError(f"{self.typing_key.__name__} does not take {args}")
+        return signature
+
+
+@cache
+def _signature(operator: _Operator, args: tuple[Any, ...]) -> Any:
+    with suppress(TypingError):
+        return types.Function.get_call_type(operator, cpu_target.typing_context, args, {})
+    return None
+
+
+class _Typing:
+    """Numba's typing context, with those operators."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(cpu_target.typing_context, name)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        found = cpu_target.typing_context.resolve_value_type(value)
+        is_operator = type(found) is types.Function and getattr(value, "__module__", "") == "_operator"
+        return _Operator(found.templates) if is_operator else found
+
+    def resolve_setitem(self, *args: Any) -> Any:
+        return self.resolve_value_type(setitem).get_call_type(self, args, {})
+
+
+_TYPING = _Typing()
+
+
+class StageCompiler(CompilerBase):
     def define_pipelines(self) -> list[Any]:
         state = self.state
+        state.typingctx = state.targetctx.typing_context = _TYPING  # the target context is this function's own copy
         state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
         state.library.enable_object_caching()
         pipeline = DefaultPassBuilder.define_nopython_pipeline(state)

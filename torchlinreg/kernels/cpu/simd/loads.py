@@ -23,7 +23,7 @@ def lane_addresses(builder: Any, bases: Any, row: Any, spacing: Any, last: Any, 
 
 
 def prefetch(builder: Any, address: Any, level: int = 2) -> None:
-    """Ask for a line to come into that level of cache. A prefetch never faults, so the address may lie past the data."""
+    """Ask for a line in that level of cache. A prefetch never faults, so the address may lie past the data."""
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
