@@ -50,7 +50,7 @@ def test_every_solver_with_padding(fit, solver, batch, rows, features, targets):
     assert (model.rank == features).all() and (model.n_rows == rows).all()
 
 
-@pytest.mark.parametrize("batch, rows, features", [((300,), 60, 4), ((20,), 90, 15), ((), 30_000, 3), ((), 900, 170)])
+@pytest.mark.parametrize("batch, rows, features", [((300,), 61, 4), ((20,), 90, 15), ((), 30_011, 3), ((), 900, 170)])
 def test_refinement_settles_moderate_condition_numbers_in_the_first_rung(fit, batch, rows, features):
     X, _, coef, _ = constructed(batch, rows, features)
     X[..., 1] += 1000 * X[..., 0]  # the normal equations alone would be off by 1e-10
