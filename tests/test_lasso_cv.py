@@ -47,6 +47,13 @@ def test_the_errors_are_those_of_refitting(on, monkeypatch, features, variant):
     assert_same_fit(model, tlr.fit(X, y, weights=weights, lasso=model.lasso, **options))
 
 
+def test_the_errors_of_a_nearly_perfect_fit(on, monkeypatch):
+    monkeypatch.setattr(reduction, "MIN_PRODUCTS", 0)
+    X, noise = randn(100, 3), randn(100)
+    errors = on(tlr.lasso_cv)(X, X.sum(1) + 1e-9 * noise, [0.0]).cv_mse
+    assert_close(errors * 1e18, tlr.ridge_cv(X, noise, [0.0], folds=5).cv_mse, 1e-6)
+
+
 def test_the_grid_and_the_choice_are_scikit_learns(on):
     X = randn(60, 8) + randn(60, 1)
     y = X[:, :3].sum(1) + randn(60)

@@ -165,6 +165,15 @@ def test_light_rows_decide_what_heavy_rows_leave_open(on, dtype):
     assert_close(on(tlr.fit)(X, y, weights=weights, bounds=(-100, 100)).coef, want, 1e-6)
 
 
+@pytest.mark.parametrize("batch", [1, 16])
+def test_faint_first_rows_whose_targets_are_far_from_the_rest(on, monkeypatch, batch):
+    monkeypatch.setattr(reduction, "MIN_PRODUCTS", 0)
+    X, y, weights = randn(batch, 200, 3), randn(batch, 200), torch.ones(200, dtype=F64)
+    y[:, :100], weights[:100] = y[:, :100] + 1e12, 1e-28
+    want = list(map(float, exact(X[0], y[0], weights)[0]))
+    assert_close(on(tlr.fit)(X, y, weights=weights, bounds=(-9, 9)).coef[0], want)
+
+
 def test_the_lanes_factor_a_large_batch_and_leave_only_hard_problems_to_qr(launched, monkeypatch):
     counts, shortest = [], triangles.shortest
     monkeypatch.setattr(triangles, "shortest", lambda problem: counts.append(problem.count) or shortest(problem))

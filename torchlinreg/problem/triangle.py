@@ -13,6 +13,8 @@ from .statistics import column_norms
 
 # A kernel stores this many totals beside a triangle's lines: the weight, the rows, the pair weight and the log weight.
 TOTALS = 4
+# A triangle may come from the moments only if centring leaves at least this share of each column's squares.
+MIN_CENTRED_SHARE = 0.01
 
 
 class Triangle(NamedTuple):

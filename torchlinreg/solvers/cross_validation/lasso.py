@@ -107,7 +107,7 @@ def _choose(problem: Problem, penalty: Penalty, search: Search) -> tuple[Solutio
         return triangles.merged(some, problem.features)
 
     def reduced(index: int) -> Triangle:
-        return join([reduction.triangle(part) for part in parts(problem, folds[index])])
+        return join([reduction.triangle(part, needs_residual=True) for part in parts(problem, folds[index])])
 
     of_fold = kept_if_small(reduced, problem, len(folds), min(problem.features, problem.rows // len(folds) + 1))
     trained = map(join, complements(len(folds), of_fold, join))

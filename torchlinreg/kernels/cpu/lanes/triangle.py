@@ -3,6 +3,7 @@
 import math
 
 from ....problem.tolerances import RANGE
+from ....problem.triangle import MIN_CENTRED_SHARE
 from ..simd.job import CONTRACTION, ROWS, USABLE, Job
 from ..simd.places import clear, locate
 from ..simd.stage import stage
@@ -25,7 +26,8 @@ def write_lines(job: Job, work: Vectors, out: Vectors, step: int) -> None:
             column[i * width * step], left = entry, left - entry * entry
         column[0], column[at.terms * width * step] = work[at.shift + c], line[0] * gram[0]
         column[(at.terms + 1) * width * step] = sqrt(where(left > 0.0, left, 0.0))
-        certified = where((work[at.raw + c] > 1 / RANGE) & (work[at.raw + c] < RANGE), certified, 0.0)
+        raw, centred = work[at.raw + c], work[at.centred + c]
+        certified = where((raw > 1 / RANGE) & (raw < RANGE) & (centred > MIN_CENTRED_SHARE * raw), certified, 0.0)
     totals = out + (at.terms + 2) * width * step
     totals[0], totals[step], totals[2 * step], totals[3 * step] = work[at.raw], state[ROWS], splat(0.0), splat(math.nan)
     totals[4 * step] = certified
