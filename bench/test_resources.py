@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,25 @@ import torchlinreg as tlr
 tlr.fit(X, y)
 print(time.perf_counter() - start)
 """
+
+# The CPU seconds of all threads, from after torch's import. Most of them go to compiling.
+COMPILING = """
+import time, torch
+start = time.process_time()
+{code}
+print(time.process_time() - start)
+"""
+
+ALL_WIDTHS = """
+import torchlinreg as tlr
+numbers = torch.randn(20_000 * 48 * 21)
+for width in range(1, 21):
+    y, X = numbers[: 20_000 * 48 * (width + 1)].tensor_split([20_000 * 48])
+    tlr.fit(X.view(20_000, 48, width), y.view(20_000, 48))
+"""
+
+README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+FIRST_EXAMPLE = README.split("```python")[1].split("```")[0]
 
 PEAK = """
 import torch, torchlinreg as tlr
@@ -66,6 +86,16 @@ def test_first_fit(record, tmp_path, shape):
         seconds = measure(FIRST_FIT.format(shape=shape), NUMBA_CACHE_DIR=str(tmp_path))
         case = f"import and first fit of {shape}, {cache} cache"
         record("resources", {"case": case, "value": f"{seconds:.2f}", "limit": limit, "unit": "s"})
+
+
+@pytest.mark.parametrize(
+    "name, code, limit",
+    [("the README's first example", FIRST_EXAMPLE, 6), ("large batches of 1 to 20 features", ALL_WIDTHS, 10)],
+    ids=["README", "widths"],
+)
+def test_compiling(record, tmp_path, name, code, limit):
+    seconds = measure(COMPILING.format(code=code), NUMBA_CACHE_DIR=str(tmp_path))
+    record("resources", {"case": f"{name}, cold cache", "value": f"{seconds:.2f}", "limit": limit, "unit": "CPU s"})
 
 
 @pytest.mark.parametrize("data", MEMORY)

@@ -1,8 +1,10 @@
 """`fit` on the CPU. Errors are those of the worst problem's fitted values, relative to the norm of y."""
 
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import torch
 from sklearn.datasets import load_sample_image
@@ -94,6 +96,37 @@ def numpy_loop(A, y):
     return np.linalg.lstsq(A, y)[0] if A.ndim == 2 else [np.linalg.lstsq(*pair)[0] for pair in zip(A, y, strict=True)]
 
 
+@cache
+def loop_of_width(width):
+    """The normal equations in float64, with a variable for each sum and each entry of the Cholesky factor.
+
+    So all stay in registers, and the loop over the rows vectorises. With small arrays it is six times slower.
+    """
+    terms = width + 1  # the constant comes last, and then y
+    lower = [(i, j) for j in range(terms) for i in range(j, terms + 1)]
+    each = [f"g{i}{j} = 0.0" for i, j in lower] + ["for n in range(y.shape[1]):"]
+    each += [f"    z{i} = np.float64(X[b, n * {width} + {i}])" for i in range(width)]
+    each += [f"    z{width}, z{terms} = 1.0, np.float64(y[b, n])"]
+    each += [f"    g{i}{j} += z{i} * z{j}" for i, j in lower]
+    for i, j in lower:
+        rest = f"g{i}{j}" + "".join(f" - l{i}{k} * l{j}{k}" for k in range(j))
+        each += [f"l{j}{j} = 1 / np.sqrt({rest})" if i == j else f"l{i}{j} = ({rest}) * l{j}{j}"]
+    for j in reversed(range(terms)):
+        rest = f"l{terms}{j}" + "".join(f" - l{k}{j} * c{k}" for k in range(j + 1, terms))
+        each += [f"out[b, {j}, 0] = c{j} = ({rest}) * l{j}{j}"]
+    lines = ["def solve(X, y):", f"    out = np.empty((len(y), {terms}, 1), y.dtype)", "    for b in prange(len(y)):"]
+    names = {"np": np, "prange": numba.prange}
+    exec("\n".join([*lines, *(8 * " " + line for line in each), "    return out"]), names)
+    return numba.njit(names["solve"], parallel=True, fastmath=True, error_model="numpy")
+
+
+def numba_loop(d):
+    """Each problem's X is flat, so that the compiler knows the distance between its rows."""
+    solve = partial(loop_of_width(d.X.shape[-1]), d.X.flatten(1).numpy(), d.y[..., 0].numpy())
+    solve()  # compile it
+    return solve
+
+
 def lbfgs(d):
     """On standardised data, for the fewest steps (to 10%) that reach the tolerance of ours."""
 
@@ -139,6 +172,8 @@ SHAPES = {
     "D ≤ 96": (6, 2, [(400, 400, 72), (200_000, 56)]),
     "D > 96": (4, 0.9, [(64, 1000, 160), (50_000, 300)]),
 }
+# The rows of a problem and the megabytes of the batch, for each width from 1 to 5.
+FEW_FEATURES = (22, 160), (90, 60), (230, 15)
 SMALL = [(5000, 32, 4), (2000, 128, 16)]
 
 
@@ -158,6 +193,10 @@ def cases(dtype):
         for shape in shapes:
             floors = floor(label, "torch lstsq", over_lstsq), floor(label, "normal equations", over_normal)
             yield case(named(shape), partial(random_problems, shape, dtype), OURS | LSTSQ | NORMAL | NUMPY, *floors)
+    for width, (rows, megabytes) in product(range(1, 6), FEW_FEATURES):
+        shape = round(megabytes * 10**6 // (rows * (width + 1) * dtype.itemsize), -2), rows, width
+        floors = floor("1 ≤ D ≤ 5", "numba loop", 3), floor(f"D = {width}", "numba loop", 1.5)
+        yield case(named(shape), partial(random_problems, shape, dtype), AUTO | {"numba loop": numba_loop}, *floors)
     if dtype is F32:
         yield case(
             "photograph", photograph, AUTO | GELSD | LSTSQ | NORMAL, floor("the photograph", "torch lstsq gelsd", 20)
@@ -172,7 +211,7 @@ def cases(dtype):
         "100×5",
         partial(random_problems, (100, 5), dtype),
         OURS | LSTSQ | NUMPY,
-        floor("one 100×5 fit", "torch lstsq", 1 / 3),
+        floor("one 100×5 fit", "torch lstsq", 0.5),
     )
     for shape in (50_000, 100), (2000, 300):
         build, floors = partial(random_problems, shape, dtype, deficient=True), ("torch lstsq gelsd", 1)
