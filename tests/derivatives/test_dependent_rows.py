@@ -53,3 +53,11 @@ def test_a_tiny_column_counts_as_the_rank_rule_says(fit, by_qr):
     (dy,), out = gradients(lambda y: results(fit)(X.detach(), y, weights.detach()), [y]), results(fit)(X, y, weights)
     given = torch.randn(out.shape, dtype=F32, generator=torch.Generator().manual_seed(1))
     assert (dy * y).sum().item() == pytest.approx((out * given).sum().item(), rel=1e-6) and by_qr == [1]
+
+
+def test_the_rounding_of_a_constant_column_moves_no_gradient(fit):
+    X, y, weights = problems([4], F64)
+    constant = torch.full((1, 12, 1), 1e4, dtype=F64)
+    rounded = constant.nextafter(constant + torch.arange(12)[:, None] % 2)
+    calls = (lambda y, c=c: results(fit)(torch.cat([X, c], 2), y, weights) for c in (rounded, constant))
+    assert_same_gradients(*calls, [y], 1e-10)

@@ -63,7 +63,7 @@ def _inverse_root(problem: Problem, ranks: Tensor | None, backend: Backend) -> t
         return orthogonal.inverse_root(problem, backend)
     rows = portable.centred_rows(problem)[0]
     rows = rows._replace(factor=rows.factor[..., : problem.features])
-    inverse, certified = pseudo_inverse_of_rows(problem, rows.factor, ranks, backend)
+    inverse, certified = pseudo_inverse_of_rows(problem, rows, ranks, backend)
     root = backend.matmul(inverse, rows.factor)
     if len(pending := (~certified).nonzero()[:, 0]):
         root[pending] = orthogonal.inverse_root(problem.select(pending), backend)[1]
