@@ -120,6 +120,12 @@ def test_other_dtypes_are_read_exactly(on, features, dtype):
         assert_errors(model, refitted(X.double(), y.double(), RIDGES[1:], folds), 1e-6)
 
 
+def test_a_fold_for_each_row_is_leave_one_out(monkeypatch):
+    monkeypatch.delattr("torchlinreg.solvers.cross_validation.by_gram.k_fold")
+    X, y = randn(12, 3), randn(12, 1)
+    assert_errors(tlr.ridge_cv(X, y, RIDGES, folds=12), refitted(X, y, RIDGES, 12))
+
+
 def test_many_folds_are_trained_in_groups(monkeypatch):
     X, y, sizes, decompose = randn(2, 75, 3), randn(2, 75, 2), [], spectrum.eigh
     monkeypatch.setattr(spectrum, "eigh", lambda gram: sizes.append(len(gram)) or decompose(gram))

@@ -131,6 +131,8 @@ def ridge_cv(
     derivatives.refuse(replace(problem, penalty=Penalty(candidates)), "ridge_cv")
     _check(problem, per_target, len(candidates), ridges=candidates)
     held_out = None if folds is None else _to_folds(folds, problem)
+    if held_out and len(held_out) == problem.rows:  # leave-one-out trains only once
+        held_out = None
     problem, origin = origins.subtract(problem)
     with progress_bar(progress, "ridge_cv", problem.count * problem.rows * problem.targets, "held out") as report:
         solution, *found = validation.solve(problem, candidates, held_out, per_target, nan_policy, report)
