@@ -15,17 +15,18 @@ RIDGE = 30.0
 CHECKED_ROWS = 2000
 
 
-def embeddings(rows, features, classes):
+def embeddings(rows, features, classes, correlated=True):
     """Clouds of points that overlap. As in a network's features, the j-th principal variance is 1 / j of the first."""
     y, rotation = torch.randint(classes, (rows,)), torch.linalg.qr(torch.randn(features, features))[0]
     means = torch.randn(classes, features) * (1.5 + np.log10(classes)) / features**0.5
     spreads = (features / torch.arange(1, features + 1) / np.log(features)).sqrt()
-    return ((torch.randn(rows, features) + means[y]) * spreads) @ rotation + 0.3 * torch.randn(features), y
+    X = torch.randn(rows, features) + means[y]
+    return (X * spreads) @ rotation + 0.3 * torch.randn(features) if correlated else X, y
 
 
-def probe(rows, features, classes):
+def probe(rows, features, classes, correlated):
     """The reference is our fit in float64, once its gradient is seen to vanish."""
-    X, y = embeddings(rows, features, classes)
+    X, y = embeddings(rows, features, classes, correlated)
 
     def chances(planes, design):
         logits = design @ torch.as_tensor(planes[0]).double().reshape(features, -1) + torch.as_tensor(planes[1])
@@ -149,15 +150,16 @@ def huber_by_hand(data, delta, tol=1e-8):
 
 
 def case(name, build, contenders, tolerance, floor):
-    return Case(name, build, contenders, tolerance, [Floor(name, "tlr", tuple(contenders)[1:], floor)])
+    return Case(name, build, contenders, tolerance, [Floor(name, "tlr", tuple(contenders)[1:], floor)] if floor else [])
 
 
-def probe_case(rows, features, classes, floor, tol=1e-6):
+def probe_case(rows, features, classes, floor, correlated=True, tol=1e-6):
     """At this `tol` the peers are still no more accurate than ours."""
     contenders = {"tlr": ours, "scikit-learn, L-BFGS": partial(sklearn_lbfgs, tol=tol)}
     contenders |= {"torch.optim.LBFGS": partial(torch_lbfgs, tol=tol)} if classes > 2 else {}
     name = f"{f'probe, {classes} classes' if classes > 2 else 'logistic'}, {rows:,}×{features}, float32"
-    return case(name, partial(probe, rows, features, classes), contenders, 1e-4, floor)
+    name += "" if correlated else ", uncorrelated"
+    return case(name, partial(probe, rows, features, classes, correlated), contenders, 1e-4, floor)
 
 
 def huber_case(what, delta, floor):
@@ -173,7 +175,8 @@ CASES = [
     probe_case(20_000, 512, 10, 3),
     probe_case(20_000, 512, 100, 2.5),
     probe_case(30_000, 300, 2, 1),
-    probe_case(12_000, 768, 2, 1),
+    probe_case(16_000, 640, 2, 1),
+    probe_case(16_000, 640, 2, None, correlated=False),  # where plain L-BFGS needs only a few steps
     case("Poisson, 2,000 of one 400×7 design", partial(counts, 2000, 400, 7), POISSON, 1e-7, 2),
     huber_case("given delta", 1.345, 8),
     huber_case("own delta", None, 4),

@@ -191,7 +191,8 @@ def fit_multinomial(
     if many_targets:
         raise ValueError(
             f"y has shape {tuple(codes.shape)}, but must hold one label for each row of X {tuple(problem.X.shape)}, "
-            "as (..., N); pass y.argmax(-1) for one-hot rows, or X[None] for a batch of labels over one design"
+            "as (..., N); pass y.squeeze(-1) for one column, y.argmax(-1) for one-hot rows, or X[None] for a batch of "
+            "labels over one design"
         )
     refuse(problem, "fit_multinomial")
     if isinstance(problem.penalty.ridge, Tensor):  # which has not been checked yet if it is on a GPU

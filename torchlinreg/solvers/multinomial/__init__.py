@@ -28,8 +28,8 @@ from .separation import is_free
 ROUNDS = 0, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3000
 MAX_STEPS = ROUNDS[-1]
 # Of the root of twice the height above the minimum, in units of a row's weight. Half of that bounds the error of each
-# row's chances. The steps only estimate it, so these are well below what is promised.
-TOLERANCES = {torch.float32: 5e-5, torch.float64: 1e-9}
+# row's chances. The steps only estimate it, but the error is spread over the rows, so each has far less than the bound.
+TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9}
 # Without a ridge, the search goes on until any chances that fall for ever are surely below `SURE_CHANCE`.
 UNPENALISED_TOLERANCE = 1e-11
 # While a gross outlier's doubt falls, its curvature hides the height of the other rows. The search must outlast that.

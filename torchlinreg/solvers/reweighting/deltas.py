@@ -86,9 +86,8 @@ def _follow(
     is_own, goal = goal is None, torch.zeros_like(delta) if goal is None else goal
     done, unknown = delta.maximum(goal) <= floor, torch.full_like(delta, math.nan)
     for reach in Huber.first_reaches if is_own else ():  # these steps bring delta closer too
-        step = predictor_of(
-            Iterate.of(problem, Huber(delta[:, None, None], reach), found.predictor).step("cholesky")[0]
-        )
+        iterate = Iterate.of(problem, Huber(delta[:, None, None], reach), found.predictor)
+        step = predictor_of(iterate.step("cholesky")[0])
         found = found._replace(predictor=choose(~done & step.level[:, 0, 1].isfinite(), step, found.predictor))
         delta = _own_delta(problem, found.predictor).maximum(delta / MAX_FALL)
     search = Search(delta.maximum(goal), unknown, unknown, 0 * delta, torch.full_like(delta, math.inf))
