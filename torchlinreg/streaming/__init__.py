@@ -179,7 +179,8 @@ class Accumulator(KeptOnHost):
     @property
     def _lock(self) -> threading.RLock:
         """Held from reading the contents to replacing them. A forked process has its own: the holder is not there."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+        process = os.getpid()
+        return self._locks.get(process) or self._locks.setdefault(process, threading.RLock())
 
     def _held(self) -> Contents:
         if (held := self._contents) is None:

@@ -91,8 +91,9 @@ def moments(problem: Problem) -> Moments:
     sizes = [(1 + columns) * (1 + problem.features), columns, 1, problem.targets]
     out = new_doubles(problem.count, sum(sizes))
     noise = _prepare_moments(problem).run(problem, out_moments=out).noise if problem.count else 0.0
-    products, shift, rows, squares = out.split(sizes, 1)
-    return Moments(products.unflatten(1, (1 + columns, -1)), squares, shift, rows[:, 0].long(), noise)
+    products, shift, rows, squares = out.split_with_sizes(sizes, 1)
+    products = products.view(problem.count, 1 + columns, 1 + problem.features)
+    return Moments(products, squares, shift, rows.long().squeeze_(1), noise)
 
 
 @remembered
