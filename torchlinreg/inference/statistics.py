@@ -94,8 +94,7 @@ def _by_parameter(problem: Problem, design: Whitening) -> tuple[Tensor, Tensor, 
     root, reach, null = design.inverse, design.scales.mT.reciprocal(), design.null / design.scales.mT
     if problem.intercept:
         mean, terms = design.origin + design.drift, problem.features + 1
-        shape, order = (*root.shape[:-2], terms, terms), root.dim_order()  # many small inverses lie batch last
-        root = torch.empty_permuted(shape, order, dtype=root.dtype, device=root.device)
+        root = root.new_empty(*root.shape[:-2], terms, terms)
         root[..., 1:, 1:], root[..., 1:, 0] = design.inverse, 0.0
         torch.rsqrt(design.weight, out=root[..., :1, :1])
         torch.neg(triangles.dots(mean, design.inverse.mT), out=root[..., :1, 1:])
