@@ -359,6 +359,8 @@ def test_gaps_in_a_few_targets_leave_the_others_together(pieces, dtype, features
             assert_same_fit(each.fit(), tlr.fit(X[:, :stop], y[:, :stop], **options), tol)
         if stop == 580:
             assert_close(accumulator.summarize().stderr, tlr.summarize(X[:, :stop], y[:, :stop], **options).stderr, tol)
+            for penalty in dict(ridge=torch.rand(2, 12)), dict(lasso=0.5, bounds=(-0.02, None)):
+                assert_same_fit(accumulator.fit(**penalty), copy.copy(accumulator).fit(**penalty), tol)
             twice = tlr.Accumulator(nan_policy="omit").merge(accumulator).decay(0.5).merge(accumulator)
             assert_close(twice.fit(3.0).coef, accumulator.fit(2.0).coef, tol)
             with pytest.raises(ValueError, match="target 9"):

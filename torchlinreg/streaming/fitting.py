@@ -13,6 +13,7 @@ from ..problem import Omit, Problem
 from ..solvers import penalised
 from ..solvers.streams.anchor import MAX_PIECE_ROWS, Anchor, can_anchor
 from ..solvers.streams.contents import Contents
+from ..solvers.streams.gaps import FewGaps
 from ..solvers.streams.stream import solve_totals
 
 
@@ -39,6 +40,8 @@ def fit_contents(
     anchor = _anchor_for(held, problem)
     if anchor and anchor.inverse is not None:
         solution = anchor.solution(problem)
+    elif isinstance(held.stream, FewGaps):
+        solution = held.stream.solve(problem, batch, precision.exact)
     elif rows := held.stream.all_rows():
         solution = penalised.solve(_with_rows(problem, rows, nan_policy), "auto", nan_policy)
     else:

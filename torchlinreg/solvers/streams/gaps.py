@@ -8,9 +8,11 @@ from torch import Tensor
 
 from ...inputs import origins
 from ...problem import Omit, Problem
+from ...problem.solution import Solution
 from ...problem.triangle import Triangle, reduced
 from .. import triangles
-from .stream import Stream, with_mean_weight_one
+from .precision import Columns
+from .stream import Stream, solve_totals, with_mean_weight_one
 
 # With gaps in more than one of so many targets, it is about as quick to take all targets apart.
 FEW = 4
@@ -70,9 +72,6 @@ class FewGaps(NamedTuple):
     def decayed(self, factor: float) -> "FewGaps":
         return FewGaps(self.shared.decayed(factor), self.own and self.own.decayed(factor), self.targets)
 
-    def all_rows(self) -> None:
-        return None
-
     def totals(self) -> list[Triangle]:
         features, shared = self.shared.features, self.shared.totals()
         whole = [apart(rows, features) for rows in shared]
@@ -84,6 +83,14 @@ class FewGaps(NamedTuple):
             triangles.each(lambda field, values: field.index_copy(0, places, values), *pair)
             for pair in zip(*_alike([whole, self.own.totals()], features), strict=True)
         ]
+
+    def solve(self, problem: Problem, batch: tuple[int, ...], exact: Columns) -> Solution:
+        """As `solve_totals` would, but with one solve for all the targets that share their rows."""
+        assert self.own is not None and self.targets is not None
+        whole = solve_totals(problem, self.shared.totals(), False, batch, exact)
+        own = solve_totals(problem.some_targets(self.targets), self.own.totals(), True, batch, exact)
+        pairs = zip(whole._replace(centre=whole.centre.expand_as(whole.coef)), own, strict=True)
+        return Solution(*(part.index_copy(len(problem.batch), self.targets, values) for part, values in pairs))
 
     def _all_apart(self) -> Stream:
         stream = Stream(self.shared.features, True)
