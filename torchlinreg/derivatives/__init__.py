@@ -22,7 +22,8 @@ def solve(problem: Problem, solver: str, nan_policy: str) -> Solution:
 
 
 def is_recording(problem: Problem) -> bool:
-    return any(needs_derivative(value) for value in (problem.X, problem.y, problem.weights, *problem.penalty))
+    inputs = problem.X, problem.y, problem.weights, *problem.penalty
+    return any(needs_derivative(value) for value in inputs if value is not None)
 
 
 def refuse(problem: Problem, what: str) -> None:

@@ -43,7 +43,7 @@ def to_problem(
     If X is no tensor, it goes to `home`, or without one joins the tensors among the others.
     """
     check_choice("nan_policy", nan_policy, NAN_POLICIES)
-    if not isinstance(intercept, bool | np.bool_):
+    if not isinstance(intercept, (bool, np.bool_)):
         raise TypeError(f"intercept must be True or False, got {intercept!r}")
     given = X, y
     X, y, weights = to_tensors(X, y, weights, None if isinstance(X, Tensor) else home)

@@ -36,7 +36,8 @@ def check_model(what: str, problem: Problem, count: int, more_each: int = 0, **a
     """For `count` fits of the problem's features and targets, with `more_each` bytes more for each target."""
     item, features = problem.dtype.itemsize, problem.features
     size = count * (features * item + problem.targets * ((features + 3) * item + 16 + more_each))
-    check_room(what, size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights, **arguments)
+    if not is_traced() and size > SURELY_FITS:  # passing the arguments on would slow a small fit
+        check_room(what, size, problem.X.device, X=problem.X, y=problem.y, weights=problem.weights, **arguments)
 
 
 def _group_limits() -> Iterator[int]:

@@ -69,6 +69,8 @@ def is_dual(problem: Problem) -> bool:
 def is_rough(problem: Problem) -> bool:
     """Whether to try float32 products first, if the back end has a kernel for them."""
     rows, features, targets = problem.rows, problem.features, problem.targets
+    if features < MIN_ROUGH_FEATURES and features < MIN_GPU_ROUGH_FEATURES:
+        return False
     if problem.on_gpu:
         pays = features >= MIN_GPU_ROUGH_FEATURES and rows >= MIN_GPU_ROUGH_RATIO * features
         return pays and targets <= FEW_ROUGH_TARGETS and devices.capability(problem.device) in SLOW_FLOAT64_CARDS

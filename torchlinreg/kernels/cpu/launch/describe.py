@@ -53,9 +53,11 @@ def point_at(job: JobRecord, problem: Problem) -> None:
         job.ridges.address = problem.penalty.ridge.data_ptr()
     else:
         job.ridge = problem.penalty.ridge
-    job.kept_index = index.contiguous() if isinstance(index, Tensor) else None
-    job.index = 0 if job.kept_index is None else job.kept_index.data_ptr()
-    job.start = index.start if isinstance(index, range) else 0
+    if index is None or isinstance(index, range):
+        job.index, job.start = 0, index.start if index else 0
+    else:
+        job.kept_index = index = index.contiguous()
+        job.index, job.start = index.data_ptr(), 0
 
 
 def direct_output(job: JobRecord, solution: Solution) -> None:

@@ -59,11 +59,13 @@ class Prepared:
 
 def form_of(problem: Problem, tensors: tuple[object, ...], *settings: object) -> tuple[object, ...]:
     """All that a launch depends on, if it is pointed at its tensors and told its ridge on each call."""
-    form = [settings, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit]
-    form += problem.cutoff, problem.dtype, problem.compensated, problem.penalty.has_ridge
+    form: tuple[object, ...] = (
+        settings, threads.available(), problem.shape, problem.batch, problem.intercept, problem.omit,
+        problem.cutoff, problem.dtype, problem.compensated, problem.penalty.has_ridge,
+    )  # fmt: skip
     for t in tensors:
-        form += (t.dtype, t.shape, t.stride()) if isinstance(t, Tensor) else (None,)
-    return tuple(form)
+        form += (t.dtype, t.shape, t.stride()) if t is not None and isinstance(t, Tensor) else (None,)
+    return form
 
 
 def remembered(prepare: Callable[..., Any]) -> Callable[..., Any]:
