@@ -26,7 +26,7 @@ def refitted(X, y, folds, weights, ridge=0.0, **options):
     return errors
 
 
-@pytest.mark.parametrize("features", [4, 36, 140])
+@pytest.mark.parametrize("features", [4, 36, 131])
 @pytest.mark.parametrize("variant", ["plain", "shared design", "all penalties", "gaps"])
 def test_the_errors_are_those_of_refitting(on, monkeypatch, features, variant):
     X, weights, folds = randn(2, 26, features) + 5, torch.rand(2, 26, dtype=F64), torch.arange(26) % 3
@@ -37,6 +37,7 @@ def test_the_errors_are_those_of_refitting(on, monkeypatch, features, variant):
     elif variant == "all penalties":
         options = dict(ridge=0.5, penalty_weights=torch.arange(features) % 3, bounds=(-0.1, None), intercept=False)
         options["penalty_weights"][1:] += 1
+        options["penalty_weights"][8:] *= 10
     elif variant == "gaps":
         y[0, 3, 1], weights[1, :4], options = NAN, 0.0, dict(nan_policy="omit")
     model = on(tlr.lasso_cv)(X, y, LASSOS, folds=folds, weights=weights, **options)

@@ -11,6 +11,7 @@ from tests.other_shapes import assert_same_fit, copies, on_each_back_end  # noqa
 from tests.reference import DATA, F32, F64, NAN, array, assert_close, assert_promised, conditioned, randn
 from torchlinreg.solvers.closed_form import ladder
 from torchlinreg.solvers.cross_validation import spectrum
+from torchlinreg.solvers.cross_validation.folds import Unions
 
 RIDGES = [0.0, 2.0**-7, 3.0, 500.0]
 
@@ -124,6 +125,15 @@ def test_a_fold_for_each_row_is_leave_one_out(monkeypatch):
     monkeypatch.delattr("torchlinreg.solvers.cross_validation.by_gram.k_fold")
     X, y = randn(12, 3), randn(12, 1)
     assert_errors(tlr.ridge_cv(X, y, RIDGES, folds=12), refitted(X, y, RIDGES, 12))
+
+
+@pytest.mark.parametrize("work_space", [10**6, 0])
+def test_the_joins_are_in_proportion_to_the_folds_if_there_is_room(work_space):
+    joins, problem = [], SimpleNamespace(count=1, features=3, targets=1, work_space=work_space)
+    unions = Unions(problem, 1000, lambda i: {i}, lambda some: joins.append(1) or set().union(*some))
+    for i, others in enumerate(unions.complements()):
+        assert sum(map(len, others)) == 999 and set().union(*others) == set(range(1000)) - {i}
+    assert (len(joins) < 3 * 1000) == (work_space > 0)
 
 
 def test_many_folds_are_trained_in_groups(monkeypatch):

@@ -17,7 +17,7 @@ from ...problem.solution import UNSETTLED, Solution
 from ...problem.tolerances import ACCURACY, RANGE
 from . import spectrum
 from .covariance import Covariance, centred, union
-from .folds import Fold, Progress, add_errors, complements, joined, kept_if_small, parts
+from .folds import Fold, Progress, Unions, add_errors, kept_if_small, parts
 
 # So many folds are trained as one batch. The work on their unions grows with the square of this.
 MAX_FOLDS_AT_ONCE = 16
@@ -87,14 +87,15 @@ def k_fold(problem: Problem, ridges: Tensor, folds: Sequence[Fold], progress: Pr
     groups = [folds[run] for run in spans(len(folds), 1, at_once)]
     covariance = kept_if_small(lambda i: _covariance(problem, groups[i]), problem, len(folds), problem.features)
     total = ridges.new_zeros(problem.count, len(ridges), problem.targets)
-    for i, others in enumerate(complements(len(groups), covariance, union)):
+    unions = Unions(problem, len(groups), covariance, union)
+    for i, others in enumerate(unions.complements()):
         group = groups[i]
         training = union([covariance(i), *others], without_each=len(group)) if len(group) > 1 else union(others)
         for fold, path in zip(group, Decomposition(problem, training, ridges).path.split(problem.count), strict=True):
             add_errors(total, problem, fold, path, progress)
 
     def fit(choice: Tensor) -> Solution:
-        return Decomposition(problem, joined(range(len(groups)), covariance, union), ridges).fit(choice)
+        return Decomposition(problem, union([unions.of(range(len(groups)))]), ridges).fit(choice)
 
     return total, fit
 

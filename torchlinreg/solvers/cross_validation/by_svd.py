@@ -19,7 +19,7 @@ from .. import triangles
 from ..closed_form import orthogonal
 from ..closed_form.orthogonal import Evened, evened_rows
 from . import spectrum
-from .folds import Fold, add_errors, complements, kept_if_small, parts
+from .folds import Fold, Unions, add_errors, kept_if_small, parts
 
 # QR takes this many targets along. More would leave the cache, and fewer would repeat the SVDs too often.
 TARGETS_AT_ONCE = 1024
@@ -52,7 +52,7 @@ def _k_fold(problem: Problem, ridges: Tensor, folds: Sequence[Fold], noise: floa
         for find in (of_fold, partial(of_fold, prepare=Problem.evened))
     )
     total = ridges.new_zeros(problem.count, len(ridges), problem.targets)
-    for i, others in enumerate(complements(len(folds), triangle, merged)):
+    for i, others in enumerate(Unions(problem, len(folds), triangle, merged).complements()):
         evened = evened_rows(problem, partial(evened_without, i))
         for own, path in _paths(merged(others), problem, ridges, noise, evened):
             add_errors(total[:, own], problem, folds[i], path, lambda rows: None)

@@ -1,9 +1,9 @@
 """The rows that a fold holds out, and the statistics of the rows that it leaves for training."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -55,38 +55,47 @@ def kept_if_small(
     statistic: Callable[[int], Statistic], problem: Problem, folds: int, lines: int
 ) -> Callable[[int], Statistic]:
     """`statistic` with a cache, if there is room for `lines` x (D + K) numbers for each fold and problem."""
-    numbers = folds * problem.count * lines * (problem.features + problem.targets)
-    return cache(statistic) if numbers <= MAX_KEPT_WORK_SPACES * problem.work_space else statistic
+    return cache(statistic) if _has_room(problem, folds, lines) else statistic
 
 
-def joined(
-    indices: Sequence[int], statistic: Callable[[int], Statistic], join: Callable[[list[Statistic]], Statistic]
-) -> Statistic:
-    """Several statistics as one, joined in a tree so that few are alive at a time."""
-    if len(indices) <= 3:  # joining a few at once is quicker than in pairs
-        return join([statistic(index) for index in indices])
-    half = len(indices) // 2
-    return join([joined(indices[:half], statistic, join), joined(indices[half:], statistic, join)])
+class Unions(Generic[Statistic]):
+    """Joins `count` statistics in a tree. Nothing is ever subtracted, which would cancel.
 
-
-def complements(
-    count: int, statistic: Callable[[int], Statistic], join: Callable[[list[Statistic]], Statistic]
-) -> Iterator[list[Statistic]]:
-    """For each of `count` statistics in turn, a few that together cover all the others.
-
-    Each half of a range is visited with the other half added to those. So nothing is subtracted,
-    which would cancel, and the joins number count * log(count).
+    If there is room it keeps the tree, and the joins are in proportion to the count. Otherwise few are alive at a time.
     """
 
-    def visit(own: range, outside: list[Statistic]) -> Iterator[list[Statistic]]:
+    def __init__(
+        self, problem: Problem, count: int, statistic: Callable[[int], Statistic],
+        join: Callable[[list[Statistic]], Statistic],
+    ) -> None:  # fmt: skip
+        self.count, self.statistic, self.join = count, statistic, join
+        self.has_room, self.kept = _has_room(problem, 2 * count, problem.features), dict[range, Statistic]()
+
+    def of(self, own: range) -> Statistic:
+        if own in self.kept:
+            return self.kept[own]
+        if len(own) <= 3:  # joining a few at once is quicker than in pairs
+            return self.statistic(own[0]) if len(own) == 1 else self.join([*map(self.statistic, own)])
+        found = self.join([*map(self.of, _halves(own))])
+        return self.kept.setdefault(own, found) if self.has_room else found
+
+    def complements(self) -> Iterator[list[Statistic]]:
+        """For each statistic in turn, a few that together cover all the others."""
+        return self._visit(range(self.count), [])
+
+    def _visit(self, own: range, outside: list[Statistic]) -> Iterator[list[Statistic]]:
         if len(own) == 1:
             yield outside
             return
-        outside = [join(outside)] if len(outside) > 2 else outside
-        left, right = own[: len(own) // 2], own[len(own) // 2 :]
+        outside, (left, right) = [self.join(outside)] if len(outside) > 2 else outside, _halves(own)
         for half, other in (left, right), (right, left):
-            yield from visit(
-                half, [*outside, statistic(other[0]) if len(other) == 1 else joined(other, statistic, join)]
-            )
+            yield from self._visit(half, [*outside, self.of(other)])
 
-    return visit(range(count), [])
+
+def _halves(own: range) -> tuple[range, range]:
+    return own[: len(own) // 2], own[len(own) // 2 :]
+
+
+def _has_room(problem: Problem, folds: int, lines: int) -> bool:
+    numbers = folds * problem.count * lines * (problem.features + problem.targets)
+    return numbers <= MAX_KEPT_WORK_SPACES * problem.work_space

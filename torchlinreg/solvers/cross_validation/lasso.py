@@ -26,7 +26,7 @@ from .. import triangles
 from ..closed_form import ladder, orthogonal, regrouping
 from ..closed_form.orthogonal import Evened
 from ..penalised import arrangement, reduction, small, working_set
-from .folds import Fold, complements, flattened, kept_if_small, parts
+from .folds import Fold, Unions, flattened, kept_if_small, parts
 
 # The first lasso of a grid over its last, as in scikit-learn.
 GRID_RANGE = 1e3
@@ -110,7 +110,7 @@ def _choose(problem: Problem, penalty: Penalty, search: Search) -> tuple[Solutio
         return join([reduction.triangle(part, needs_residual=True) for part in parts(problem, folds[index])])
 
     of_fold = kept_if_small(reduced, problem, len(folds), min(problem.features, problem.rows // len(folds) + 1))
-    trained = map(join, complements(len(folds), of_fold, join))
+    trained = map(join, Unions(problem, len(folds), of_fold, join).complements())
     first = next(trained)
     whole, evened = join([first, of_fold(0)]), orthogonal.evened_rows(problem)
     if isinstance(search.lassos, int):
