@@ -64,6 +64,24 @@ def test_what_format_3_added(name):
         assert torch.is_tensor(want) or got.index.names == want.index.names
 
 
+DAYS = X.index.rename("day")
+INDEXES = [
+    DAYS, DAYS.tz_localize("Asia/Tokyo") + pd.Timedelta("1ms"), DAYS.to_period(), DAYS - DAYS[0], pd.RangeIndex(24),
+    pd.MultiIndex.from_arrays([KEYS.firm.astype("category"), DAYS.tz_localize("UTC")]),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("index", [*INDEXES, pd.interval_range(0, 24)], ids=lambda index: str(index.dtype))
+def test_a_stored_rolling_model_keeps_its_index(index, tmp_path):
+    frame = X.set_axis(index)
+    model = tlr.fit_rolling(frame, Y.u.to_numpy(), 6)
+    torch.save(model, tmp_path / "model.pt")
+    loaded = torch.load(tmp_path / "model.pt")
+    assert_close(loaded.predict(frame), model.predict(frame))
+    if not isinstance(index, pd.IntervalIndex):  # whose labels come back as text
+        pd.testing.assert_frame_equal(loaded.to_frame(), model.to_frame(), check_freq=False)
+
+
 def test_older_summaries_have_the_new_members_but_no_likelihood():
     rows = [[0], [1], [2], [3]]
     first, want = torch.load(DATA / "summary_format_1.pt"), tlr.summarize(rows, [1, 3, 4, 8], cov="HC1")

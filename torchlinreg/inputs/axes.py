@@ -1,9 +1,11 @@
 """The labels along the axes of some data, such as its columns' names, as a model or a stream remembers them."""
 
 import datetime
+import importlib.util
 import numbers
 from collections import Counter
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 Names: TypeAlias = tuple[Hashable, ...]
 # What an axis is for: "row", "feature", "target", or for a batch dimension its position from the end, -1, -2, ...
 Role: TypeAlias = str | int
+# The name and the dtype of each level of a pandas index.
+Levels: TypeAlias = list[tuple[Hashable, str]]
 
 
 class Axis(NamedTuple):
@@ -65,12 +69,17 @@ class Axes(NamedTuple):
         """The entries of a saved state. But for the features' names, `torch.load` reads them whatever they were."""
         axes = self._replace(feature=Axis(self.feature.dim)).by_role()
         plain = {role: (_key(dim), None if labels is None else keys(labels)) for role, (dim, labels) in axes.items()}
-        return {"feature_names": self.feature.labels, "axes": plain}
+        levels = {role: found for role in axes if (found := _levels_of(axes[role].labels, plain[role][1]))}
+        return {"feature_names": self.feature.labels, "axes": plain, "index_levels": levels}
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Axes":
-        """Format 1 has only the features' names."""
-        axes = Axes.of_roles({role: Axis(*axis) for role, axis in state.get("axes", {}).items()})
+        """Format 1 has only the features' names, and format 2 no levels. Without pandas the labels stay plain."""
+        found = {role: Axis(*axis) for role, axis in state.get("axes", {}).items()}
+        for role, levels in state.get("index_levels", {}).items():
+            if importlib.util.find_spec("pandas"):
+                found[role] = Axis(found[role].dim, _to_index(found[role].labels, levels))
+        axes = Axes.of_roles(found)
         return axes._replace(feature=Axis(axes.feature.dim, state["feature_names"]))
 
 
@@ -152,6 +161,26 @@ def _key(label: Any) -> Hashable:
         return str(np.timedelta64(label, "ns"))
     label = label.item() if isinstance(label, np.generic) else label
     return label if label is None or (type(label) in (str, int, float, bool) and label == label) else str(label)
+
+
+def _levels_of(labels: Any, plain: Any) -> Levels | None:
+    """For a pandas index that `_to_index` can make again from its `plain` keys, which one of intervals is not."""
+    if hasattr(labels, "nlevels"):
+        levels = [(_key(level.name), str(level.dtype)) for level in getattr(labels, "levels", [labels])]
+        with suppress(TypeError, ValueError):
+            return levels if _to_index(plain, levels).equals(labels) else None
+    return None
+
+
+def _to_index(plain: Any, levels: Levels) -> Any:
+    import pandas
+
+    indexes = []
+    for column, (name, dtype) in zip(zip(*plain, strict=True) if levels[1:] else [plain], levels, strict=True):
+        is_date, has_zone = dtype.startswith("datetime64"), "," in dtype
+        values = pandas.to_datetime(list(column), format="ISO8601", utc=has_zone) if is_date else list(column)
+        indexes.append(pandas.Index(values, name=name, tupleize_cols=False).astype(dtype))
+    return pandas.MultiIndex.from_arrays(indexes) if levels[1:] else indexes[0]
 
 
 def _with_tuple(axis: Axis) -> Axis:
