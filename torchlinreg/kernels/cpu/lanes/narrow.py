@@ -31,7 +31,6 @@ _ZERO, _ONE, _NAN = (ir.Constant(VECTOR, [float(value)] * LANES) for value in (0
 class Shape(NamedTuple):
     sources: tuple[Source, ...]  # X, y and, if there are any, the weights
     omit: Omit
-    tile_rows: int
     down_rows: bool  # see `Reader`
 
 
@@ -40,10 +39,11 @@ class _Pass:
 
     def __init__(self, builder: Any, shape: Shape, work: Any, rows: Any, readers: list[Reader]) -> None:
         self.b, self.shape, self.work, self.rows, self.readers = builder, shape, work, rows, readers
-        self.at = layout(shape.sources[0].columns, shape.sources[1].columns, shape.tile_rows)
+        # Only the tile depends on the number of rows, so `run` is told of that, and one stage serves them all.
+        self.at = layout(shape.sources[0].columns, shape.sources[1].columns, 8)
         self.weighted = len(readers) == 3 or bool(shape.omit)
 
-    def run(self, mode: Any) -> None:
+    def run(self, mode: Any, tile_start: Any, tile_rows: Any) -> None:
         b, at = self.b, self.at
         if not self.shape.down_rows:  # else all lanes share a shift, which is found beforehand
             with b.if_then(b.icmp_signed("==", mode, I64(FIRST_PASS))):
@@ -52,9 +52,9 @@ class _Pass:
         for refinement in self._either(refining):
             for pair in self._pairs(refinement):
                 b.store(_ZERO, self._slot(self._place(*pair)))
-        with cgutils.for_range_slice(b, I64(0), self.rows, I64(at.tile_rows)) as (first, _):
-            stop = self._least(b.add(first, I64(at.tile_rows)), self.rows)
-            tile = b.gep(self._slot(at.tile), [b.mul(self._within(first), I64(-at.columns))])
+        with cgutils.for_range_slice(b, I64(0), self.rows, tile_rows) as (first, _):
+            stop = self._least(b.add(first, tile_rows), self.rows)
+            tile = b.gep(self.work, [b.sub(tile_start, b.mul(self._within(first), I64(at.columns)))])
             if not direct:
                 self._fill(tile, first, stop)
             for refinement in self._either(refining):
@@ -237,17 +237,17 @@ class _Pass:
 
 @cache
 def narrow_for(shape: Shape) -> Any:
-    def emit(builder: Any, job: Any, work: Any, bases: Any, row: Any, rows: Any, mode: Any) -> None:
+    def emit(builder: Any, job: Any, work: Any, bases: Any, row: Any, rows: Any, settings: Any) -> None:
         align_spills(builder)
         readers = [Reader(builder, job, bases, source, row, shape.down_rows) for source in shape.sources]
-        _Pass(builder, shape, work, rows, readers).run(mode)
+        _Pass(builder, shape, work, rows, readers).run(*cgutils.unpack_tuple(builder, settings))
 
     @intrinsic
-    def run_pass(_: Any, job: Any, work: Any, bases: Any, row: Any, rows: Any, mode: Any) -> Any:
-        return lowered(types.void(job, work, bases, row, rows, mode), emit)
+    def run_pass(_: Any, job: Any, work: Any, bases: Any, row: Any, rows: Any, settings: Any) -> Any:
+        return lowered(types.void(job, work, bases, row, rows, settings), emit)
 
     def narrow(job: Job, work: Vectors, row: int, rows: int, mode: int) -> None:
         """Set `gram` to the products of `rows` >= STEP rows in each lane, from `row` on."""
-        run_pass(job, work, integers(work + job.at.bases), row, rows, mode)
+        run_pass(job, work, integers(work + job.at.bases), row, rows, (mode, job.at.tile, job.at.tile_rows))
 
-    return stage(narrow, variant_name(shape.sources, int(shape.omit), *shape[2:]))
+    return stage(narrow, variant_name(shape.sources, int(shape.omit), shape.down_rows))

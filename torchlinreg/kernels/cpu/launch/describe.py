@@ -75,7 +75,7 @@ def refine_if_free(job: JobRecord, cost: int) -> None:
 def specialise(job: JobRecord, problem: Problem, down_rows: bool) -> None:
     """Give the job a `narrow` stage, if the problem has few enough columns for one."""
     if is_narrow(problem, routing.MAX_NARROW_SUMS) and problem.rows >= STEP:
-        shape = Shape(sources(job, problem, down_rows), problem.omit, job.at.tile_rows, down_rows)
+        shape = Shape(sources(job, problem, down_rows), problem.omit, down_rows)
         job.narrow = narrow_for(shape).address
 
 

@@ -16,6 +16,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.errors import TypingError
 from numba.core.registry import cpu_target
+from numba.extending import register_jitable
 
 _SKIPPED = {
     "with_lifting", "inline_closure_likes", "rewrite_semantic_constants", "rewrite_dynamic_raises",
@@ -80,6 +81,10 @@ class StageCompiler(CompilerBase):
         pipeline.passes = [(step, purpose) for step, purpose in pipeline.passes if step.name() not in _SKIPPED]
         pipeline.finalize()
         return [pipeline]
+
+
+# Makes a plain function callable from stages, which each get a copy of its code.
+helper = register_jitable(pipeline_class=StageCompiler, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from types import FunctionType
 from typing import Any
 
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
 from ....problem import double_double
+from .compiler import helper
 from .vector import LANES, VECTOR, call_llvm, magnitude, sum_lanes, vector
 
 
@@ -34,12 +35,11 @@ def _emit_product(builder: Any, a: Any, b: Any) -> list[Any]:
 
 two_sum, two_product = _exact(_emit_sum), _exact(_emit_product)
 add, multiply = (
-    register_jitable(FunctionType(function.__code__, globals()))
-    for function in (double_double.add, double_double.multiply)
+    helper(FunctionType(function.__code__, globals())) for function in (double_double.add, double_double.multiply)
 )
 
 
-@register_jitable
+@helper
 def sum_pair_lanes(pair: Any) -> tuple[float, float]:
     """The sum over the lanes, by one round of `double_double.total`."""
     large = 4.0 * sum_lanes(magnitude(pair[0]))
