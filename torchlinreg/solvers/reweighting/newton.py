@@ -28,6 +28,8 @@ MAX_STEPS = 200
 STALL = 1e-4
 # Problems that still run are tested for separation after every so many steps, from twice as many on.
 TEST_EVERY = 15
+# A step holds so many numbers for each row, which is all that a problem takes if its design is shared.
+ROW_NUMBERS = 6
 
 
 class Outcome(enum.IntEnum):
@@ -95,7 +97,8 @@ def _chunks(problem: Problem, loss: Loss, start: Predictor, chosen: Tensor) -> I
     positions = chosen.nonzero()[:, 0]
     if len(positions) < problem.count:
         problem, start = problem.select(positions), select(start, positions)
-    for place, part in runs.chunks(problem, problem.features + 2):
+    is_shared = problem.X.shape[:-2].numel() == 1 and problem.features < one_factor.MIN_FEATURES
+    for place, part in runs.chunks(problem, ROW_NUMBERS if is_shared else problem.features + 2):
         yield positions[place], Iterate.of(part, loss, select(start, place))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Problem
-from ...problem.loss import Huber
+from ...problem.loss import Huber, Poisson
 from ...problem.penalty import NO_PENALTY, Penalty
 from .iterate import Iterate, largest, regress
 
@@ -23,6 +23,11 @@ def is_beyond_doubt(iterate: Iterate) -> Tensor | bool:
     penalty = iterate.problem.penalty
     if isinstance(iterate.loss, Huber) or (penalty.has_ridge and not penalty.tensors):
         return True
+    loss, scores = iterate.loss, iterate.scores
+    if isinstance(loss, Poisson) and scores is not None and not iterate.problem.on_gpu:  # a quicker look comes first
+        lowest = loss.with_offset(scores).amin(1, keepdim=True)
+        if (loss.log_typical - lowest <= SURE_MARGIN).all():
+            return True
     unsure = iterate.largest_margin() <= SURE_MARGIN
     return unsure | _is_held(iterate).all((1, 2)) if penalty.tensors else unsure
 
