@@ -1,6 +1,7 @@
 """Start-up time and peak memory, each in a process of its own. Memory is read from Linux's /proc."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ for width in range(1, 21):
 """
 
 README = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-FIRST_EXAMPLE = README.split("```python")[1].split("```")[0]
+FIRST_EXAMPLE = next(code for code in re.findall(r"(?s)```python(.*?)```", README) if "tlr.fit(" in code)
 
 PEAK = """
 import torch, torchlinreg as tlr
