@@ -123,6 +123,15 @@ def test_huber_passes_through_a_perfect_majority():
     assert model.converged.all() and (model.delta < 1e-9).all()
 
 
+def test_huber_on_so_few_rows_that_a_plane_passes_through_most():
+    X, y = randn(100, 5, 2), randn(100, 5)
+    y[:, 0] += 1e6
+    model = tlr.fit_huber(X, y)
+    own = 1.345 / 0.6744897501960817 * model.residuals(X, y).abs().median(1).values
+    assert_close(model.delta, own, 1e-6)
+    assert ((model.delta == 0) & (model.coef.abs().amax(1) > 1e4)).any()
+
+
 def test_saved_models_open():
     poisson, huber, multinomial = torch.load(DATA / "losses_format_3.pt")
     assert_close(poisson.predict([[0], [1]], offset=np.log(2)), [4, 12])

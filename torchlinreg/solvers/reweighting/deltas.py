@@ -121,6 +121,12 @@ def _follow(
             ends = falling & (ends | (delta <= floor))
             found, delta = found._replace(predictor=choose(ends, end, found.predictor)), goal.where(ends, delta)
             done |= ends
+        if is_own and (stuck := found.outcomes == Outcome.RUNNING).any():
+            # A plane through most rows that an outlier has made steep leaves them more rounding than y has.
+            stuck &= (delta < last) & (delta <= FIT_ROUNDING * _largest_score(problem, before))
+            outcomes = found.outcomes.masked_fill(stuck, Outcome.CONVERGED)
+            found = found._replace(predictor=choose(stuck, before, found.predictor), outcomes=outcomes)
+            delta, done = delta.masked_fill(stuck, 0.0), done | stuck
         done |= found.outcomes != Outcome.CONVERGED
     put((*result.parts, deltas), positions, (*found._replace(outcomes=found.outcomes * done).parts, delta))
 
@@ -132,6 +138,11 @@ def _along(last: Predictor, before: Predictor, share: Tensor) -> Predictor:
 
 def _own_delta(problem: Problem, plane: Predictor) -> Tensor:
     return MEDIANS * median(runs.predict(problem, plane).sub_(problem.y).abs_(), problem.weights)
+
+
+def _largest_score(problem: Problem, plane: Predictor) -> Tensor:
+    scores = runs.predict(problem, plane).abs_()
+    return (scores if problem.weights is None else scores.where(problem.weights != 0, 0.0)).amax((1, 2))
 
 
 def _rounding_of(problem: Problem) -> Tensor:
