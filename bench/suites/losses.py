@@ -150,7 +150,7 @@ def huber_by_hand(data, delta, tol=1e-8):
 
 
 def case(name, build, contenders, tolerance, floor):
-    return Case(name, build, contenders, tolerance, [Floor(name, "tlr", tuple(contenders)[1:], floor)] if floor else [])
+    return Case(name, build, contenders, tolerance, [Floor(name, "tlr", tuple(contenders)[1:], floor)])
 
 
 def probe_case(rows, features, classes, floor, correlated=True, tol=1e-6):
@@ -176,7 +176,7 @@ CASES = [
     probe_case(20_000, 512, 100, 2.5),
     probe_case(30_000, 300, 2, 1),
     probe_case(16_000, 640, 2, 1),
-    probe_case(16_000, 640, 2, None, correlated=False),  # where plain L-BFGS needs only a few steps
+    probe_case(16_000, 640, 2, 1, correlated=False),  # where plain L-BFGS needs only a few steps
     case("Poisson, 2,000 of one 400×7 design", partial(counts, 2000, 400, 7), POISSON, 1e-7, 2),
     huber_case("given delta", 1.345, 8),
     huber_case("own delta", None, 4),

@@ -200,8 +200,8 @@ def by_numbagg(data):
     return fit
 
 
-def case(name, build, fit, peer, contender, floor=None, label=None):
-    floors = [Floor(label or name, "tlr", (peer,), floor)] if floor else []
+def case(name, build, fit, peer, contender, floor, label=None):
+    floors = [Floor(label or name, "tlr", (peer,), floor)]
     return Case(name, build, {"tlr": ours(fit), peer: contender}, 1e-12, floors)
 
 
@@ -218,10 +218,10 @@ CASES = [
         for features in (3, 4)
     ),
     case("rolling betas of 500 series of 4,000", betas, tlr.fit_rolling, "numbagg", by_numbagg, 0.5),
-    case("rolling betas, after a spike", partial(betas, SPIKE), tlr.fit_rolling, "numbagg", by_numbagg),
+    case("rolling betas, after a spike", partial(betas, SPIKE), tlr.fit_rolling, "numbagg", by_numbagg, 0.5),
     case(
         f"1,000,000×4, windows of {WINDOW}, after a spike", partial(windowed, ROWS, 4, WINDOW, SPIKE),
-        tlr.fit_rolling, SUMS, by_cumulative_sums,
+        tlr.fit_rolling, SUMS, by_cumulative_sums, 2,
     ),
     *(
         case(
