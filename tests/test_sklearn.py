@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 from sklearn import config_context, linear_model
+from sklearn.base import is_regressor
 from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit, TimeSeriesSplit, cross_validate
@@ -19,6 +20,7 @@ from tests.reference import DATA, array, assert_close, exact, randn
 from torchlinreg import sklearn as ours
 
 ALPHAS = np.logspace(-1, 3, 9)
+REGRESSORS = [name for name in ours.__all__ if is_regressor(getattr(ours, name)())]
 SETTINGS = [
     ("LinearRegression", {}),
     ("Ridge", dict(alpha=3.0)),
@@ -93,7 +95,7 @@ def test_a_positive_ridge():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", REGRESSORS)
 def test_devices_and_float32(name, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
@@ -104,7 +106,7 @@ def test_devices_and_float32(name, device):
     assert_close(got.coef_, getattr(linear_model, name)(**tight).fit(X, y).coef_, 1e-5)
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", REGRESSORS)
 def test_arrays_and_frames_that_skip_scikit_learns_conversion_are_still_checked(name):
     (X, y), estimator = data(), getattr(ours, name)()
     frame = pd.DataFrame(X, columns=list("abcd"))

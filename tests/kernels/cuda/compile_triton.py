@@ -49,7 +49,7 @@ def sample(module, arch):
     """The architectures share out the block shapes."""
     shared = [job for job in jobs(module, False) if job[1] in getattr(module, "SAMPLED", module.SIZES)]
     widest = [(module, module.widest(arch), OPTIONS[0])] if hasattr(module, "widest") else []
-    return widest + shared[ARCHITECTURES.index(arch) :: len(ARCHITECTURES)]
+    return widest + (shared[ARCHITECTURES.index(arch) :: len(ARCHITECTURES)] or shared[:1])
 
 
 def run(module, size, options):

@@ -56,7 +56,8 @@ def save(key: str, value: Any) -> None:
 def sources() -> list[Path]:
     """All that the compiled code is made from. The launchers only run it."""
     kernels = [path for path in (_PACKAGE / "kernels/cpu").rglob("*.py") if path.parent.name != "launch"]
-    return [*sorted(kernels), *sorted(_PACKAGE.glob("problem/*.py"))]
+    records = [path for path in (_PACKAGE / "problem").iterdir() if path.suffix == ".py"]  # it raises in an archive
+    return [*sorted(kernels), *sorted(records)]
 
 
 def _path(key: str) -> Path:
