@@ -45,12 +45,16 @@ def ours(data):
     return lambda: ((model := fit(*data, ridge=RIDGE)).coef, model.intercept)
 
 
-def sklearn_lbfgs(data, tol):
+def sklearn_lbfgs(data, tol, threads=None):
+    """Its BLAS and its OpenMP threads can get in each other's way, so that one thread is quicker."""
     from sklearn import config_context
     from sklearn.linear_model import LogisticRegression
+    from threadpoolctl import ThreadpoolController
+
+    pools = ThreadpoolController()
 
     def call():
-        with config_context(assume_finite=True), warnings.catch_warnings(action="ignore"):
+        with config_context(assume_finite=True), warnings.catch_warnings(action="ignore"), pools.limit(limits=threads):
             model = LogisticRegression(C=1 / RIDGE, tol=tol, max_iter=2000).fit(*(t.numpy() for t in data))
         return model.coef_.T, model.intercept_
 
@@ -150,12 +154,14 @@ def huber_by_hand(data, delta, tol=1e-8):
 
 
 def case(name, build, contenders, tolerance, floor):
-    return Case(name, build, contenders, tolerance, [Floor(name, "tlr", tuple(contenders)[1:], floor)])
+    peers = tuple(dict.fromkeys(peer.split(",")[0] for peer in contenders))[1:]
+    return Case(name, build, contenders, tolerance, [Floor(name, "tlr", peers, floor)])
 
 
 def probe_case(rows, features, classes, floor, correlated=True, tol=1e-6):
     """At this `tol` the peers are still no more accurate than ours."""
     contenders = {"tlr": ours, "scikit-learn, L-BFGS": partial(sklearn_lbfgs, tol=tol)}
+    contenders["scikit-learn, L-BFGS, one thread"] = partial(sklearn_lbfgs, tol=tol, threads=1)
     contenders |= {"torch.optim.LBFGS": partial(torch_lbfgs, tol=tol)} if classes > 2 else {}
     name = f"{f'probe, {classes} classes' if classes > 2 else 'logistic'}, {rows:,}×{features}, float32"
     name += "" if correlated else ", uncorrelated"

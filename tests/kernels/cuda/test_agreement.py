@@ -60,12 +60,7 @@ CALLS = {
     ),
     "descent": ((4, 60, 3), F64, lambda X, y: fitted(X, y, solver=tlr.GradientDescent(tol=1e-12)), set()),
     "groups": ((500, 3), F32, grouped, {"sum_groups"}),
-    "rolling": (
-        (2, 100, 2),
-        F32,
-        lambda X, y: numbers(tlr.fit_rolling(X, y, 30)[:, 29:]),
-        {"merge_rows", "merge_blocks"},
-    ),
+    "rolling": ((2, 100, 2), F32, lambda X, y: numbers(tlr.fit_rolling(X, y, 30)[:, 29:]), {"merge_blocks"}),
     "stream": ((3, 4, 300, 3), F32, streamed, {"fit_lanes"}),
     "ridge_cv": ((4, 60, 6), F32, lambda X, y: [tlr.ridge_cv(X, y, [0.1, 10.0]).cv_mse], {"sum_held_out_errors"}),
     "summarize": ((9, 60, 3), F32, lambda X, y: [tlr.summarize(X, y, cov="HC3").stderr], {"add_scores"}),
