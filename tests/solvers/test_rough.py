@@ -30,6 +30,7 @@ def ranks(request, monkeypatch):
 
     monkeypatch.setattr(routing, "MIN_ROUGH_FEATURES", 0)
     monkeypatch.setattr(routing, "MIN_ROUGH_PRODUCTS", 0)
+    monkeypatch.setattr(routing, "ROUGH_TARGET_RATIO", 0)
     monkeypatch.setattr(rough_gram, "rows_to_merge", lambda problem: request.param)
     monkeypatch.setattr(rough, "solve", recorded)
     return found
@@ -197,11 +198,6 @@ def test_the_bounds_hold(ranks, kind):
 
 
 def test_large_problems_take_it_by_themselves(launched):
-    X, y, coef = known(torch.randint(-99, 99, (9000, 330)).double(), F32)
+    X, y, coef = known(torch.randint(-99, 99, (16_000, 440)).double(), F32)
     assert_promised(tlr.fit(X, y), X, y, coef)
-    assert {"write_sketch", "multiply_panels", "sum_residuals"} == launched & {
-        "write_sketch",
-        "multiply_panels",
-        "sum_residuals",
-        "sum_rows",
-    }
+    assert {"write_sketch", "multiply_panels", "sum_residuals"} <= launched and "sum_rows" not in launched

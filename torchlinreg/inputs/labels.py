@@ -280,7 +280,12 @@ def _encode_integers(values: Tensor) -> Encoded:
         labels, codes = values.unique(return_inverse=True)
         return Encoded(to_numpy(labels), codes)
     codes = values - low if low else values
-    present = torch.zeros(high - low + 1, dtype=torch.bool, device=values.device).index_fill(0, codes, True)
+    if values.is_cpu:  # torch's threads would all write to the same few cache lines
+        seen = np.zeros(high - low + 1, bool)
+        seen[to_numpy(codes)] = True
+        present = torch.from_numpy(seen)
+    else:
+        present = torch.zeros(high - low + 1, dtype=torch.bool, device=values.device).index_fill(0, codes, True)
     labels = to_numpy(present).nonzero()[0]
     if len(labels) <= high - low:
         codes = present.cumsum(0).sub_(1).index_select(0, codes)

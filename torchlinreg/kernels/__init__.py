@@ -9,7 +9,7 @@ import torch
 
 from ..problem import Problem
 from ..runtime import devices
-from ..runtime.transforms import never_compiled
+from ..runtime.transforms import outside_dynamo
 from . import portable
 from .backend import Backend as Backend
 from .fallback import CUDA_SWITCH, describe_error, warn_of_portable_route
@@ -40,7 +40,7 @@ def _name_for_gpu(choice: str, device: torch.device) -> str:
     return "cuda"
 
 
-@never_compiled
+@outside_dynamo
 @cache
 def load(name: str) -> Backend:
     """Import a back end on first use: Numba takes longer to load than all the rest."""

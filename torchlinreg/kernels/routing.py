@@ -29,13 +29,17 @@ MAX_PROJECTED_FEATURES, MIN_PROJECTED = 48, 2 * 10**6
 # With more features it needs this many targets for each.
 PROJECTED_RATIO = 200
 
-# On the CPU a rough factor pays from so many features and products on, with few targets or one for so many features.
-MIN_ROUGH_FEATURES, MIN_ROUGH_PRODUCTS = 320, 10**9
-FEW_ROUGH_TARGETS, ROUGH_TARGET_RATIO = 4, 64
+# On the CPU a rough factor pays from so many features and products on, with so many features for each target. Its
+# passes wait for memory, while the products that it saves do not.
+MIN_ROUGH_FEATURES, MIN_ROUGH_PRODUCTS, ROUGH_TARGET_RATIO = 420, 3 * 10**9, 180
+# Float64 takes more passes, and so needs this many times the features.
+ROUGH_DOUBLE_FACTOR = 1.6
+# With so many rows for each feature the products can be summed from fewer rows, and more targets pay.
+ROUGH_TALL_RATIO = 20
 # These compute capabilities multiply float64 at 1/64 of their float32 rate. The others need no rough factor.
 SLOW_FLOAT64_CARDS = (8, 6), (8, 7), (8, 9), (10, 3), (11, 0), (12, 0), (12, 1)
-# By a count of operations, it pays there from so many features on, with so many rows for each.
-MIN_GPU_ROUGH_FEATURES, MIN_GPU_ROUGH_RATIO = 48, 8
+# By a count of operations, it pays there from so many features on, with so many rows for each, and few targets.
+MIN_GPU_ROUGH_FEATURES, MIN_GPU_ROUGH_RATIO, MAX_GPU_ROUGH_TARGETS = 48, 8, 4
 
 # More targets than this are predicted as a matrix product, and not one by one.
 MAX_DOT_TARGETS = 5
@@ -73,11 +77,12 @@ def is_rough(problem: Problem) -> bool:
         return False
     if problem.on_gpu:
         pays = features >= MIN_GPU_ROUGH_FEATURES and rows >= MIN_GPU_ROUGH_RATIO * features
-        return pays and targets <= FEW_ROUGH_TARGETS and devices.capability(problem.device) in SLOW_FLOAT64_CARDS
-    if features < MIN_ROUGH_FEATURES or problem.is_wide or shares_design(problem):
+        return pays and targets <= MAX_GPU_ROUGH_TARGETS and devices.capability(problem.device) in SLOW_FLOAT64_CARDS
+    width = features / ROUGH_DOUBLE_FACTOR if problem.dtype.itemsize == 8 else features
+    if width < MIN_ROUGH_FEATURES or problem.is_wide or shares_design(problem):
         return False
-    few_targets = targets <= max(FEW_ROUGH_TARGETS, features // ROUGH_TARGET_RATIO)
-    return few_targets and rows * features**2 >= MIN_ROUGH_PRODUCTS
+    few_targets = targets * ROUGH_TARGET_RATIO <= width * (1.5 if rows >= ROUGH_TALL_RATIO * features else 1)
+    return few_targets and rows * width**2 >= MIN_ROUGH_PRODUCTS
 
 
 def keeps_triangle(problem: Problem) -> bool:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..runtime.host import needs_float64
-from ..runtime.transforms import in_memory
 from . import complex_data, real_data, spectrum
 
 __all__ = ["lstsq"]
@@ -82,7 +81,7 @@ def _checked_tensors(A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
             raise RuntimeError(
                 f"A has dtype {A.dtype} and B {B.dtype}; cast both to one of float32, float64, complex64 and complex128"
             )
-    return in_memory(A), in_memory(B)
+    return A, B
 
 
 def _is_vector(a: torch.Size, b: torch.Size) -> bool:

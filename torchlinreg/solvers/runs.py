@@ -25,15 +25,13 @@ from .penalised import small
 # A run has at most one row for so many numbers of the work space. Where a CPU needs several runs, it takes shorter
 # ones, which stay in its cache from one pass to the next.
 ROW_NUMBERS, CACHED_ROW_NUMBERS = 4, 32
-# A CPU takes this share of the work space at a time, which then stays in its cache from one step to the next.
-CACHED_SHARE = 2
 # A run whose sums of squares exceed the total's by more than this was summed about an outlier, and has lost digits.
 MAX_CANCELLATION = 64.0
 
 
 def chunks(problem: Problem, numbers_a_row: int) -> Iterator[tuple[slice, Problem]]:
     """As many problems at a time as fit into the work space. One that has several runs comes alone."""
-    return problem.chunks(problem.rows * max(ROW_NUMBERS, numbers_a_row * (1 if problem.on_gpu else CACHED_SHARE)))
+    return problem.chunks(problem.rows * max(ROW_NUMBERS, numbers_a_row))
 
 
 def is_one_run(problem: Problem) -> bool:

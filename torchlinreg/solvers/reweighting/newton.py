@@ -28,8 +28,8 @@ MAX_STEPS = 200
 STALL = 1e-4
 # Problems that still run are tested for separation after every so many steps, from twice as many on.
 TEST_EVERY = 15
-# A step holds so many numbers for each row, which is all that a problem takes if its design is shared.
-ROW_NUMBERS = 6
+# Two steps hold so many numbers for each row, which is all that a problem takes if its design is shared.
+ROW_NUMBERS = 12
 
 
 class Outcome(enum.IntEnum):
