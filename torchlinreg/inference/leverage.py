@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 from torch.nn.functional import pad
 
+from .. import kernels
 from ..problem import Omit, Problem, spans
 from ..problem.solution import Predictor, Solution
 from ..problem.statistics import HIGH_LEVERAGE
@@ -28,7 +29,7 @@ def whitened_runs(part: Problem, design: Whitening) -> Iterator[tuple[int, Tenso
 
 def _whitened(part: Problem, design: Whitening, X: Tensor, weights: Tensor) -> Tensor:
     origin, drift, weight, inverse = map(part.take, (design.origin, design.drift, design.weight, design.inverse))
-    u = (X - origin - drift) @ inverse
+    u = kernels.backend_for(part).matmul((X - origin).sub_(drift), inverse.expand(len(X), -1, -1))
     return torch.cat([weight.rsqrt().expand(*X.shape[:2], 1)] * part.intercept + [u], -1).mul_(weights.sqrt())
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..problem import Integers
 from . import tables
-from .tables import ArrayLike
+from .tables import ArrayLike, Table
 
 # Integers from this size on are measured from an origin. Smaller ones lose nothing to float64 or to the rank rule.
 FAR = 2**32
@@ -29,16 +29,18 @@ def describe(name: str, value: ArrayLike, data: Tensor) -> tuple[tuple[bool, ...
     """Which columns have single precision, if only some do, and the large integers. `data` was made of `value`."""
     if data.dtype is not torch.float64 or not data.numel() or tables.is_plain(value):
         return None, None
-    found = _columns(name, value)
-    if not found or len(found) != data.shape[-1] * data.shape[:-2].numel():
+    found = _tables(name, value)
+    dtypes = [dtype for t in found for dtype in ([t.dtype] if isinstance(t, nw.Series) else t.schema.dtypes())]
+    if len(dtypes) != data.shape[-1] * data.shape[:-2].numel() or set(map(type, dtypes)) == {nw.Float64}:
         return None, None
-    by_place = [found[j :: data.shape[-1]] for j in range(data.shape[-1])]
-    single = tuple(any(c.dtype.is_float() and c.dtype != nw.Float64 for c in same) for same in by_place)
-    whole = tuple(all(c.dtype in (nw.Int64, nw.UInt64) for c in same) for same in by_place)
+    by_place = [dtypes[j :: data.shape[-1]] for j in range(data.shape[-1])]
+    single = tuple(any(dtype.is_float() and dtype != nw.Float64 for dtype in same) for same in by_place)
+    whole = tuple(all(dtype in (nw.Int64, nw.UInt64) for dtype in same) for same in by_place)
     integers = None
     if any(whole) and (data[..., list(whole)].abs() >= FAR).any():
         parts = torch.zeros_like(data, memory_format=torch.contiguous_format)
-        for place, column in enumerate(found):
+        columns = (column for t in found for column in ([t] if isinstance(t, nw.Series) else t.iter_columns()))
+        for place, column in enumerate(columns):
             problem, j = divmod(place, data.shape[-1])
             if whole[j]:
                 values = torch.from_numpy(np.array(column.fill_null(0).to_numpy()))
@@ -47,21 +49,14 @@ def describe(name: str, value: ArrayLike, data: Tensor) -> tuple[tuple[bool, ...
     return single if any(single) else None, integers
 
 
-def _columns(name: str, value: ArrayLike) -> "list[nw.Series] | None":
-    """Those of a frame or a column, or of all in nested lists. None if there is anything else, or nothing to learn."""
-    if isinstance(value, list | tuple):
-        if not value or not tables.holds_containers(value):
-            return None
-        each = [_all_columns(name, item) for item in _leaves(value)]
-        return [column for some in each for column in some] if all(each) else None
-    return None if tables.has_numpy_dtype(value) else _all_columns(name, value)
-
-
-def _all_columns(name: str, value: ArrayLike) -> "list[nw.Series]":
-    table = tables.as_table(name, value)
-    return (
-        [] if table is None else [table] if isinstance(table, nw.Series) else list(map(table.get_column, table.columns))
-    )
+def _tables(name: str, value: ArrayLike) -> "list[Table]":
+    """A frame or a column, or all in nested lists. It is empty if there is anything else, or nothing to learn."""
+    if not isinstance(value, list | tuple):
+        items = [] if tables.has_numpy_dtype(value) else [value]
+    else:
+        items = _leaves(value) if value and tables.holds_containers(value) else []
+    found = [table for item in items if (table := tables.as_table(name, item)) is not None]
+    return found if len(found) == len(items) else []
 
 
 def _leaves(value: ArrayLike) -> list[ArrayLike]:

@@ -91,11 +91,16 @@ def by_targets(
     return solution
 
 
+def find_gaps(y: Tensor) -> Tensor:
+    """(B, K): which targets hold a NaN. On the CPU one sum shows much sooner that none does."""
+    if not y.is_floating_point() or (y.is_cpu and not y.sum().isnan()):
+        return y.new_zeros(*y.shape[:-2], y.shape[-1], dtype=torch.bool)
+    return y.amax(-2).isnan()
+
+
 def by_gaps(problem: Problem, together: Solve, alone: Solve) -> Solution:
     """Under nan_policy="omit", a target that holds a NaN has rows of its own."""
-    gaps = torch.zeros((), dtype=torch.bool)
-    if problem.y.is_floating_point():
-        gaps = problem.y.amax(-2).isnan().expand(*problem.batch, -1)
+    gaps = find_gaps(problem.y).expand(*problem.batch, -1)
     apart = problem.target_by_target()
     if 2 * gaps.sum() > gaps.numel():
         return alone(apart)[0].targets_rejoined()

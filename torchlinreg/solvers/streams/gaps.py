@@ -11,6 +11,7 @@ from ...problem import Omit, Problem
 from ...problem.solution import Solution
 from ...problem.triangle import Triangle, reduced
 from .. import triangles
+from ..closed_form.regrouping import find_gaps
 from .precision import Columns
 from .stream import Stream, solve_totals, with_mean_weight_one
 
@@ -22,7 +23,7 @@ def of_targets(problem: Problem) -> Tensor:
     """(K,): whether the target holds a NaN, in any problem."""
     if not problem.y.numel():
         return problem.y.new_zeros(problem.targets, dtype=torch.bool)
-    return problem.y.amax(tuple(range(problem.y.ndim - 1))).isnan()
+    return find_gaps(problem.y).reshape(-1, problem.targets).any(0)
 
 
 def in_few_targets(problem: Problem) -> Tensor | None:

@@ -18,6 +18,7 @@ from ..simd.job import JobRecord, round_up
 from ..simd.strided import STEP
 from ..simd.vector import LANES
 from .describe import describe, is_narrow, sources
+from .matmul import matmul
 from .schedule import new_doubles, run, run_groups, task_size
 from .sizes import layout_for, row_cost
 
@@ -57,7 +58,7 @@ def row_gradients(problem: Problem, adjoint: Adjoint, out: Sequence[Tensor | Non
 def sum_scores(problem: Problem, fit: WhitenedFit, power: int, out: Tensor | None = None) -> ScoreSums:
     size = ScoreSums.size(problem.features, problem.targets)
     if size > MAX_NUMBERS or problem.targets > MAX_SCORE_TARGETS or not (problem.features and problem.rows):
-        return sandwich.sum_scores(problem, fit, power, out)
+        return sandwich.sum_scores(problem, fit, power, out, matmul)
     from ..lanes.sandwich import ScoresRecord
 
     segmented = _suits_segments(problem) or problem.count == 1
